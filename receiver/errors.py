@@ -1,0 +1,41 @@
+"""The errors that the receiver raises, and the two that handlers raise."""
+
+import math
+
+
+class ReceiverError(Exception):
+    """The base of every error of this package."""
+
+
+class SetupError(ReceiverError):
+    """A setting, a handler's registration or a ledger file is wrong. Commands exit with 2."""
+
+
+class InvalidPayload(ReceiverError):
+    """A body is not an A2A update. The message names the field."""
+
+
+class LedgerUnavailable(ReceiverError):
+    """The ledger cannot be reached or cannot commit. The same call may work later."""
+
+
+class StatementFailed(ReceiverError):
+    """The database refused a statement of `write_on_success` or of `schema`."""
+
+
+class KeyConflict(ReceiverError):
+    """A send key was used before, with different content."""
+
+
+class Reject(ReceiverError):
+    """Raise in a handler to end its run as `rejected`, without retries."""
+
+
+class RetryLater(ReceiverError):
+    """Raise in a handler to run again in `seconds`, without using up an attempt."""
+
+    def __init__(self, seconds: float) -> None:
+        if not math.isfinite(seconds):
+            raise ValueError(f"RetryLater needs a finite number of seconds, not {seconds}")
+        super().__init__(f"postponed for {seconds:g} s")
+        self.seconds = max(0.0, seconds)
