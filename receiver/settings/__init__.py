@@ -1,0 +1,16 @@
+"""Settings, from flags, variables, `Receiver(...)` arguments and receiver.toml."""
+
+from receiver.settings.loading import load_settings
+from receiver.settings.model import DEFAULT_SOURCE, Forward, Jwt, Settings, Source
+from receiver.settings.token_file import source_tokens, token_path
+
+__all__ = [
+    "DEFAULT_SOURCE",
+    "Forward",
+    "Jwt",
+    "Settings",
+    "Source",
+    "load_settings",
+    "source_tokens",
+    "token_path",
+]

@@ -1,0 +1,144 @@
+"""Every setting, with its default. The annotation says how its value is read."""
+
+from typing import Annotated, Literal
+
+from msgspec import Struct, field
+
+from receiver.errors import SetupError
+from receiver.settings import values
+
+DEFAULT_SOURCE = "default"
+MIB = 2**20
+
+SECRET = "secret"  # may be written "env:NAME"
+PATH = "path"  # in receiver.toml, relative to that file
+
+Count = Annotated[int, values.whole(1)]
+Port = Annotated[int, values.whole(0, 65535)]
+Size = Annotated[int, values.size]
+Period = Annotated[float, values.period]
+Timeout = Annotated[float, values.positive_period]
+Text = Annotated[str, values.text]
+File = Annotated[str, values.text, PATH]
+Url = Annotated[str, values.url]
+Credential = Annotated[str, values.header_value, SECRET]
+
+
+class _Discreet(Struct, frozen=True, kw_only=True):
+    def __repr__(self) -> str:
+        """Without values, so that no traceback or log line shows a credential."""
+        return f"{type(self).__name__}(...)"
+
+
+class Jwt(_Discreet, frozen=True, kw_only=True):
+    jwks_url: Url
+    audience: Text | None = None
+    issuer: Text | None = None
+    max_age: Timeout = 300.0
+    leeway: Period = 60.0
+    keep_keys: Timeout = 300.0
+    refetch_after: Timeout = 10.0
+
+
+class Source(_Discreet, frozen=True, kw_only=True):
+    """A named sender, with its own credentials and key space."""
+
+    tokens: tuple[Credential, ...] = ()
+    signing_secrets: tuple[Annotated[str, values.signing_secret, SECRET], ...] = ()
+    jwt: Jwt | None = None
+    expected_only: Annotated[bool, values.flag] = False
+    rate_limit: Count | None = None
+    repeated_chunks: Annotated[Literal["keep", "collapse"], values.one_of("keep", "collapse")] = (
+        "keep"
+    )
+    agent: Url | None = None
+    agent_protocol: Annotated[Literal["1.0", "0.3"], values.one_of("1.0", "0.3")] = "1.0"
+    agent_headers: dict[str, Credential] = {}
+
+
+class Forward(_Discreet, frozen=True, kw_only=True):
+    """A handler that posts updates to a URL."""
+
+    url: Url
+    headers: dict[str, Credential] = {}
+    states: tuple[Text, ...] = ()
+    source: Text | None = None
+
+
+class Settings(_Discreet, frozen=True, kw_only=True):
+    """Periods are in seconds, sizes in bytes. docs/settings.md describes each."""
+
+    ledger: Annotated[str, values.ledger, SECRET, PATH] = "receiver.db"
+    log_level: Annotated[str, values.one_of("debug", "info", "warning", "error")] = "info"
+
+    host: Text = "127.0.0.1"
+    port: Port = 8080
+    public_url: Annotated[str, values.base_url] | None = None
+    tls_cert: File | None = None
+    tls_key: File | None = None
+    no_auth: Annotated[bool, values.flag] = False
+    admin_host: Text = "127.0.0.1"
+    admin_port: Port = 8081
+    admin_token: Credential | None = None
+
+    max_body_bytes: Size = 16 * MIB
+    max_waiting_bytes: Size = 256 * MIB
+    max_header_bytes: Size = 64 * 1024
+    # Deeper values would exhaust Python's stack wherever they are walked.
+    max_depth: Annotated[int, values.whole(8, 200)] = 100
+    max_id_length: Count = 1024
+    rate_limit: Count = 10_000
+    header_timeout: Timeout = 10.0
+    body_timeout: Timeout = 30.0
+    idle_timeout: Timeout = 75.0
+    key_wait: Period = 2.0
+    signature_tolerance: Timeout = 300.0
+    max_refused: Annotated[int, values.whole(0)] = 1000
+    max_refused_bytes: Size = 256 * MIB
+
+    concurrency: Count = 64
+    shutdown_grace: Period = 20.0
+    request_grace: Period = 5.0
+    keep_payloads: Period = 7 * 86400.0
+    keep_keys: Period = 90 * 86400.0
+
+    reconcile_after: Timeout = 60.0
+    reconcile_max: Timeout = 3600.0
+    reconcile_hold: Period = 5.0
+    reconcile_concurrency: Count = 8
+    agent_timeout: Timeout = 30.0
+    send_wait: Period = 10.0
+
+    sources: dict[str, Source] = field(default_factory=lambda: {DEFAULT_SOURCE: Source()})
+    forward: dict[str, Forward] = {}
+
+    # Secrets whose variable is not set: their key, and what to tell whoever needs them.
+    unset: dict[str, str] = {}
+
+    def source(self, name: str) -> Source:
+        try:
+            return self.sources[name]
+        except KeyError:
+            raise SetupError(
+                f"there is no source {name!r}; the sources are {', '.join(self.sources)}. "
+                "Add one as [sources.NAME] in receiver.toml"
+            ) from None
+
+    def require_secrets(self, *keys: str) -> None:
+        """Raise SetupError if a secret under one of `keys`, or any at all, lacks its variable.
+
+        Loading does not, so that commands which only read the ledger need no secrets.
+        """
+        for key, problem in self.unset.items():
+            if not keys or any(f"{key}.".startswith(f"{wanted}.") for wanted in keys):
+                raise SetupError(problem)
+
+    def push_url(self, source: str = DEFAULT_SOURCE) -> str:
+        """Where an agent reaches this source."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        base = self.public_url or http_url(host, self.port, tls=self.tls_cert is not None)
+        return f"{base}/push" if source == DEFAULT_SOURCE else f"{base}/push/{source}"
+
+
+def http_url(host: str, port: int, *, tls: bool = False) -> str:
+    return f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"

@@ -1,0 +1,51 @@
+"""The default source's generated token."""
+
+import os
+import secrets
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from receiver.errors import SetupError
+from receiver.settings import values
+from receiver.settings.model import DEFAULT_SOURCE, Settings
+
+
+def source_tokens(settings: Settings, source: str) -> tuple[str, ...]:
+    """A source's standing tokens. The default source gets one if it has no other credential."""
+    configured = settings.source(source)
+    settings.require_secrets(f"sources.{source}.tokens")
+    if configured.expected_only:
+        return ()
+    if source != DEFAULT_SOURCE or configured.tokens or configured.jwt:
+        return configured.tokens
+    return () if configured.signing_secrets else (_kept_token(token_path(settings)),)
+
+
+def token_path(settings: Settings) -> Path:
+    """Beside a SQLite ledger. With PostgreSQL, in the current folder."""
+    return Path("receiver.token" if "://" in settings.ledger else f"{settings.ledger}.token")
+
+
+def _kept_token(path: Path) -> str:
+    try:
+        if not path.exists():
+            _create(path)
+        return values.header_value(path.read_text("utf-8-sig"))
+    except OSError as error:
+        raise SetupError(
+            f"cannot use the token file {path}: {error.strerror}. Set RECEIVER_TOKEN instead"
+        ) from None
+    except ValueError:
+        raise SetupError(f"{path} holds no token. Delete it, and a new one is made") from None
+
+
+def _create(path: Path) -> None:
+    """Link a finished file into place, so that processes that start together agree on one."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=path.name) as draft:  # mode 600
+        draft.write(secrets.token_hex(24) + "\n")
+        draft.flush()
+        os.fsync(draft.fileno())
+        with suppress(FileExistsError):
+            os.link(draft.name, path)
