@@ -1,0 +1,92 @@
+"""A throwaway PostgreSQL cluster on loopback."""
+
+import itertools
+import os
+import pwd
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from tests.support import free_port
+
+
+def find_programs():
+    """The folder of PostgreSQL's server programs, or None. Debian keeps it off the PATH."""
+    if initdb := shutil.which("initdb"):
+        return Path(initdb).resolve().parent
+    found = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"))
+    return found[-1].parent if found else None
+
+
+class Cluster:
+    def __init__(self, programs):
+        self._programs = programs
+        self._folder = Path(tempfile.mkdtemp(prefix="receiver-postgres-"))
+        self._data = self._folder / "data"
+        self._numbers = itertools.count(1)
+        self._as_user = {}
+        self.port = free_port()
+        if os.geteuid() == 0:  # PostgreSQL refuses to run as root
+            nobody = pwd.getpwnam("nobody")
+            self._as_user = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+            os.chown(self._folder, nobody.pw_uid, nobody.pw_gid)
+
+    def __enter__(self):
+        try:
+            self._run("initdb", "-D", self._data, "-U", "receiver", "-A", "trust", "-E", "UTF8",
+                      "--no-locale", "--no-sync")  # fmt: skip
+            with (self._data / "postgresql.conf").open("a") as conf:
+                conf.write(f"port = {self.port}\nlisten_addresses = '127.0.0.1'\n")
+                conf.write("unix_socket_directories = ''\n")
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        if self.running:
+            self.stop("immediate")
+        shutil.rmtree(self._folder)
+
+    @property
+    def running(self):
+        return (self._data / "postmaster.pid").exists()
+
+    def start(self):
+        self._run("pg_ctl", "start", "-w", "-D", self._data, "-l", self._folder / "log")
+
+    def stop(self, mode="fast"):
+        """The mode "immediate" is a crash."""
+        self._run("pg_ctl", "stop", "-w", "-D", self._data, "-m", mode)
+
+    def restart(self, mode="fast"):
+        self.stop(mode)
+        self.start()
+
+    def create_database(self):
+        """The URL of a new, empty database."""
+        name = f"test_{next(self._numbers)}"
+        self.sql(self._url("postgres"), f"CREATE DATABASE {name}")
+        return self._url(name)
+
+    def sql(self, url, statement):
+        """The rows of a statement, as lines with | between the columns."""
+        return self._run("psql", "-XAtq", "-c", statement, url).splitlines()
+
+    def _url(self, database):
+        return f"postgresql://receiver@127.0.0.1:{self.port}/{database}"
+
+    def _run(self, program, *args):
+        done = subprocess.run(
+            [self._programs / program, *args],
+            cwd=self._folder,
+            env={"PATH": os.environ["PATH"], "LC_ALL": "C"},
+            capture_output=True,
+            text=True,
+            timeout=120,
+            **self._as_user,
+        )
+        assert done.returncode == 0, f"{program} failed: {done.stdout}{done.stderr}"
+        return done.stdout
