@@ -1,0 +1,157 @@
+"""What is remembered of a task in order to recognise its duplicates.
+
+Ledgers store `Memory` and the facts as JSON arrays, so a new field goes last, with a default.
+They hold digests and no content, since they outlive the payloads.
+"""
+
+from datetime import datetime
+from typing import TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from receiver.protocol.events import Event, Single
+from receiver.protocol.model import TERMINAL, Json, Message, State
+from receiver.protocol.versions import Versions, update_id
+
+
+class Current(Struct, frozen=True, array_like=True):
+    """The task's current status."""
+
+    state: State
+    seq: int
+    core: str
+    full: str
+    timestamp: datetime | None
+    generation: int
+    # From a snapshot: the position of its history's last user message. Otherwise None.
+    turn: int | None
+
+
+class Memory(Struct, array_like=True):
+    seq: int = 0  # of the last update
+    current: Current | None = None
+    generation: int = 0  # the highest seen
+    history: int = 0  # messages stored
+    metadata: str = ""  # digest
+    doubtful: bool = False  # a chunk was kept or dropped on a guess
+
+    @property
+    def ended(self) -> bool:
+        return self.current is not None and self.current.state in TERMINAL
+
+
+class Seen(Struct, frozen=True, array_like=True, tag="s"):
+    """A version, with the last update that it gave."""
+
+    update: str
+    seq: int
+    count: int = 1
+
+
+class Stream(Struct, array_like=True, tag="a"):
+    """An artifact. Its content is the chunks numbered from `first` up to `end`."""
+
+    last: Seen | None = None
+    previous: str = ""  # version of the last chunk
+    first: int = 0
+    end: int = 0
+    head: int | None = None  # generation of its first chunk; None until that arrives
+    closed: bool = False  # by `lastChunk`
+    final: tuple[str, ...] = ()  # what the snapshots of the ended task have said
+    ahead: tuple[str, ...] = ()  # parts that a snapshot has brought and no chunk has yet
+    covered: int = 0  # generation of the last snapshot that gave all of its content
+
+
+class Chunk(Struct, frozen=True, array_like=True, tag="c"):
+    parts: tuple[str, ...]
+    append: bool
+    generation: int
+    replaces: bool
+
+
+class InHistory(Struct, frozen=True, array_like=True, tag="h"):
+    position: int
+
+
+class Arrivals(Struct, frozen=True, array_like=True, tag="n"):
+    """How often an unversioned content has arrived, and how often in each recent replay."""
+
+    count: int
+    named: Seen
+    replays: dict[str, int]
+
+
+Fact = Seen | Stream | Chunk | InHistory | Arrivals
+F = TypeVar("F", bound=Fact)
+
+
+class Delivery(Struct, frozen=True):
+    source: str
+    event: Event
+    versions: Versions
+    sender_key: str | None = None
+    replay: str | None = None  # names one replay command
+    collapse: bool = False  # the source's `repeated_chunks`
+    # For an agent's answer: how many updates the task had when the agent was asked.
+    as_of: int | None = None
+
+
+class NeedsAllFacts(Exception):
+    """`decide` wants a fact that was not loaded. Load all of the task's, and decide again."""
+
+
+class Known(Struct):
+    memory: Memory
+    facts: dict[str, Fact | None]  # None: looked for, and absent
+    complete: bool  # whether `facts` has all that there are
+
+
+class NewUpdate(Struct, frozen=True):
+    id: str
+    seq: int
+    event: Single
+    stale: bool
+    ambiguous: bool
+    replaces: bool
+
+
+class Changes:
+    """What one delivery adds. Reads see the changes made so far; `Known` is left as it was."""
+
+    __slots__ = ("_known", "facts", "gap", "history", "memory", "metadata", "named", "updates")
+
+    named: Seen  # the update that the answer names
+
+    def __init__(self, known: Known) -> None:
+        self._known = known
+        self.memory = replace(known.memory)
+        self.facts: dict[str, Fact] = {}
+        self.updates: list[NewUpdate] = []
+        self.history: list[tuple[int, Message]] = []
+        self.metadata: Json | None = None
+        self.gap = False  # generations were skipped
+
+    def fact(self, key: str, kind: type[F]) -> F | None:
+        known = self._known
+        if key not in self.facts and key not in known.facts and not known.complete:
+            raise NeedsAllFacts
+        fact = self.facts.get(key) or known.facts.get(key)
+        return fact if isinstance(fact, kind) else None
+
+    def add(
+        self,
+        event: Single,
+        version: str,
+        *,
+        stale: bool = False,
+        ambiguous: bool = False,
+        replaces: bool = False,
+    ) -> Seen:
+        earlier = self.fact(version, Seen)
+        count = earlier.count if earlier else 0
+        self.memory.seq += 1
+        seen = Seen(update_id(version, count), self.memory.seq, count + 1)
+        self.facts[version] = self.facts[seen.update] = seen
+        self.updates.append(NewUpdate(seen.update, seen.seq, event, stale, ambiguous, replaces))
+        return seen

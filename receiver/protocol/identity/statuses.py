@@ -1,0 +1,116 @@
+"""The rules for statuses."""
+
+from receiver.protocol.events import Snapshot, StatusEvent
+from receiver.protocol.identity.knowledge import Changes, Current, Seen
+from receiver.protocol.model import QUESTIONS, TERMINAL, State
+from receiver.protocol.versions import StatusVersion
+
+
+def take_status(
+    changes: Changes,
+    event: StatusEvent,
+    version: StatusVersion,
+    *,
+    keyed: bool,
+    turn: int | None = None,
+    overtaken: bool = False,
+) -> Seen:
+    """Record a status unless it is a duplicate. `turn` is given for a snapshot's (see `Current`).
+
+    `keyed`: the delivery has a new sender key. `overtaken`: it is an agent's answer, and a push
+    arrived while that was on its way.
+    """
+    current = changes.memory.current
+    earlier = changes.fact(version.full, Seen)
+    if version.bare:
+        if earlier and (overtaken or not _is_new_turn(changes, event, version, keyed, turn)):
+            return earlier
+    elif earlier:
+        return earlier
+    elif turn is not None:
+        same = changes.fact(version.core, Seen)
+        if same and not _has_come_back(current, event, version):
+            return same
+
+    stale = not _displaces(current, event, version, overtaken)
+    seen = changes.add(event, version.full, stale=stale, ambiguous=bool(earlier) and not keyed)
+    for key in (version.core, version.plain):
+        if not changes.fact(key, Seen):
+            changes.facts[key] = seen
+    if not stale:
+        status = event.status
+        changes.memory.current = Current(
+            status.state,
+            seen.seq,
+            version.core,
+            version.full,
+            status.timestamp,
+            event.generation,
+            turn,
+        )
+    return seen
+
+
+def is_older(changes: Changes, snapshot: Snapshot, version: StatusVersion, overtaken: bool) -> bool:
+    """Whether the task is known to have moved on since the snapshot was taken."""
+    memory = changes.memory
+    current = memory.current
+    status = snapshot.status
+    if current and memory.ended:
+        return status.state != current.state
+    if status.state in TERMINAL:
+        return False
+    if snapshot.generation and memory.generation:
+        return snapshot.generation < memory.generation
+    if current is None or current.core == version.core:
+        return overtaken
+    if status.timestamp and current.timestamp and status.timestamp != current.timestamp:
+        return status.timestamp < current.timestamp
+    if version.bare:
+        return overtaken or status.state is State.SUBMITTED
+    return overtaken or changes.fact(version.core, Seen) is not None
+
+
+def _is_new_turn(
+    changes: Changes, event: StatusEvent, version: StatusVersion, keyed: bool, turn: int | None
+) -> bool:
+    """Whether the repeat of a bare status is a further turn, and not a redelivery."""
+    current = changes.memory.current
+    state = event.status.state
+    if current is None or changes.memory.ended or state is State.SUBMITTED:
+        return False
+    if version.full not in (current.full, current.core):
+        return True
+    if turn is None:
+        return keyed
+    # A snapshot repeats the status whenever anything changes, so its key says nothing here.
+    return state in QUESTIONS and current.turn is not None and turn > current.turn
+
+
+def _has_come_back(current: Current | None, event: StatusEvent, version: StatusVersion) -> bool:
+    """Whether a snapshot's generation, its only version, shows a return to an earlier state."""
+    status = event.status
+    if current is None or status.timestamp or (status.message and status.message.id):
+        return False
+    return (
+        current.core != version.core
+        and current.state not in TERMINAL
+        and 0 < current.generation < event.generation
+    )
+
+
+def _displaces(
+    current: Current | None, event: StatusEvent, version: StatusVersion, overtaken: bool
+) -> bool:
+    status = event.status
+    if current is None:
+        return True
+    if current.state in TERMINAL or (version.bare and status.state is State.SUBMITTED):
+        return False
+    if status.state in TERMINAL:
+        return True
+    if event.generation and current.generation and event.generation != current.generation:
+        return event.generation > current.generation
+    if status.timestamp and current.timestamp and status.timestamp != current.timestamp:
+        return status.timestamp > current.timestamp
+    return not overtaken
