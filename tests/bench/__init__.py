@@ -1,0 +1,1 @@
+"""The benchmark: `python -m tests.bench`. The method is in docs/performance.md."""
