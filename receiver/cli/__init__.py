@@ -1,0 +1,44 @@
+"""The `receiver` command."""
+
+import click
+
+from receiver.cli import agents, init, keep, look, mend, replay, serve, show
+from receiver.cli.process import run_to_exit
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="a2a-receiver", message="%(package)s %(version)s")
+def receiver() -> None:
+    """Receive A2A push notifications, and hand each distinct update to its handlers once.
+
+    \b
+    To begin:  receiver init && receiver replay samples && receiver serve
+    Exit 0: done. 1: something was refused or failed. 2: a wrong call or setting.
+    """
+
+
+for _command in (
+    serve.serve,
+    replay.replay,
+    look.status,
+    look.tasks,
+    show.show,
+    look.runs,
+    look.refused,
+    mend.retry,
+    mend.discard,
+    mend.backfill,
+    keep.export,
+    keep.backup,
+    keep.prune,
+    keep.migrate,
+    agents.push_config,
+    agents.send,
+    agents.reconcile,
+    init.init,
+):
+    receiver.add_command(_command)
+
+
+def main() -> None:
+    run_to_exit(receiver)

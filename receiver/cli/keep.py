@@ -1,0 +1,75 @@
+"""The commands that copy, move and trim the ledger."""
+
+from pathlib import Path
+
+import click
+from msgspec.structs import asdict
+
+from receiver.cli import output
+from receiver.cli.target import Target, json_option, source_filter, with_target
+from receiver.errors import SetupError
+from receiver.ledger import retention
+from receiver.ledger.export import recordings
+
+
+@click.command()
+@source_filter
+@with_target
+async def export(target: Target, source: str | None) -> None:
+    """Print the kept updates as JSON Lines that `replay` reads. No credential is among them."""
+    async with target.open() as runtime:
+        async for recording in recordings(runtime.ledger, source=source):
+            output.print_json(recording)
+
+
+@click.command()
+@click.argument("path", type=click.Path(dir_okay=False, path_type=Path))
+@json_option
+@with_target
+async def backup(target: Target, path: Path, as_json: bool) -> None:
+    """Copy a SQLite ledger, whole and consistent, to a new file."""
+    async with target.open() as runtime:
+        await runtime.ledger.backup(path)
+    size = path.stat().st_size
+    if as_json:
+        output.print_json({"path": str(path), "bytes": size})
+    else:
+        print(f"Wrote {path}, {size:,} bytes.")
+
+
+@click.command()
+@json_option
+@with_target
+async def prune(target: Target, as_json: bool) -> None:
+    """Delete now what is older than keep_payloads and keep_keys."""
+    async with target.open() as runtime:
+        pruned = await retention.prune(runtime.ledger, runtime.settings)
+    if as_json:
+        output.print_json(asdict(pruned))
+    else:
+        print(
+            f"Deleted the payloads of {output.count(pruned.payloads, 'task')}, "
+            f"and all that was left of {output.count(pruned.tasks, 'task')}."
+        )
+
+
+@click.command()
+@click.option("--to", "url", required=True, metavar="URL", help="A postgresql:// URL.")
+@json_option
+@with_target
+async def migrate(target: Target, url: str, as_json: bool) -> None:
+    """Copy a SQLite ledger whole into an empty PostgreSQL one. Stop the sidecar first."""
+    ledger = target.settings.ledger
+    if "://" in ledger:
+        raise SetupError("migrate reads a SQLite ledger. Name its file with --ledger")
+    if not url.startswith(("postgresql://", "postgres://")):
+        raise SetupError("--to must be a postgresql:// URL")
+
+    from receiver.ledger.migrate import migrate as copy
+
+    copied = await copy(Path(ledger), url)
+    if as_json:
+        output.print_json(copied)
+    else:
+        output.print_table(("Table", "Rows"), copied.items())
+        print(f"\nCopied to {output.ledger_name(url)}. Set `ledger` to that URL to use it.")

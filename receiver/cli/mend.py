@@ -1,0 +1,110 @@
+"""The commands that change runs. They run no handler: a sidecar, or the next replay, does."""
+
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any
+
+import click
+
+from receiver.cli import output
+from receiver.cli.look import handler_option, run_state_option, task_option
+from receiver.cli.process import fail_if
+from receiver.cli.target import Target, json_option, source_filter, with_target
+from receiver.errors import SetupError
+from receiver.ledger import mending
+from receiver.ledger.runs import RunId, RunState
+from receiver.settings import values
+
+
+def _selecting(command: Callable[..., None]) -> Callable[..., None]:
+    ids = click.argument("ids", nargs=-1, metavar="[RUN]...")
+    return ids(run_state_option(handler_option(task_option(source_filter(json_option(command))))))
+
+
+def _selection(
+    ids: tuple[str, ...],
+    run_state: str | None,
+    handler: str | None,
+    task_id: str | None,
+    source: str | None,
+) -> mending.Selection:
+    if not (ids or run_state or handler or task_id):
+        raise click.UsageError("Name runs by id, or with --run-state, --handler or --task.")
+    try:
+        parsed = tuple(map(RunId.parse, ids))
+    except ValueError as error:
+        raise click.UsageError(f"{error}. `receiver runs` lists run ids.") from None
+    state = RunState(run_state) if run_state else None
+    return mending.Selection(
+        ids=parsed, state=state, handler=handler, task_id=task_id, source=source
+    )
+
+
+def _report(mended: mending.Mended, verb: str, *, by_id: bool, as_json: bool) -> None:
+    missing = [str(run) for run in mended.missing]
+    if as_json:
+        output.print_json({verb: mended.changed, "skipped": mended.skipped, "missing": missing})
+    else:
+        print(f"{output.count(mended.changed, 'run')} {verb}.")
+        for state, number in mended.skipped.items():
+            needs_force = verb == "retried" and state == RunState.SUCCEEDED
+            hint = " --force runs a success again." * needs_force
+            print(f"{output.count(number, f'{state} run')} left alone.{hint}")
+    for run in missing:
+        output.note(f"There is no run {output.printable(run)}.")
+    fail_if(missing or (by_id and mended.skipped))
+
+
+@click.command()
+@click.option("--force", is_flag=True, help="Run successes again too, repeating their effects.")
+@_selecting
+@with_target
+async def retry(target: Target, force: bool, as_json: bool, **choice: Any) -> None:
+    """Make runs due now, with fresh attempts if they had ended."""
+    selection = _selection(**choice)
+    async with target.open() as runtime:
+        mended = await mending.retry(runtime.ledger, selection, force=force)
+    _report(mended, "retried", by_id=bool(selection.ids), as_json=as_json)
+
+
+@click.command()
+@_selecting
+@with_target
+async def discard(target: Target, as_json: bool, **choice: Any) -> None:
+    """Give up on runs, so that they need no attention and their tasks can be pruned."""
+    selection = _selection(**choice)
+    async with target.open() as runtime:
+        mended = await mending.discard(runtime.ledger, selection)
+    _report(mended, "discarded", by_id=bool(selection.ids), as_json=as_json)
+
+
+@click.command()
+@click.argument("name", metavar="HANDLER")
+@click.option("--since", metavar="WHEN", help='A period back, such as "12h", or an ISO 8601 time.')
+@json_option
+@with_target
+async def backfill(target: Target, name: str, since: str | None, as_json: bool) -> None:
+    """Give a handler the kept updates that arrived before it existed."""
+    target.require_handlers()
+    async with target.open() as runtime:
+        if name not in runtime.handlers:
+            names = ", ".join(runtime.handlers) or "none"
+            raise SetupError(f"there is no handler {name!r}; the handlers are {names}")
+        start = None if since is None else _time(since, runtime.clock.now())
+        added = await mending.backfill(runtime.ledger, runtime.handlers[name].subscription, start)
+    if as_json:
+        output.print_json({"runs": added})
+    else:
+        print(f"{output.count(added, 'run')} added.")
+
+
+def _time(text: str, now: float) -> float:
+    try:
+        if text[-1:].isalpha() and "-" not in text:
+            return now - values.period(text)
+        return datetime.fromisoformat(text).timestamp()
+    except (ValueError, OverflowError):
+        raise SetupError(
+            f'--since {text!r} is neither a period such as "12h" nor a time such as '
+            "2026-05-04 or 2026-05-04T09:00Z"
+        ) from None

@@ -1,0 +1,102 @@
+"""Printing. What senders and handlers wrote passes `printable` before it reaches a terminal."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import AsyncIterable, Iterable, Sequence
+
+import click
+import msgspec
+
+_COLOURS = {
+    **dict.fromkeys(["accepted", "succeeded", "completed"], "green"),
+    **dict.fromkeys(["duplicate", "retrying", "input-required", "auth-required"], "yellow"),
+    **dict.fromkeys(["refused", "failed", "rejected", "held"], "red"),
+}
+
+
+def printable(text: str, limit: int | None = None) -> str:
+    """One line without control characters, cut to about `limit` characters."""
+    if limit is not None and len(text) > limit:
+        text = text[: limit - 3] + "..."
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def word(name: str, width: int = 0) -> str:
+    """A state or a fate, in its colour on a terminal."""
+    colour = _COLOURS.get(name) if sys.stdout.isatty() and not os.getenv("NO_COLOR") else None
+    padding = " " * (width - len(name))
+    return (click.style(name, fg=colour) if colour else name) + padding
+
+
+def count(number: int, singular: str, plural: str | None = None) -> str:
+    return f"{number:,} {singular if number == 1 else plural or singular + 's'}"
+
+
+def moment(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
+
+
+def note(text: str) -> None:
+    """Something that is not the command's result."""
+    print(text, file=sys.stderr)
+
+
+def to_json(value: object, indent: int | None = None) -> str:
+    """In ASCII, so that lone surrogates survive and no control character reaches a terminal."""
+    return json.dumps(value, indent=indent, default=_json_value)
+
+
+def _json_value(value: object) -> object:
+    if isinstance(value, msgspec.Struct):
+        return msgspec.structs.asdict(value)
+    raise TypeError(f"{type(value).__name__} has no JSON form")
+
+
+def print_json(value: object) -> None:
+    print(to_json(value))
+
+
+async def print_json_array(items: AsyncIterable[object], end: str = "\n") -> None:
+    """Print items as they come, one to a line."""
+    opening = "["
+    async for item in items:
+        sys.stdout.write(f"{opening}\n{to_json(item)}")
+        opening = ","
+    sys.stdout.write(("[]" if opening == "[" else "\n]") + end)
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """The last column is the only one to wrap, so that ids can be copied whole."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(*columns, box=None, pad_edge=False)
+    needed = [len(name) for name in columns]
+    for row in rows:
+        texts = ["-" if value is None else printable(str(value)) for value in row]
+        cells = [Text(text, _COLOURS.get(text, "")) for text in texts]
+        needed = [max(width, cell.cell_len) for width, cell in zip(needed, cells, strict=True)]
+        table.add_row(*cells)
+    for column in table.columns[:-1]:
+        column.no_wrap = True
+    console = Console()
+    others = sum(needed[:-1]) + 2 * len(columns)
+    console.width = max(console.width, others + 30) if console.is_terminal else others + needed[-1]
+    with console.capture() as rendered:
+        console.print(table)
+    for line in rendered.get().splitlines():
+        print(line.rstrip())
+
+
+def ledger_name(ledger: str) -> str:
+    """Without a URL's password, which may be in its user part or its query."""
+    scheme, is_url, rest = ledger.partition("://")
+    if not is_url:
+        return printable(ledger)
+    address, _, database = rest.partition("?")[0].rpartition("@")[2].partition("/")
+    return printable(f"{scheme}://{address}/{database}")

@@ -1,0 +1,82 @@
+"""`replay --to`: pushing entries to a running sidecar, one at a time to keep their order."""
+
+import asyncio
+from contextlib import suppress
+
+import httpx
+
+from receiver.errors import ReceiverError, SetupError
+from receiver.payload_files import Entry
+from receiver.replay import objection
+from receiver.settings import DEFAULT_SOURCE, Settings, source_tokens, values
+
+_SENDER_KEY_HEADERS = ("idempotency-key", "webhook-id")
+_BUSY = (409, 429, 503)
+_TRIES = 5
+_LONGEST_WAIT = 30
+
+
+class Pusher:
+    def __init__(self, url: str, settings: Settings, source: str | None) -> None:
+        try:
+            self._url = httpx.URL(values.url(url))
+        except (ValueError, httpx.InvalidURL):
+            raise SetupError("--to must be a URL, such as http://127.0.0.1:8080") from None
+        self._path = self._url.path.rstrip("/") or "/push"
+        folder, _, last = self._path.rpartition("/")
+        if folder.endswith("/push") and last in settings.sources:
+            self._path, source = folder, source or last
+        self._settings = settings
+        self._source = source
+        self._tokens: dict[str, tuple[str, ...]] = {}
+        self._client = httpx.AsyncClient(timeout=60)
+
+    async def aclose(self) -> None:
+        await self._client.aclose()
+
+    async def push(self, entry: Entry) -> tuple[str, str]:
+        """The delivery's fate, and what the sidecar said about it."""
+        source = self._source or entry.source or DEFAULT_SOURCE
+        if problem := objection(entry, source, self._settings):
+            return "refused", problem
+        try:
+            answer = await self._post(entry, source)
+        except httpx.LocalProtocolError:
+            return "refused", "its sender key cannot be sent in a header"
+        except httpx.HTTPError as error:
+            raise ReceiverError(
+                f"stopped at {entry.place}: no answer from {self._url.netloc.decode()} "
+                f"({str(error) or type(error).__name__})"
+            ) from None
+        said = {}
+        with suppress(ValueError, TypeError):
+            said = dict(answer.json())
+        if answer.is_success and said.get("result") in ("accepted", "duplicate"):
+            return said["result"], f"update {said.get('update')}"
+        return "refused", f"{answer.status_code} {said.get('detail', 'from no sidecar')}"
+
+    async def _post(self, entry: Entry, source: str) -> httpx.Response:
+        if source not in self._tokens:
+            self._tokens[source] = source_tokens(self._settings, source)
+        # A recording's credentials stay behind: they were meant for another address.
+        headers = {name: entry.headers.get(name, "") for name in _SENDER_KEY_HEADERS}
+        headers["x-a2a-notification-token"] = next(iter(self._tokens[source]), "")
+        headers["content-type"] = "application/json"
+        request = self._client.build_request(
+            "POST",
+            self._url.copy_with(path=self._path + f"/{source}" * (source != DEFAULT_SOURCE)),
+            content=entry.body,
+            headers=[
+                (name.encode(), value.encode("latin-1", "backslashreplace"))
+                for name, value in headers.items()
+                if value
+            ],
+        )
+        answer = await self._client.send(request)
+        for _ in range(_TRIES - 1):
+            if answer.status_code not in _BUSY:
+                break
+            wait = answer.headers.get("retry-after", "")
+            await asyncio.sleep(min(float(wait), _LONGEST_WAIT) if wait.isdecimal() else 1)
+            answer = await self._client.send(request)
+        return answer
