@@ -4,9 +4,7 @@ import asyncio
 import inspect
 import json
 import os
-import random
 import signal
-import socket
 import subprocess
 import sys
 import textwrap
@@ -16,6 +14,8 @@ from pathlib import Path
 
 import httpx
 import pytest
+
+from tests.ports import free_port
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
@@ -93,15 +93,6 @@ def unavailable(reason):
     if os.environ.get("RECEIVER_TEST_REQUIRE") == "1":
         pytest.fail(reason)
     pytest.skip(reason)
-
-
-def free_port():
-    """Below the range of outgoing connections, so that it stays free across a restart."""
-    while True:
-        port = random.SystemRandom().randrange(15000, 32000)
-        with socket.socket() as probe, suppress(OSError):
-            probe.bind(("127.0.0.1", port))
-            return port
 
 
 def environment(env=None):
