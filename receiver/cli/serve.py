@@ -79,7 +79,7 @@ def _token_header(settings: Settings) -> str | None:
 
 
 def _restart_on_change(arguments: list[str]) -> None:
-    """Keep a child serving. If it cannot start, it has said why, and the next change may mend it."""
+    """Keep a child serving. One that cannot start says why, and the next change may mend it."""
     import watchfiles
 
     def start() -> subprocess.Popen[bytes]:

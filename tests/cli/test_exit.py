@@ -1,0 +1,80 @@
+"""No command hangs at its end."""
+
+import json
+import signal
+
+import pytest
+
+from tests.support import artifact, eventually, status
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_a_replay_that_waits_for_input(either, number):
+    either.handlers()
+    process = either.start("replay", "-")
+    process.stdin.write(json.dumps(status()).encode() + b"\n")
+    process.stdin.flush()
+    eventually(lambda: either.notes)
+    process.send_signal(number)
+    assert process.wait(30) == 128 + number
+    assert process.stderr.read() == b""
+    assert either.runs() == {"succeeded": 1}
+
+
+@pytest.mark.parametrize("kind", ["def", "async def"])
+def test_ctrl_c_ends_a_replay_whose_handler_is_stuck(project, kind):
+    project.env["RECEIVER_SHUTDOWN_GRACE"] = "0.1s"
+    project.handlers(f"""
+        @app.on_update()
+        {kind} stuck():
+            note("started")
+            time.sleep(600)
+    """)
+    process = project.start("replay", project.payloads(status()))
+    eventually(lambda: project.notes)
+    process.send_signal(signal.SIGINT)
+    assert process.wait(30) == 130
+
+
+@pytest.mark.parametrize(
+    "handler",
+    [
+        "def stuck(): time.sleep(600)",
+        "async def stuck(): await asyncio.to_thread(time.sleep, 600)",
+    ],
+)
+def test_a_thread_that_outlives_its_timeout_does_not_hold_a_replay(project, handler):
+    project.env["RECEIVER_SHUTDOWN_GRACE"] = "0.1s"
+    project.handlers(f"@app.on_update(timeout=0.1, max_attempts=1)\n{handler}")
+    done = project.run("replay", project.payloads(status()), code=1, timeout=40)
+    assert "1 accepted" in done.stdout
+
+
+def test_a_closed_pipe_ends_a_command_quietly(project):
+    project.handlers("")
+    name = project.payloads(*(artifact(f"task-{n}" * 20) for n in range(2000)))
+    project.run("replay", name, "--quiet")
+    for call in (["export"], ["tasks", "--json"], ["tasks", "--limit", 2000], ["replay", name]):
+        process = project.start(*call)
+        process.stdout.read(1)
+        process.stdout.close()
+        assert process.wait(60) == 1, call
+        assert process.stderr.read() == b"", call
+
+
+def test_ctrl_c_ends_a_command_stalled_on_a_full_pipe(project):
+    project.handlers("")
+    project.replay(artifact(text="x" * 1_000_000))
+    process = project.start("export")
+    process.stdout.read(1)
+    process.send_signal(signal.SIGINT)
+    assert process.wait(30) == 130
+
+
+def test_output_to_a_full_disk_is_an_error(project):
+    project.handlers("")
+    project.replay(status())
+    with open("/dev/full", "wb") as full:
+        process = project.start("export", stdout=full)
+    assert process.wait(60) == 1
+    assert b"No space left" in process.stderr.read()

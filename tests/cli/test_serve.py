@@ -1,0 +1,77 @@
+import json
+import signal
+import socket
+import subprocess
+from contextlib import suppress
+
+import httpx
+import pytest
+
+from tests.cli.project import NOTE_ENDINGS, module
+from tests.support import TOKEN, environment, eventually, status, unavailable
+
+
+@pytest.mark.parametrize("token", [None, TOKEN])
+def test_the_banners_first_push_works_and_shows_no_token(sidecar, project, token):
+    running = sidecar(module(NOTE_ENDINGS), env={"RECEIVER_TOKEN": token})
+    banner = eventually(lambda: "push-config" in running.output and running.output)
+    for part in (f"{running.url}/push", running.admin_url, "Handlers   ended"):
+        assert part in banner
+    assert running.json("push-config")["token"] not in banner
+
+    command = banner.partition("Send a first push:")[2].partition("\n\n")[0]
+    env = environment(running.env | {"no_proxy": "*"})
+    done = subprocess.run(command, shell=True, cwd=project.folder, env=env, capture_output=True)
+    if done.returncode == 127:
+        unavailable("curl is not installed")
+    assert json.loads(done.stdout)["result"] == "accepted"
+    eventually(lambda: project.notes == ["t1"])
+    assert running.stop(signal.SIGINT) == 0
+
+
+def test_no_auth_lets_anyone_push_and_says_so(sidecar):
+    running = sidecar(args=["--no-auth"])
+    assert running.push(status(), token=None).status_code == 202
+    eventually(lambda: "--no-auth" in running.output)
+
+
+def test_a_port_in_use_gets_a_short_message(project):
+    project.handlers()
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        done = project.run("serve", "--port", port, "--admin-port", 0, code=2)
+    [line] = done.stderr.splitlines()
+    assert str(port) in line
+
+
+def test_reload_follows_changes_and_outlives_a_broken_one(sidecar, project):
+    running = sidecar(module(""), args=["--reload"])
+    try:
+        project.write("handlers.py", "def broken(:")
+        eventually(lambda: "SyntaxError" in running.output)
+        project.handlers()
+        eventually(lambda: "Handlers   ended" in running.output)
+
+        def pushed():
+            with suppress(httpx.TransportError):
+                return running.push(status()).is_success
+
+        eventually(pushed)
+        eventually(lambda: project.notes == ["t1"])
+    finally:
+        assert running.stop() == 0
+    with pytest.raises(httpx.TransportError):
+        running.push(status())
+
+
+def test_push_config_gives_tokens_that_the_sidecar_accepts(sidecar, either):
+    running = sidecar(ledger=either.env["RECEIVER_LEDGER"], env={"RECEIVER_TOKEN": None})
+    standing = json.loads(running.cli("push-config").stdout)
+    assert standing["url"] == f"{running.url}/push"
+    assert running.push(status("a"), token=standing["token"]).status_code == 202
+
+    token = running.json("push-config", "--one-task", "--ref", "order-7")["token"]
+    assert running.push(status("b"), token=token).status_code == 202
+    assert running.push(status("c"), token=token).status_code == 403
+    assert either.json("show", "b")["ref"] == "order-7"
+    assert "--one-task" in either.run("push-config", "--ref", "order-8", code=2).stderr
