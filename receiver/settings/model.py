@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Struct, field
 
 from receiver.errors import SetupError
+from receiver.protocol.model import State
 from receiver.settings import values
 
 DEFAULT_SOURCE = "default"
@@ -61,7 +62,7 @@ class Forward(_Discreet, frozen=True, kw_only=True):
 
     url: Url
     headers: dict[str, Credential] = {}
-    states: tuple[Text, ...] = ()
+    states: tuple[Annotated[str, values.one_of(*State)], ...] = ()
     source: Text | None = None
 
 

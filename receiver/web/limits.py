@@ -1,0 +1,83 @@
+"""What keeps senders within bounds: a rate, and the size and time of bodies."""
+
+import asyncio
+import time
+
+from receiver.settings import Settings
+from receiver.web.answers import Denied, Headers, Receive, Scope
+
+# Our own server sets this in the scope once the whole body is there, which saves a timer.
+BODY_ARRIVED = "receiver.body_arrived"
+
+
+class Rate:
+    """A token bucket: `burst` at once, and `per_second` in the long run."""
+
+    def __init__(self, per_second: float, *, burst: float) -> None:
+        self._per_second = per_second
+        self._burst = self._left = burst
+        self._counted_at = time.monotonic()
+
+    def allows(self) -> bool:
+        now = time.monotonic()
+        self._left = min(self._burst, self._left + (now - self._counted_at) * self._per_second)
+        self._counted_at = now
+        if self._left < 1:
+            return False
+        self._left -= 1
+        return True
+
+
+class Bodies:
+    """Reads bodies, and counts the bytes held until `release`.
+
+    Bytes count as they come, not as they are announced, so that silence reserves nothing.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self._largest = settings.max_body_bytes
+        self._timeout = settings.body_timeout
+        self._room = settings.max_waiting_bytes
+        # Anyone can send a body whose signature is yet to be checked. Those must leave room.
+        self._room_unproven = max(self._room // 2, self._largest)
+        self._held = 0
+
+    async def read(self, scope: Scope, receive: Receive, headers: Headers, proven: bool) -> bytes:
+        announced = headers.get("content-length", "")
+        if announced.isdecimal() and float(announced) > self._largest:
+            raise self._too_large()
+        room = self._room if proven else self._room_unproven
+        if BODY_ARRIVED in scope:
+            return await self._collect(receive, room)
+        try:
+            async with asyncio.timeout(self._timeout):
+                return await self._collect(receive, room)
+        except TimeoutError:
+            raise Denied(408, f"The body was unfinished after {self._timeout:g} s.") from None
+
+    def release(self, body: bytes) -> None:
+        self._held -= len(body)
+
+    async def _collect(self, receive: Receive, room: int) -> bytes:
+        # Not a list of pieces: one byte at a time would cost many times the bytes counted.
+        body = bytearray()
+        try:
+            while True:
+                message = await receive()
+                if message["type"] != "http.request":
+                    raise Denied(400, "The connection closed before the body's end.")
+                piece = message.get("body", b"")
+                if len(body) + len(piece) > self._largest:
+                    raise self._too_large()
+                if self._held + len(piece) > room:
+                    raise Denied(503, "Too many bodies are waiting to be committed.")
+                self._held += len(piece)
+                body += piece
+                if not message.get("more_body"):
+                    return bytes(body)
+        except BaseException:
+            self._held -= len(body)
+            raise
+
+    def _too_large(self) -> Denied:
+        return Denied(413, f"The body is larger than {self._largest} bytes.")

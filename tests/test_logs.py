@@ -1,0 +1,82 @@
+"""In a process of their own, since configuring logging is global."""
+
+import json
+import os
+import pty
+import subprocess
+import sys
+from contextlib import suppress
+
+from tests.support import environment
+
+HOSTILE = "a\x1b[2J\x9b\0\nb"
+
+PROGRAM = f"""
+import logging, structlog
+from receiver import logs
+
+logs.configure("info")
+log = structlog.get_logger()
+log.debug("hidden")
+logging.getLogger("httpx").info("hidden")
+log.info("delivery.accepted", task={HOSTILE!r}, attempt=1)
+log.info("half", task="\\ud83d", odd=object())
+logging.getLogger("mine").warning("%d%%", 100)
+try:
+    password = "hunter" + "2"
+    raise ValueError({HOSTILE!r})
+except ValueError:
+    log.exception("run.failed")
+"""
+
+
+def run(stderr):
+    command = [sys.executable, "-c", PROGRAM]
+    env = environment({"NO_COLOR": "1"})
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=stderr, env=env, timeout=60)
+    assert done.stdout == b""
+    return done
+
+
+def test_off_a_terminal_each_event_is_a_line_of_ascii_json():
+    text = run(subprocess.PIPE).stderr.decode("ascii")
+    accepted, half, foreign, failed = map(json.loads, text.splitlines())
+    assert accepted.pop("timestamp").endswith("Z")
+    assert accepted == {
+        "event": "delivery.accepted",
+        "level": "info",
+        "task": HOSTILE,
+        "attempt": 1,
+    }
+    assert half["task"] == "\ud83d"
+    assert (foreign["event"], foreign["logger"], foreign["level"]) == ("100%", "mine", "warning")
+    assert "ValueError" in failed["exception"]
+    assert "hunter2" not in text
+
+
+def test_on_a_terminal_events_are_readable_and_cannot_drive_it():
+    ours, theirs = pty.openpty()
+    run(theirs)
+    os.close(theirs)
+    shown = b""
+    with open(ours, "rb", buffering=0) as terminal, suppress(OSError):  # Linux ends it with EIO
+        while piece := terminal.read(4096):
+            shown += piece
+    lines = shown.decode().split("\r\n")
+    assert lines[0].split()[1:] == [
+        "info",
+        "delivery.accepted",
+        r"task=a\x1b[2J\x9b\x00\nb",
+        "attempt=1",
+    ]
+    assert all(line.isprintable() for line in lines)
+    assert "    Traceback (most recent call last):" in lines
+    assert b"hunter2" not in shown
+
+
+def test_a_log_that_cannot_be_written_raises_nothing():
+    ours, theirs = os.pipe()
+    os.close(ours)
+    with open(theirs, "wb") as broken:
+        # 120 is Python's own code for a last flush that failed. An exception would give 1.
+        assert run(broken).returncode in (0, 120)
