@@ -81,9 +81,11 @@ def _pages(task_id):
     return {
         "overview": ("/", ""),
         "tasks": ("/tasks", task_id),
-        "search by id": (f"/tasks?search={task_id}", task_id),
-        "search without a match": ("/tasks?search=no-such-task", ""),
-        "one task": (f"/task?source=default&id={task_id}", task_id),
+        "search by id": (f"/tasks?q={task_id}", task_id),
+        "search without a match": ("/tasks?q=no-such-task", ""),
+        "one task": ("/tasks/1", ""),
+        "failed tasks": ("/tasks?state=failed", ""),
+        "runs": ("/runs", ""),
         "failed runs": ("/runs?state=failed", ""),
         "metrics": ("/metrics", ""),
     }
