@@ -1,26 +1,26 @@
 -- name: open_send
 -- Create a key, unless it exists.
-INSERT INTO sends (key, content, task_key, question, tries, busy_until, changed_at)
+INSERT INTO ledger_sends (key, content, task_key, question, tries, busy_until, changed_at)
 VALUES (:key, :content, :task_key, :question, 0, 0, :now)
 ON CONFLICT (key) DO NOTHING;
 
 -- name: read_send
 -- What is known under a key.
-SELECT content, question, tries, busy_until, answer FROM sends WHERE key = :key;
+SELECT content, question, tries, busy_until, answer FROM ledger_sends WHERE key = :key;
 
 -- name: claim_send
 -- Begin the next try, unless another caller has begun it or the key is settled.
-UPDATE sends SET tries = tries + 1, busy_until = :until, changed_at = :now
+UPDATE ledger_sends SET tries = tries + 1, busy_until = :until, changed_at = :now
 WHERE key = :key AND tries = :tries AND answer IS NULL
 RETURNING tries;
 
 -- name: release_send
 -- Say when the try after this one may begin.
-UPDATE sends SET busy_until = :until WHERE key = :key AND tries = :tries;
+UPDATE ledger_sends SET busy_until = :until WHERE key = :key AND tries = :tries;
 
 -- name: settle_send
 -- Keep the first answer, and return whichever that is.
-UPDATE sends
+UPDATE ledger_sends
 SET task_key = CASE WHEN answer IS NULL THEN coalesce(task_key, :task_key) ELSE task_key END,
     answer = coalesce(answer, :answer),
     changed_at = :now
@@ -29,29 +29,29 @@ RETURNING answer;
 
 -- name: pin_question
 -- Tie a reply to a status, unless it is tied to one already, and return that status.
-UPDATE sends SET question = coalesce(question, :question) WHERE key = :key RETURNING question;
+UPDATE ledger_sends SET question = coalesce(question, :question) WHERE key = :key RETURNING question;
 
 -- name: question_answered
 -- A reply that has reached the agent for this question.
-SELECT 1 FROM sends
+SELECT 1 FROM ledger_sends
 WHERE task_key = :task_key AND question = :question AND answer IS NOT NULL
 LIMIT 1;
 
 -- name: pushed_for_send
 -- The task that arrived with the token of the earliest try that was heard from.
 SELECT t.task_id, t.context_id
-FROM tokens k JOIN tasks t ON t.number = k.task
+FROM ledger_tokens k JOIN ledger_tasks t ON t.number = k.task
 WHERE k.send = :key AND t.task_id IS NOT NULL
 ORDER BY k.created_at
 LIMIT 1;
 
 -- name: prune_sends
 -- Forget old keys. A key stays for as long as its task does.
-DELETE FROM sends WHERE key IN (
-    SELECT s.key FROM sends s
+DELETE FROM ledger_sends WHERE key IN (
+    SELECT s.key FROM ledger_sends s
     WHERE s.changed_at < :before
-      AND NOT EXISTS (SELECT 1 FROM tasks t WHERE t.key = s.task_key)
-      AND NOT EXISTS (SELECT 1 FROM tokens k WHERE k.send = s.key AND k.task IS NOT NULL)
+      AND NOT EXISTS (SELECT 1 FROM ledger_tasks t WHERE t.key = s.task_key)
+      AND NOT EXISTS (SELECT 1 FROM ledger_tokens k WHERE k.send = s.key AND k.task IS NOT NULL)
     LIMIT :limit
 )
 RETURNING key;

@@ -1,0 +1,175 @@
+"""Sends and replies, each made once for its key.
+
+Agents take a repeated message for a new one. So one caller at a time tries, and only when the try
+before has surely failed, or has shown no trace for `send_wait`.
+"""
+
+import asyncio
+from abc import ABC, abstractmethod
+from contextlib import suppress
+
+import structlog
+
+from receiver.agents.agent import Agent
+from receiver.agents.sent import AgentError, Sent
+from receiver.errors import LedgerUnavailable
+from receiver.ledger import tokens
+from receiver.ledger.sends import SendKey, question_answered
+from receiver.protocol import jsontext
+from receiver.protocol.decode import decode_value
+from receiver.protocol.digest import task_key
+from receiver.protocol.events import MessageEvent, Snapshot
+from receiver.protocol.model import QUESTIONS, Json, present
+
+log = structlog.get_logger()
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
+
+
+class Outgoing(ABC):
+    def __init__(self, agent: Agent, key: SendKey, message: Json) -> None:
+        self._agent = agent
+        self._runtime = agent.runtime
+        self._source = agent.source
+        self._key = key
+        self._message = message
+
+    @abstractmethod
+    async def _trace(self) -> Sent | None:
+        """Look for a sign that an earlier try has reached the agent."""
+
+    @abstractmethod
+    async def _try(self) -> Sent | None:
+        """Call the agent and record its answer. None: the message is no longer wanted."""
+
+    async def deliver(self) -> Sent | None:
+        settings = self._runtime.settings
+        pause, own_failure = _FIRST_PAUSE, None
+        while True:
+            send = await self._key.read()
+            if send.answer is not None:
+                return _read_answer(send.answer)
+            # Decided before looking, so that a trace is sought after the wait has run out.
+            busy = send.busy_until - self._runtime.clock.now()
+            try:
+                if sent := await self._trace():
+                    return await self._settle(sent)
+            except AgentError:
+                if own_failure is None:
+                    raise
+            if busy > 0:
+                await asyncio.sleep(min(pause, busy))
+                pause = min(2 * pause, _LONGEST_PAUSE)
+            elif own_failure is not None:
+                raise own_failure
+            # Should this process die, the claim lapses as it would after a lost answer.
+            elif await self._key.claim(send.tries, settings.agent_timeout + settings.send_wait):
+                try:
+                    return await self._try_claimed(send.tries + 1)
+                except AgentError as error:
+                    if not error.lost:
+                        raise
+                    pause, own_failure = _FIRST_PAUSE, error
+
+    async def _try_claimed(self, tries: int) -> Sent | None:
+        doubt = self._runtime.settings.send_wait
+        try:
+            sent = await self._try()
+        except AgentError as error:
+            event = "send.unanswered" if error.lost else "send.failed"
+            log.warning(event, source=self._source, tries=tries, error=str(error))
+            await self._key.release(tries, after=doubt if error.lost else 0)
+            raise
+        except asyncio.CancelledError:
+            with suppress(LedgerUnavailable):
+                await self._key.release(tries, after=doubt)
+            raise
+        if sent is None:
+            await self._key.release(tries, after=0)
+            return None
+        log.info("send.answered", source=self._source, task=sent.task_id, tries=tries)
+        return await self._settle(sent)
+
+    async def _settle(self, sent: Sent) -> Sent:
+        message = sent.message.to_dict() if sent.message else None
+        answer = jsontext.dumps([sent.task_id, sent.context_id, message])
+        task = None if sent.task_id is None else task_key(self._source, sent.task_id)
+        return _read_answer(await self._key.settle(answer, task))
+
+
+class Opening(Outgoing):
+    """A message that starts a task. Its trace is a push with the token of one of its tries."""
+
+    def __init__(self, agent: Agent, key: SendKey, message: Json, *, ref: str | None) -> None:
+        super().__init__(agent, key, message)
+        self._ref = ref
+
+    async def _trace(self) -> Sent | None:
+        pushed = await self._key.pushed()
+        return Sent(*pushed) if pushed else None
+
+    async def _try(self) -> Sent:
+        runtime, source = self._runtime, self._source
+        token = await tokens.issue(runtime.ledger, source, ref=self._ref, send=self._key.key)
+        config = {
+            "id": self._message["messageId"],
+            "url": runtime.settings.push_url(source),
+            "token": token,
+        }
+        answer = await self._agent.client.send_message(self._message, config)
+        await runtime.intake.feed(answer, source=source, as_of=0, token=tokens.token_hash(token))
+        return _sent(answer)
+
+
+class Reply(Outgoing):
+    """An answer to one question. Its trace is its message id in the task's history."""
+
+    def __init__(
+        self, agent: Agent, key: SendKey, message: Json, *, task_id: str, by_run: bool
+    ) -> None:
+        super().__init__(agent, key, message)
+        self._task_id = task_id
+        self._by_run = by_run
+        self._gone = False
+
+    async def _trace(self) -> Sent | None:
+        # Asked before the first try too: the push that ended the question may never have come.
+        found = await self._agent.refresh(self._task_id)
+        self._gone = found is None
+        if found and any(said.id == self._message["messageId"] for said in found[0].history):
+            return _sent(found[0])
+        return None
+
+    async def _try(self) -> Sent | None:
+        ledger, source, task_id = self._runtime.ledger, self._source, self._task_id
+        as_of = await ledger.update_count(source, task_id)
+        current = await ledger.current_status_seq(source, task_id)
+        task = await ledger.load_task(source, task_id)
+        if task is None or current is None:
+            raise AgentError(f"neither the ledger nor the agent of {source!r} knows {task_id!r}")
+        asked = await self._key.pin(current) == current and task.state in QUESTIONS
+        if asked and self._by_run:
+            # An agent can take a while to withdraw a question that another handler has answered.
+            asked = not await question_answered(ledger, task_key(source, task_id), current)
+        if self._gone or not asked:
+            log.info("reply.not_sent", source=source, task=task_id)
+            return None
+        message = self._message | present(contextId=task.context_id)
+        answer = await self._agent.client.send_message(message)
+        await self._runtime.intake.feed(answer, source=source, as_of=as_of)
+        await self._agent.expect_news(task_id)
+        return Sent(task_id, task.context_id, _sent(answer).message)
+
+
+def _sent(answer: Snapshot | MessageEvent) -> Sent:
+    message = answer.message if isinstance(answer, MessageEvent) else None
+    return Sent(answer.task_id, answer.context_id, message)
+
+
+def _read_answer(stored: str) -> Sent:
+    task_id, context_id, message = jsontext.parse(stored)
+    if message is None:
+        return Sent(task_id, context_id)
+    event = decode_value({"message": message})
+    assert isinstance(event, MessageEvent)
+    return Sent(task_id, context_id, event.message)

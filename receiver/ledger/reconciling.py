@@ -1,0 +1,68 @@
+"""When each task's agent is asked next. Recording sets the first time; the rest is here."""
+
+from collections.abc import Callable, Sequence
+
+from receiver.ledger.database import Transaction
+from receiver.ledger.ledger import Ledger
+from receiver.ledger.text import unescape
+from receiver.protocol.digest import task_key
+
+_PAGE = 200  # tasks in one transaction, so that deliveries get their turn in between
+
+
+async def unfinished(ledger: Ledger, source: str) -> list[str]:
+    rows = await ledger.db.query("unfinished_tasks", source=source)
+    return [unescape(task_id) for (task_id,) in rows]
+
+
+async def take_due(
+    ledger: Ledger, source: str, limit: int, backoff: Callable[[int], float]
+) -> list[str]:
+    """The ids of tasks to ask for now.
+
+    Their next turn is set here, before the asking: a failure then needs no write, and an update
+    that arrives meanwhile has the last word.
+    """
+    now = ledger.clock.now()
+    due = await ledger.db.query("due_reconciles", source=source, now=now, limit=limit)
+
+    async def work(tx: Transaction) -> list[str]:
+        await tx.lock([key for key, _, _ in due])
+        return [
+            unescape(task_id)
+            for key, task_id, asked in due
+            if await tx.run("begin_reconcile", key=key, now=now, next=now + backoff(asked + 1))
+        ]
+
+    return await ledger.db.write(work) if due else []
+
+
+async def restart_all(ledger: Ledger, source: str) -> None:
+    """Make every unfinished task due."""
+    now = ledger.clock.now()
+    task_ids = await unfinished(ledger, source)
+    for start in range(0, len(task_ids), _PAGE):
+        await restart(ledger, source, task_ids[start : start + _PAGE], due=now)
+
+
+async def restart(ledger: Ledger, source: str, task_ids: Sequence[str], *, due: float) -> None:
+    keys = [task_key(source, task_id) for task_id in task_ids]
+    await _change(ledger, keys, "restart_reconciles", keys=keys, due=due)
+
+
+async def postpone(ledger: Ledger, source: str, task_id: str, until: float) -> None:
+    key = task_key(source, task_id)
+    await _change(ledger, [key], "postpone_reconcile", key=key, due=until)
+
+
+async def mark_gone(ledger: Ledger, source: str, task_id: str) -> None:
+    key = task_key(source, task_id)
+    await _change(ledger, [key], "mark_gone", key=key, now=ledger.clock.now())
+
+
+async def _change(ledger: Ledger, locked: list[str], statement: str, **params: object) -> None:
+    async def work(tx: Transaction) -> None:
+        await tx.lock(locked)
+        await tx.run(statement, **params)
+
+    await ledger.db.write(work)

@@ -1,0 +1,75 @@
+"""Send keys: which caller may call the agent next, and what the agent answered."""
+
+from typing import Any
+
+import msgspec
+
+from receiver.ledger.database import Transaction
+from receiver.ledger.ledger import Ledger
+from receiver.ledger.text import unescape
+
+
+class Send(msgspec.Struct, frozen=True):
+    content: str
+    question: int | None
+    tries: int
+    busy_until: float
+    answer: str | None
+
+
+class SendKey:
+    """One key's row. Each change is one guarded statement, so any number of processes may race."""
+
+    def __init__(self, ledger: Ledger, key: str) -> None:
+        self._ledger = ledger
+        self.key = key
+
+    async def open(
+        self, content: str, *, task_key: str | None = None, question: int | None = None
+    ) -> Send:
+        """Find or create the key. Its content is that of whoever came first."""
+        if not await self._ledger.db.query("read_send", key=self.key):
+            now = self._ledger.clock.now()
+            await self._change(
+                "open_send", content=content, task_key=task_key, question=question, now=now
+            )
+        return await self.read()
+
+    async def read(self) -> Send:
+        [row] = await self._ledger.db.query("read_send", key=self.key)
+        return Send(*row)
+
+    async def claim(self, tries: int, seconds: float) -> bool:
+        """Begin the try that follows `tries`, and keep other callers waiting for `seconds`."""
+        now = self._ledger.clock.now()
+        return bool(await self._change("claim_send", tries=tries, now=now, until=now + seconds))
+
+    async def release(self, tries: int, *, after: float) -> None:
+        await self._change("release_send", tries=tries, until=self._ledger.clock.now() + after)
+
+    async def settle(self, answer: str, task_key: str | None) -> str:
+        """Store the answer unless there is one, and return the one that stands."""
+        now = self._ledger.clock.now()
+        [(stored,)] = await self._change("settle_send", answer=answer, task_key=task_key, now=now)
+        return str(stored)
+
+    async def pin(self, question: int) -> int:
+        """Tie a reply to a status unless it is tied to one, and return the one that stands."""
+        [(pinned,)] = await self._change("pin_question", question=question)
+        return int(pinned)
+
+    async def pushed(self) -> tuple[str | None, str | None] | None:
+        """The task id and context id that arrived with the token of one of its tries."""
+        for task_id, context_id in await self._ledger.db.query("pushed_for_send", key=self.key):
+            return unescape(task_id), unescape(context_id)
+        return None
+
+    async def _change(self, statement: str, **params: object) -> list[Any]:
+        async def work(tx: Transaction) -> list[Any]:
+            return await tx.run(statement, key=self.key, **params)
+
+        return await self._ledger.db.write(work)
+
+
+async def question_answered(ledger: Ledger, task_key: str, question: int) -> bool:
+    return bool(await ledger.db.query("question_answered", task_key=task_key, question=question))
