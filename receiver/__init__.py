@@ -1,0 +1,39 @@
+"""A durable receiver for A2A push notifications."""
+
+from receiver.agents.sent import AgentError, Sent
+from receiver.app import Receiver
+from receiver.dispatch.registry import Router
+from receiver.dispatch.run import Run
+from receiver.errors import KeyConflict, ReceiverError, Reject, RetryLater
+from receiver.protocol.model import (
+    Artifact,
+    ArtifactUpdate,
+    Message,
+    MessageUpdate,
+    Part,
+    State,
+    StatusUpdate,
+    Task,
+    Update,
+)
+
+__all__ = [
+    "AgentError",
+    "Artifact",
+    "ArtifactUpdate",
+    "KeyConflict",
+    "Message",
+    "MessageUpdate",
+    "Part",
+    "Receiver",
+    "ReceiverError",
+    "Reject",
+    "RetryLater",
+    "Router",
+    "Run",
+    "Sent",
+    "State",
+    "StatusUpdate",
+    "Task",
+    "Update",
+]

@@ -1,7 +1,7 @@
 """What handlers see. `to_dict` gives A2A 1.0 JSON, whichever dialect the sender spoke."""
 
 from base64 import b64encode
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from enum import StrEnum
 from itertools import islice
@@ -56,6 +56,10 @@ class Part(Struct, frozen=True, kw_only=True, repr_omit_defaults=True):
             mediaType=self.media_type,
             metadata=self.metadata or None,
         )
+
+
+# What can be sent to an agent: text, or parts, each of which may be text or A2A JSON.
+Content = str | Sequence[Part | Mapping[str, Any] | str]
 
 
 def join_text(parts: Iterable[Part], start: str = "") -> str:

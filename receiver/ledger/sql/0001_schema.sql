@@ -1,9 +1,9 @@
 -- The first schema, for both databases. A row's `task` is the `number` of its task, so what
 -- belongs to one task lies together and a commit touches few pages however large the ledger is.
 -- Times are seconds since the epoch. Text that a sender or a handler chose is escaped (text.py).
--- PostgreSQL is given these statements without WITHOUT ROWID.
+-- Names begin with ledger_, because users keep tables of their own in the same database.
 
-CREATE TABLE tasks (
+CREATE TABLE ledger_tasks (
     number INTEGER_KEY,
     key TEXT NOT NULL UNIQUE,        -- digest of source and task id
     source TEXT NOT NULL,
@@ -20,18 +20,18 @@ CREATE TABLE tasks (
     reconciles BIGINT NOT NULL DEFAULT 0,  -- how often it was asked since the last new update
     gone_at DOUBLE PRECISION         -- when the agent said that it does not know the task
 );
-CREATE INDEX tasks_by_age ON tasks (stage, heard_at);
-CREATE INDEX tasks_to_reconcile ON tasks (reconcile_at) WHERE reconcile_at IS NOT NULL;
+CREATE INDEX ledger_tasks_by_age ON ledger_tasks (stage, heard_at);
+CREATE INDEX ledger_tasks_to_reconcile ON ledger_tasks (source, reconcile_at) WHERE reconcile_at IS NOT NULL;
 
 -- What recognises duplicates. It holds digests alone, and outlives the payloads.
-CREATE TABLE facts (
+CREATE TABLE ledger_facts (
     task BIGINT NOT NULL,
     key TEXT NOT NULL,
     value TEXT NOT NULL,
     PRIMARY KEY (task, key)
 ) WITHOUT ROWID;
 
-CREATE TABLE updates (
+CREATE TABLE ledger_updates (
     task BIGINT NOT NULL,
     seq BIGINT NOT NULL,             -- arrival order within the task, from 1
     id TEXT NOT NULL,
@@ -47,14 +47,14 @@ CREATE TABLE updates (
 );
 
 -- What snapshots say besides updates: the task's metadata at position 0, its history from 1.
-CREATE TABLE details (
+CREATE TABLE ledger_details (
     task BIGINT NOT NULL,
     position BIGINT NOT NULL,
     payload TEXT NOT NULL,
     PRIMARY KEY (task, position)
 );
 
-CREATE TABLE runs (
+CREATE TABLE ledger_runs (
     task BIGINT NOT NULL,
     seq BIGINT NOT NULL,
     handler TEXT NOT NULL,
@@ -63,6 +63,7 @@ CREATE TABLE runs (
     used BIGINT NOT NULL DEFAULT 0,     -- attempts that count against max_attempts
     extra BIGINT NOT NULL DEFAULT 0,    -- 1: a redelivery caused this attempt, so it is free
     ready BIGINT NOT NULL DEFAULT 0,    -- 1: first in line among its handler's runs on its task
+    deferred BIGINT NOT NULL DEFAULT 0, -- 1: pending, but waits until due_at for reconciliation
     due_at DOUBLE PRECISION NOT NULL,   -- 0: interrupted by a crash
     changed_at DOUBLE PRECISION NOT NULL,
     -- Set while it is running, so that whoever finds it after a crash can decide its outcome.
@@ -71,11 +72,11 @@ CREATE TABLE runs (
     at_most_once BIGINT,
     PRIMARY KEY (task, seq, handler)
 ) WITHOUT ROWID;
-CREATE INDEX runs_by_state ON runs (state, task, handler, seq) WHERE state <> 'succeeded';
-CREATE INDEX runs_ready ON runs (handler, due_at) WHERE ready = 1;
+CREATE INDEX ledger_runs_by_state ON ledger_runs (state, task, handler, seq) WHERE state <> 'succeeded';
+CREATE INDEX ledger_runs_ready ON ledger_runs (handler, due_at) WHERE ready = 1;
 
 -- The last failed attempts of each run.
-CREATE TABLE failures (
+CREATE TABLE ledger_failures (
     task BIGINT NOT NULL,
     seq BIGINT NOT NULL,
     handler TEXT NOT NULL,
@@ -87,22 +88,22 @@ CREATE TABLE failures (
 );
 
 -- The handlers of each dispatcher, so that a process that lacks one still records its runs.
-CREATE TABLE dispatchers (
+CREATE TABLE ledger_dispatchers (
     owner BIGINT PRIMARY KEY,
     subscriptions TEXT NOT NULL
 ) WITHOUT ROWID;
 
-CREATE TABLE sender_keys (
+CREATE TABLE ledger_sender_keys (
     key TEXT PRIMARY KEY,            -- digest of source and sender key
     content TEXT NOT NULL,           -- digest of the decoded body
     task BIGINT NOT NULL,
     seq BIGINT NOT NULL,
     update_id TEXT NOT NULL
 ) WITHOUT ROWID;
-CREATE INDEX sender_keys_by_task ON sender_keys (task);
+CREATE INDEX ledger_sender_keys_by_task ON ledger_sender_keys (task);
 
 -- One-task tokens.
-CREATE TABLE tokens (
+CREATE TABLE ledger_tokens (
     hash TEXT PRIMARY KEY,
     source TEXT NOT NULL,
     ref TEXT,
@@ -110,10 +111,10 @@ CREATE TABLE tokens (
     task BIGINT,                     -- NULL until it is bound
     created_at DOUBLE PRECISION NOT NULL
 ) WITHOUT ROWID;
-CREATE INDEX tokens_by_task ON tokens (task, created_at);
-CREATE INDEX tokens_by_send ON tokens (send) WHERE send IS NOT NULL;
+CREATE INDEX ledger_tokens_by_task ON ledger_tokens (task, created_at);
+CREATE INDEX ledger_tokens_by_send ON ledger_tokens (send) WHERE send IS NOT NULL;
 
-CREATE TABLE refused (
+CREATE TABLE ledger_refused (
     number INTEGER_KEY,
     source TEXT NOT NULL,
     received_at DOUBLE PRECISION NOT NULL,
@@ -125,7 +126,7 @@ CREATE TABLE refused (
 
 -- Totals at minute 0 (tasks, updates, runs), and traffic by minute since the epoch (accepted,
 -- duplicate, refused). Sum over `shard`, which keeps replicas off each other's rows.
-CREATE TABLE counts (
+CREATE TABLE ledger_counts (
     minute BIGINT NOT NULL,
     name TEXT NOT NULL,
     shard BIGINT NOT NULL,

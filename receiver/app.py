@@ -1,0 +1,145 @@
+"""The `Receiver`: handlers, and the way to their ledger."""
+
+import inspect
+import os
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
+from functools import cached_property, partial
+from typing import Any, Self, TypeVar
+
+from receiver.agents.sent import Sent
+from receiver.clock import Clock
+from receiver.dispatch.registry import Router
+from receiver.errors import ReceiverError
+from receiver.protocol.model import Content, Task
+from receiver.runtime import Lifespan, Runtime, dispatching, open_runtime
+from receiver.settings import DEFAULT_SOURCE, Settings, load_settings
+
+T = TypeVar("T")
+_FROM_LIFESPAN: Any = object()
+
+
+class Receiver(Router):
+    """Handlers on a ledger.
+
+    `ledger` is a SQLite path or a PostgreSQL URL, and `config` the path of a settings file. What
+    `lifespan` yields is the handlers' `resources`. `schema` is SQL that is run at every start,
+    for the tables of `run.write_on_success`.
+
+    The methods that use the ledger work in any process: outside `running`, each call opens it.
+    """
+
+    def __init__(
+        self,
+        ledger: str | os.PathLike[str] | None = None,
+        config: str | os.PathLike[str] | None = None,
+        lifespan: Callable[[], AbstractAsyncContextManager[Any] | AsyncIterator[Any]] | None = None,
+        schema: str | None = None,
+    ) -> None:
+        super().__init__()
+        self._ledger = None if ledger is None else os.fspath(ledger)
+        self._config = None if config is None else os.fspath(config)
+        given: Any = lifespan or nullcontext
+        self._lifespan: Lifespan = (
+            asynccontextmanager(given) if inspect.isasyncgenfunction(given) else given
+        )
+        self._schema = schema
+        self.runtime: Runtime | None = None
+
+    @cached_property
+    def asgi(self) -> Any:
+        """The webhook, to mount in another ASGI app. It answers 503 outside `running`."""
+        from receiver.web.webhook import create_app
+
+        return create_app(lambda: self.runtime)
+
+    @asynccontextmanager
+    async def running(self, *, dispatch: bool = True) -> AsyncIterator[Self]:
+        """Hold the ledger open. With `dispatch`, also run handlers, prune and reconcile."""
+        async with self.open(dispatch=dispatch, background=dispatch):
+            yield self
+
+    async def get_task(self, task_id: str, *, source: str = DEFAULT_SOURCE) -> Task | None:
+        """The task as the ledger knows it, or None."""
+        return await self._use(lambda runtime: runtime.ledger.load_task(source, task_id))
+
+    async def push_config(
+        self, *, source: str = DEFAULT_SOURCE, one_task: bool = False, ref: str | None = None
+    ) -> dict[str, str]:
+        """The `id`, `url` and `token` to give an agent."""
+        return await self._use(lambda runtime: runtime.push_config(source, one_task, ref))
+
+    async def send(
+        self,
+        content: Content,
+        /,
+        *,
+        key: str,
+        source: str = DEFAULT_SOURCE,
+        ref: str | None = None,
+        context_id: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> Sent:
+        """Start a task at the source's agent, once for each key."""
+        return await self._use(
+            lambda runtime: runtime.agents.send(
+                content, key=key, source=source, ref=ref, context_id=context_id, metadata=metadata
+            )
+        )
+
+    async def reply(
+        self, task_id: str, content: Content, /, *, key: str, source: str = DEFAULT_SOURCE
+    ) -> Sent | None:
+        """Answer a task's question, once for each key. None if it has no current question."""
+        return await self._use(
+            lambda runtime: runtime.agents.reply(task_id, content, key=key, source=source)
+        )
+
+    async def cancel(self, task_id: str, *, source: str = DEFAULT_SOURCE) -> None:
+        """Ask the agent to cancel a task. It is safe to repeat."""
+        await self._use(lambda runtime: runtime.agents.cancel(task_id, source=source))
+
+    def settings(self, **flags: object) -> Settings:
+        return load_settings(flags=flags, arguments={"ledger": self._ledger}, config=self._config)
+
+    @asynccontextmanager
+    async def open(
+        self,
+        settings: Settings | None = None,
+        *,
+        dispatch: bool = False,
+        background: bool = False,
+        create: bool = True,
+        clock: Clock | None = None,
+        resources: Any = _FROM_LIFESPAN,
+    ) -> AsyncIterator[Runtime]:
+        if self.runtime is not None:
+            raise ReceiverError("this Receiver is already running")
+        schema = self._schema if dispatch else None
+        lifespan = (
+            self._lifespan if resources is _FROM_LIFESPAN else partial(nullcontext, resources)
+        )
+        async with AsyncExitStack() as stack:
+            runtime = self.runtime = await stack.enter_async_context(
+                open_runtime(
+                    settings or self.settings(),
+                    self.handlers,
+                    clock or Clock(),
+                    schema,
+                    create=create,
+                )
+            )
+            stack.callback(setattr, self, "runtime", None)
+            if dispatch:
+                await stack.enter_async_context(
+                    dispatching(runtime, lifespan, background=background)
+                )
+            yield runtime
+
+    async def _use(self, work: Callable[[Runtime], Coroutine[Any, Any, T]]) -> T:
+        if self.runtime is not None:
+            return await self.runtime.at_home(work(self.runtime))
+        async with open_runtime(
+            self.settings(), self.handlers, Clock(), None, create=True
+        ) as runtime:
+            return await work(runtime)

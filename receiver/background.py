@@ -1,0 +1,70 @@
+"""Pruning and reconciling, which one process does for the whole ledger."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
+
+import structlog
+
+from receiver.errors import LedgerUnavailable
+from receiver.ledger.database import Database
+from receiver.ledger.ledger import Ledger
+from receiver.ledger.retention import prune
+from receiver.settings import Settings
+
+Job = Callable[[], Awaitable[object]]
+log = structlog.get_logger()
+
+
+@asynccontextmanager
+async def in_background(db: Database, jobs: Sequence[Job]) -> AsyncIterator[None]:
+    task = asyncio.create_task(_supervise(db, jobs), name="receiver.background")
+    try:
+        yield
+    finally:
+        await _cancel([task])
+
+
+async def prune_forever(ledger: Ledger, settings: Settings) -> None:
+    interval = min(60.0, max(1.0, settings.keep_payloads / 10))
+    while True:
+        pruned = await prune(ledger, settings)
+        if pruned.payloads or pruned.tasks:
+            log.info("ledger.pruned", payloads=pruned.payloads, tasks=pruned.tasks)
+        await asyncio.sleep(interval)
+
+
+async def _supervise(db: Database, jobs: Sequence[Job]) -> None:
+    """Run the jobs for as long as this process is the one."""
+    tasks: list[asyncio.Task[None]] = []
+    try:
+        while True:
+            try:
+                chosen = await db.maintain()
+            except LedgerUnavailable:
+                chosen = False
+            if chosen and not tasks:
+                tasks = [asyncio.create_task(_keep_up(job)) for job in jobs]
+            elif tasks and not chosen:
+                await _cancel(tasks)
+                tasks = []
+            await asyncio.sleep(1)
+    finally:
+        await _cancel(tasks)
+
+
+async def _keep_up(job: Job) -> None:
+    while True:
+        try:
+            await job()
+        except LedgerUnavailable as error:
+            log.warning("background.waiting", error=str(error))
+        except Exception:
+            log.exception("background.failed")
+        await asyncio.sleep(5)
+
+
+async def _cancel(tasks: Sequence[asyncio.Task[None]]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

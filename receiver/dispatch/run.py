@@ -1,0 +1,70 @@
+"""What a handler knows of its own run."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from copy import deepcopy
+from functools import cached_property
+from typing import Any, cast
+
+import structlog
+from structlog.typing import FilteringBoundLogger
+
+from receiver.errors import ReceiverError
+from receiver.ledger.database import Parameters
+from receiver.ledger.runs import Attempt
+from receiver.protocol.model import Content
+from receiver.protocol.versions import run_key
+
+# Sends the content as the reply to an attempt's update, under a key. Returns whether it did.
+Replier = Callable[[Attempt, Content, str], Awaitable[bool]]
+
+
+class Run:
+    """One handler's work on one update."""
+
+    def __init__(self, attempt: Attempt, replier: Replier) -> None:
+        self._attempt = attempt
+        self._replier = replier
+        self._writes: list[tuple[str, Parameters]] | None = []
+
+    @property
+    def attempt(self) -> int:
+        """Which attempt this is, from 1."""
+        return self._attempt.number
+
+    @cached_property
+    def key(self) -> str:
+        """An idempotency key: the same on every attempt, and in a fresh ledger."""
+        return run_key(self._attempt.update_id, self._attempt.run.handler)
+
+    @cached_property
+    def log(self) -> FilteringBoundLogger:
+        """A logger that names the source, task, update, handler and attempt."""
+        return cast(FilteringBoundLogger, structlog.get_logger().bind(**log_fields(self._attempt)))
+
+    def write_on_success(self, sql: str, params: Sequence[Any] | Mapping[str, Any] = ()) -> None:
+        """Have one statement committed together with this run's success, so exactly once."""
+        if self._writes is None:
+            raise ReceiverError("write_on_success was called after its handler had ended")
+        if not isinstance(sql, str) or isinstance(params, str | bytes):
+            raise TypeError("write_on_success takes SQL text, and a sequence or mapping of values")
+        values = dict(params) if isinstance(params, Mapping) else tuple(params)
+        self._writes.append((sql, deepcopy(values)))
+
+    async def reply(self, content: Content, /) -> bool:
+        """Answer the agent's question, once. Returns False if it is no longer the current one."""
+        return await self._replier(self._attempt, content, self.key)
+
+
+def take_writes(run: Run) -> tuple[tuple[str, Parameters], ...]:
+    writes, run._writes = run._writes, None
+    return tuple(writes or ())
+
+
+def log_fields(attempt: Attempt) -> dict[str, object]:
+    return {
+        "source": attempt.source,
+        "task": attempt.task_id,
+        "update": attempt.update_id,
+        "handler": attempt.run.handler,
+        "attempt": attempt.number,
+    }

@@ -1,0 +1,46 @@
+"""What goes into the ledger from the intake, and what comes back."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from receiver.protocol.identity import Delivery
+from receiver.protocol.model import Update
+
+
+class Reconciling(Struct, frozen=True):
+    """For a source whose agent can be asked."""
+
+    after: float  # seconds of quiet before it is
+    hold: float  # how long a doubtful ending's runs wait for its answer
+
+
+class Entry(Struct, frozen=True):
+    delivery: Delivery
+    sender_key: str | None  # digest
+    token: str | None  # hash of a one-task token
+    ref: str | None
+    reconciling: Reconciling | None
+    size: int
+
+
+class Refusal(Struct, frozen=True):
+    source: str
+    reason: str
+    sender_key: str | None
+    body: bytes
+    max_count: int
+    max_bytes: int
+
+    @property
+    def size(self) -> int:
+        return len(self.body)
+
+
+class Receipt(Struct, frozen=True):
+    result: Literal["accepted", "duplicate", "invalid", "forbidden", "conflict"]
+    task_id: str | None = None
+    update: str | None = None
+    outcome: str | None = None  # of a duplicate
+    reason: str | None = None  # of a refusal
+    new: tuple[Update, ...] = ()

@@ -1,0 +1,222 @@
+"""Recording a batch of deliveries: read what is known, decide each in order, write once."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from receiver.ledger.database import Transaction
+from receiver.ledger.entries import Entry, Receipt, Refusal
+from receiver.ledger.runs import WOKEN_BY_REDELIVERY, Subscription, answer_outcome
+from receiver.ledger.scheduling import Line
+from receiver.ledger.task_draft import TaskDraft, read_fact
+from receiver.ledger.text import escape, unescape
+from receiver.protocol.digest import digest
+from receiver.protocol.identity import Changes, NeedsAllFacts, decide, wanted_facts
+from receiver.protocol.identity.knowledge import Seen
+from receiver.protocol.jsontext import dumps
+from receiver.protocol.model import Update
+
+_REFUSED_LOCK = digest("refused")
+_WRONG_TASK = "this one-task token belongs to another task"
+_REUSED_KEY = "the sender key was used before, for a different content"
+
+
+class _Token(Struct):
+    source: str
+    ref: str | None
+    bound: bool
+    task: str | None
+
+
+class Recording:
+    """One transaction's deliveries. After `record`, its attributes say what they changed."""
+
+    def __init__(self, items: Sequence[Entry | Refusal], now: float) -> None:
+        self._items = items
+        self._entries = [item for item in items if isinstance(item, Entry)]
+        self._now = now
+        self._drafts: dict[str, TaskDraft] = {}
+        self._sender_keys: dict[str, tuple[str, Seen]] = {}
+        self._tokens: dict[str, _Token] = {}
+        self._duplicates: list[tuple[int, TaskDraft, int]] = []  # receipt's index, task, seq
+        self.receipts: list[Receipt] = []
+        self.lines: set[Line] = set()
+        self.fresh: dict[tuple[int, int], Update] = {}
+        self.totals: Counter[str] = Counter()
+        self.traffic: Counter[str] = Counter()
+
+    def locks(self) -> set[str]:
+        keys = {_REFUSED_LOCK} if len(self._entries) < len(self._items) else set()
+        for entry in self._entries:
+            keys.add(entry.delivery.versions.task)
+            if entry.sender_key:
+                keys.add(entry.sender_key)
+            if entry.token:
+                keys.add(entry.token)
+        return keys
+
+    async def record(self, tx: Transaction, subscriptions: Sequence[Subscription]) -> None:
+        await self._load(tx)
+        refusal = None
+        for item in self._items:
+            if isinstance(item, Entry):
+                receipt = await self._take(tx, item, subscriptions)
+            else:
+                receipt, refusal = await self._keep(tx, item), item
+            self.receipts.append(receipt)
+        if refusal:
+            await tx.run("trim_refused", max_count=refusal.max_count, max_bytes=refusal.max_bytes)
+        drafts = [draft for draft in self._drafts.values() if draft.source is not None]
+        await self._store_tasks(tx, drafts)
+        await self._store_rows(tx, drafts)
+        if self._duplicates:
+            await self._answer_duplicates(tx, drafts)
+
+    async def _load(self, tx: Transaction) -> None:
+        entries, drafts = self._entries, self._drafts
+        keys = list({entry.delivery.versions.task for entry in entries})
+        for row in await tx.run("known_tasks", keys=keys):
+            drafts[row[0]] = TaskDraft(*row)
+        facts = {draft.number: draft.known.facts for draft in drafts.values()}
+        for entry in entries:
+            key = entry.delivery.versions.task
+            if key not in drafts:
+                drafts[key] = TaskDraft(key)
+            elif drafts[key].number:
+                drafts[key].known.facts.update(dict.fromkeys(wanted_facts(entry.delivery)))
+        if wanted := [(number, key) for number, keys in facts.items() for key in keys]:
+            for number, key, value in await tx.run("some_facts", keys=wanted):
+                facts[number][key] = read_fact(value)
+        if keys := [entry.sender_key for entry in entries if entry.sender_key]:
+            for key, content, update, seq in await tx.run("known_sender_keys", keys=keys):
+                self._sender_keys[key] = (content, Seen(update, seq))
+        if keys := [entry.token for entry in entries if entry.token]:
+            for key, source, ref, bound, task in await tx.run("known_tokens", hashes=keys):
+                self._tokens[key] = _Token(source, unescape(ref), bool(bound), task)
+
+    async def _take(
+        self, tx: Transaction, entry: Entry, subscriptions: Sequence[Subscription]
+    ) -> Receipt:
+        delivery = entry.delivery
+        task_id, content = delivery.event.task_id, delivery.versions.content
+        draft = self._drafts[delivery.versions.task]
+        token = self._tokens.get(entry.token) if entry.token else None
+        if entry.token and not (
+            token
+            and token.source == delivery.source
+            and (not token.bound or token.task == draft.key or task_id is None)
+        ):
+            return Receipt("forbidden", task_id, reason=_WRONG_TASK)
+        earlier = self._sender_keys.get(entry.sender_key) if entry.sender_key else None
+        if earlier and earlier[0] != content:
+            return Receipt("conflict", task_id, reason=_REUSED_KEY)
+
+        changes = await self._decide(tx, draft, entry, earlier[1] if earlier else None)
+        named, ref = changes.named, entry.ref
+        if entry.token and token and not token.bound and task_id is not None:
+            token.bound, token.task, ref = True, draft.key, token.ref
+            draft.tokens.append((entry.token,))
+        if entry.sender_key and not earlier:
+            self._sender_keys[entry.sender_key] = (content, named)
+            draft.sender_keys.append((entry.sender_key, content, named.update, named.seq))
+        new = draft.apply(entry, changes, ref, subscriptions, self._now)
+        if delivery.as_of is None:  # an agent's answer is no delivery, and so no redelivery
+            self.traffic["accepted" if new else "duplicate"] += 1
+            if not new:
+                draft.duplicates[named.seq] += 1
+                self._duplicates.append((len(self.receipts), draft, named.seq))
+        return Receipt("accepted" if new else "duplicate", task_id, named.update, new=new)
+
+    async def _decide(
+        self, tx: Transaction, draft: TaskDraft, entry: Entry, same_key: Seen | None
+    ) -> Changes:
+        known = draft.known
+        try:
+            return decide(known, entry.delivery, same_key)
+        except NeedsAllFacts:
+            for key, value in await tx.run("all_facts", task=draft.number):
+                if key not in known.facts:
+                    known.facts[key] = read_fact(value)
+            known.complete = True
+            return decide(known, entry.delivery, same_key)
+
+    async def _keep(self, tx: Transaction, refusal: Refusal) -> Receipt:
+        await tx.run(
+            "add_refused",
+            source=refusal.source,
+            now=self._now,
+            reason=escape(refusal.reason),
+            sender_key=escape(refusal.sender_key),
+            size=refusal.size,
+            body=refusal.body,
+        )
+        self.traffic["refused"] += 1
+        return Receipt("invalid", reason=refusal.reason)
+
+    async def _store_tasks(self, tx: Transaction, drafts: list[TaskDraft]) -> None:
+        new, changed, touched = [], [], []
+        for draft in drafts:
+            if not draft.number:
+                new.append((draft.key, draft.source, escape(draft.task_id), *draft.columns()))
+                self.totals["tasks"] += draft.task_id is not None
+            elif draft.changed:
+                changed.append((draft.number, *draft.columns(), draft.reconciles))
+            else:
+                touched.append(draft.number)
+        if new:
+            for key, number in await tx.run("add_tasks", tasks=new, now=self._now):
+                self._drafts[key].number = number
+        if changed:
+            await tx.run("change_tasks", tasks=changed, now=self._now)
+        if touched:
+            await tx.run("touch_tasks", tasks=touched, now=self._now)
+
+    async def _store_rows(self, tx: Transaction, drafts: list[TaskDraft]) -> None:
+        tables: defaultdict[str, list[tuple[Any, ...]]] = defaultdict(list)
+        for draft in drafts:
+            number = draft.number
+            rows: Iterable[tuple[str, Iterable[tuple[Any, ...]]]] = (
+                ("put_facts", [(key, dumps(fact)) for key, fact in draft.facts.items()]),
+                ("add_updates", draft.updates),
+                ("add_runs", draft.runs),
+                ("put_details", draft.details.items()),
+                ("add_sender_keys", draft.sender_keys),
+                ("bind_tokens", draft.tokens),
+            )
+            for name, new in rows:
+                for row in new:
+                    tables[name].append((number, *row))
+            for run in draft.runs:
+                self.lines.add((number, run[1]))
+            for seq, update in draft.fresh.items():
+                self.fresh[number, seq] = update
+        for name, table in tables.items():
+            await tx.run(name, new=table, now=self._now)
+        self.totals["updates"] += len(tables["add_updates"])
+        self.totals["runs"] += len(tables["add_runs"])
+        for draft in drafts:
+            if draft.release:
+                released = await tx.run("release_runs", task=draft.number, now=self._now)
+                self.lines.update((draft.number, row[0]) for row in released)
+
+    async def _answer_duplicates(self, tx: Transaction, drafts: list[TaskDraft]) -> None:
+        """Count the redeliveries, report how their updates' runs stand, and wake the failed."""
+        copies = [(d.number, seq, count) for d in drafts for seq, count in d.duplicates.items()]
+        await tx.run("count_duplicates", updates=copies)
+        states: defaultdict[tuple[int, int], set[str]] = defaultdict(set)
+        woken = []
+        for task, seq, handler, state in await tx.run("runs_of_updates", updates=copies):
+            states[task, seq].add(state)
+            if state in WOKEN_BY_REDELIVERY:
+                woken.append((task, seq, handler))
+        for index, draft, seq in self._duplicates:
+            outcome = answer_outcome(states[draft.number, seq])
+            self.receipts[index] = replace(self.receipts[index], outcome=outcome)
+        if woken:
+            lines = {(task, handler) for task, _, handler in woken}
+            await tx.run("wake_runs", runs=woken, now=self._now)
+            await tx.run("unready_pending", lines=list(lines))
+            self.lines |= lines

@@ -1,0 +1,55 @@
+-- name: select_runs
+-- A page of the runs that match an operator's filters.
+SELECT r.task, r.seq, r.handler, r.state, t.key FROM ledger_runs r CROSS JOIN ledger_tasks t
+WHERE (r.task, r.seq, r.handler) > (:after_task, :after_seq, :after_handler) AND t.number = r.task
+  AND r.state IN (SELECT s.state FROM rows(:states, state TEXT) s)
+  AND (CAST(:handler AS TEXT) IS NULL OR r.handler = :handler)
+  AND (CAST(:task_id AS TEXT) IS NULL OR t.task_id = :task_id)
+  AND (CAST(:source AS TEXT) IS NULL OR t.source = :source)
+ORDER BY r.task, r.seq, r.handler LIMIT :limit;
+
+-- name: runs_by_id
+-- The runs that an operator has named.
+SELECT r.task, r.seq, r.handler, r.state, t.key
+FROM rows(:ids, task BIGINT, seq BIGINT, handler TEXT) n
+CROSS JOIN ledger_runs r CROSS JOIN ledger_tasks t
+WHERE r.task = n.task AND r.seq = n.seq AND r.handler = n.handler AND t.number = r.task
+  AND (CAST(:handler AS TEXT) IS NULL OR r.handler = :handler)
+  AND (CAST(:task_id AS TEXT) IS NULL OR t.task_id = :task_id)
+  AND (CAST(:source AS TEXT) IS NULL OR t.source = :source);
+
+-- name: retry_runs
+-- retrying -> retrying now; any finished state -> pending, with fresh attempts
+UPDATE ledger_runs
+SET state = CASE WHEN n.state = 'retrying' THEN 'retrying' ELSE 'pending' END,
+    used = CASE WHEN n.state = 'retrying' THEN used ELSE 0 END,
+    due_at = CASE WHEN n.state = 'retrying' AND due_at < :now THEN due_at ELSE :now END,
+    changed_at = :now
+FROM rows(:runs, task BIGINT, seq BIGINT, handler TEXT, state TEXT) n
+WHERE ledger_runs.task = n.task AND ledger_runs.seq = n.seq AND ledger_runs.handler = n.handler
+  AND ledger_runs.state = n.state
+RETURNING ledger_runs.task, ledger_runs.handler;
+
+-- name: discard_runs
+-- -> discarded
+UPDATE ledger_runs SET state = 'discarded', ready = 0, extra = 0, deferred = 0, changed_at = :now
+FROM rows(:runs, task BIGINT, seq BIGINT, handler TEXT, state TEXT) n
+WHERE ledger_runs.task = n.task AND ledger_runs.seq = n.seq AND ledger_runs.handler = n.handler
+  AND ledger_runs.state = n.state
+RETURNING ledger_runs.task, ledger_runs.handler;
+
+-- name: backfill_candidates
+-- A page of stored updates.
+SELECT u.task, u.seq, t.key, t.source, u.kind, u.state, u.stale
+FROM ledger_updates u CROSS JOIN ledger_tasks t
+WHERE (u.task, u.seq) > (:after_task, :after_seq) AND u.received_at >= :since AND t.number = u.task
+ORDER BY u.task, u.seq LIMIT :limit;
+
+-- name: backfill_runs
+-- -> pending, for the updates that are still stored and that the handler has no run for
+INSERT INTO ledger_runs (task, seq, handler, state, due_at, changed_at)
+SELECT u.task, u.seq, :handler, 'pending', :now, :now
+FROM rows(:updates, task BIGINT, seq BIGINT) n CROSS JOIN ledger_updates u
+WHERE u.task = n.task AND u.seq = n.seq
+ON CONFLICT (task, seq, handler) DO NOTHING
+RETURNING task, handler;

@@ -1,0 +1,67 @@
+-- name: old_tasks
+-- A page of the tasks at one stage that were last heard of before some time, oldest first.
+SELECT heard_at, number, key FROM ledger_tasks INDEXED BY ledger_tasks_by_age
+WHERE stage = :stage AND heard_at < :before AND heard_at >= :after_time
+  AND (heard_at > :after_time OR number > :after_number)
+ORDER BY heard_at, number LIMIT :limit;
+
+-- name: prunable_tasks
+-- Those of them that are still old, and whose runs are all succeeded or discarded.
+SELECT t.number, t.task_id IS NOT NULL FROM rows(:tasks, number BIGINT) n CROSS JOIN ledger_tasks t
+WHERE t.number = n.number AND t.heard_at < :before AND NOT EXISTS (
+    SELECT 1 FROM ledger_runs r INDEXED BY ledger_runs_by_state
+    WHERE r.state <> 'succeeded' AND r.task = t.number
+      AND r.state IN ('pending', 'running', 'retrying', 'failed', 'rejected', 'held')
+);
+
+-- name: prune_updates
+-- Payloads.
+DELETE FROM ledger_updates WHERE task IN (SELECT n.task FROM rows(:tasks, task BIGINT) n)
+RETURNING 1;
+
+-- name: prune_runs
+-- Settled runs.
+DELETE FROM ledger_runs WHERE task IN (SELECT n.task FROM rows(:tasks, task BIGINT) n) RETURNING 1;
+
+-- name: prune_details
+-- History and metadata.
+DELETE FROM ledger_details WHERE task IN (SELECT n.task FROM rows(:tasks, task BIGINT) n);
+
+-- name: prune_failures
+-- Tracebacks.
+DELETE FROM ledger_failures WHERE task IN (SELECT n.task FROM rows(:tasks, task BIGINT) n);
+
+-- name: mark_pruned
+-- Only what recognises duplicates is left of these tasks.
+UPDATE ledger_tasks SET stage = 2, pruned_at = :now, reconcile_at = NULL
+WHERE number IN (SELECT n.task FROM rows(:tasks, task BIGINT) n);
+
+-- name: prune_facts
+-- What recognises duplicates.
+DELETE FROM ledger_facts WHERE task IN (SELECT n.task FROM rows(:tasks, task BIGINT) n);
+
+-- name: prune_sender_keys
+-- Sender keys.
+DELETE FROM ledger_sender_keys WHERE task IN (SELECT n.task FROM rows(:tasks, task BIGINT) n);
+
+-- name: prune_tokens
+-- The one-task tokens of these tasks.
+DELETE FROM ledger_tokens WHERE task IN (SELECT n.task FROM rows(:tasks, task BIGINT) n);
+
+-- name: prune_tasks
+-- The tasks themselves.
+DELETE FROM ledger_tasks WHERE number IN (SELECT n.task FROM rows(:tasks, task BIGINT) n);
+
+-- name: prune_unused_tokens
+-- One-task tokens that never met a task.
+DELETE FROM ledger_tokens WHERE hash IN (
+    SELECT hash FROM ledger_tokens WHERE task IS NULL AND created_at < :before LIMIT :limit
+) AND task IS NULL RETURNING 1;
+
+-- name: prune_traffic
+-- Old minutes of the traffic chart.
+DELETE FROM ledger_counts WHERE (minute, name, shard) IN (
+    SELECT minute, name, shard FROM ledger_counts
+    WHERE minute > 0 AND minute < CAST(CAST(:before AS DOUBLE PRECISION) / 60 AS BIGINT) - 1
+    LIMIT :limit
+) RETURNING 1;

@@ -1,0 +1,120 @@
+"""One task while a batch of deliveries changes it in memory."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from receiver.ledger.entries import Entry
+from receiver.ledger.runs import Subscription
+from receiver.ledger.text import escape
+from receiver.protocol.events import Snapshot, StatusEvent, to_update, to_wire
+from receiver.protocol.identity import Changes, Known
+from receiver.protocol.identity.knowledge import Fact, Memory
+from receiver.protocol.jsontext import dumps
+from receiver.protocol.model import TERMINAL, Update
+
+read_memory = msgspec.json.Decoder(Memory).decode
+read_fact = msgspec.json.Decoder(Fact).decode
+
+
+class TaskDraft:
+    """The lists hold rows that lack their first column, the task's number."""
+
+    def __init__(
+        self,
+        key: str,
+        number: int = 0,
+        memory: str | None = None,
+        reconcile_at: float | None = None,
+        reconciles: int = 0,
+    ) -> None:
+        self.key = key
+        self.number = number  # 0 until it has a row
+        self.known = Known(read_memory(memory) if memory else Memory(), {}, complete=not memory)
+        self.reconcile_at = reconcile_at
+        self.reconciles = reconciles
+        self.source: str | None = None  # set once a delivery is taken
+        self.task_id: str | None = None
+        self.context_id: str | None = None
+        self.ref: str | None = None
+        self.changed = False
+        self.release = False
+        self.facts: dict[str, Fact] = {}
+        self.details: dict[int, str] = {}
+        self.fresh: dict[int, Update] = {}
+        self.duplicates: Counter[int] = Counter()
+        self.updates: list[tuple[Any, ...]] = []
+        self.runs: list[tuple[int, str, int, float]] = []
+        self.sender_keys: list[tuple[str, str, str, int]] = []
+        self.tokens: list[tuple[str]] = []
+
+    def apply(
+        self,
+        entry: Entry,
+        changes: Changes,
+        ref: str | None,
+        subscriptions: Iterable[Subscription],
+        now: float,
+    ) -> tuple[Update, ...]:
+        """Take over what a delivery adds, and return its new updates."""
+        delivery, memory, known = entry.delivery, changes.memory, self.known
+        source, event = delivery.source, delivery.event
+        pushed = delivery.as_of is None
+        self.source, self.task_id = source, event.task_id
+        self.context_id = self.context_id or event.context_id
+        self.ref = self.ref or ref
+        self.changed = self.changed or memory != known.memory or ref is not None
+        just_ended = memory.ended and not known.memory.ended
+        known.memory = memory
+        for key, fact in changes.facts.items():
+            if fact != known.facts.get(key):
+                self.facts[key] = known.facts[key] = fact
+        if changes.metadata is not None:
+            self.details[0] = dumps(changes.metadata)
+        for position, message in changes.history:
+            self.details[position] = dumps(message.to_dict())
+
+        hold = 0.0
+        if entry.reconciling and changes.updates and event.task_id is not None:
+            self.reconciles = 0
+            if not memory.ended:
+                later = now + entry.reconciling.after
+                overdue = self.reconcile_at is not None and self.reconcile_at <= now
+                self.reconcile_at = now if pushed and (changes.gap or overdue) else later
+            elif just_ended and pushed and (memory.doubtful or changes.gap):
+                self.reconcile_at, hold = now, entry.reconciling.hold * memory.doubtful
+        if just_ended and not (entry.reconciling and pushed and (memory.doubtful or changes.gap)):
+            self.reconcile_at = None
+        if not pushed and isinstance(event, Snapshot) and event.status.state in TERMINAL:
+            self.release = True
+
+        added = []
+        for new in changes.updates:
+            update = self.fresh[new.seq] = to_update(
+                new.event, source, new.id, new.stale, new.ambiguous
+            )
+            state = new.event.status.state if isinstance(new.event, StatusEvent) else None
+            flags = (int(new.stale), int(new.ambiguous), int(new.replaces))
+            self.updates.append(
+                (new.seq, new.id, update.kind, state, *flags, dumps(to_wire(new.event)))
+            )
+            wait = hold if state else 0.0
+            for each in subscriptions:
+                if each.matches(source, update.kind, state, new.stale):
+                    self.runs.append((new.seq, each.name, int(wait > 0), now + wait))
+            added.append(update)
+        return tuple(added)
+
+    def columns(self) -> tuple[Any, ...]:
+        """What both a new and a changed row are given."""
+        memory = self.known.memory
+        return (
+            escape(self.context_id),
+            escape(self.ref),
+            memory.current and memory.current.state,
+            dumps(memory),
+            int(memory.ended),
+            self.reconcile_at,
+        )
