@@ -25,7 +25,7 @@ from receiver.ledger.runs import RunId, RunState
 from receiver.ledger.stored import read_update
 from receiver.ledger.text import escape, unescape
 from receiver.protocol.digest import task_key
-from receiver.protocol.jsontext import loads
+from receiver.protocol.jsontext import parse
 
 _END = 2**63 - 1
 _PRUNED = 2
@@ -134,7 +134,7 @@ async def timeline_at(
             duplicates=duplicates,
             received_at=at,
             text=read_update(task.source, update_id, stale, ambiguous, payload).text,
-            payload=loads(payload, max_depth=len(payload)),
+            payload=parse(payload),
             runs=runs[seq],
         )
         for seq, update_id, kind, state, stale, ambiguous, duplicates, at, payload in update_rows
