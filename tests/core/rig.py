@@ -1,0 +1,76 @@
+"""A Receiver opened in the test's own loop, with the calls that these tests repeat."""
+
+import json
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from receiver.clock import Clock
+from receiver.ledger import reports
+from receiver.settings import Settings
+from tests.support import encode
+
+DATA = Path(__file__).parents[1] / "data"
+
+
+class StillClock(Clock):
+    def __init__(self):
+        self.time = 1_800_000_000.0
+
+    def now(self):
+        return self.time
+
+    def advance(self, seconds):
+        self.time += seconds
+
+
+class Rig:
+    def __init__(self, runtime):
+        self.runtime = runtime
+        self.ledger = runtime.ledger
+        self.finished = []
+        if runtime.dispatcher:
+            runtime.dispatcher.observers.append(self.finished.append)
+
+    def push(self, payload, source="default", **options):
+        return self.runtime.intake.submit(encode(payload), source=source, **options)
+
+    async def drain(self):
+        await self.runtime.dispatcher.drain()
+
+    async def handle(self, payload, **options):
+        receipt = await self.push(payload, **options)
+        await self.drain()
+        return receipt
+
+    async def advance(self, seconds):
+        self.runtime.clock.advance(seconds)
+        await self.drain()
+
+    async def counts(self):
+        runs = (await reports.summary(self.ledger)).runs
+        return {str(state): count for state, count in runs.items() if count}
+
+    def states(self):
+        return [each.state for each in self.finished]
+
+
+@asynccontextmanager
+async def rig(app, ledger, *, dispatch=True, clock=None, **settings):
+    settings = Settings(ledger=ledger, **settings)
+    async with app.open(settings, dispatch=dispatch, clock=clock or StillClock()) as runtime:
+        yield Rig(runtime)
+
+
+def recorded():
+    """Each file of recorded or constructed traffic, as (name, entries, expected)."""
+    for folder in ("recordings", "cases"):
+        for name, expected in json.loads((DATA / folder / "expected.json").read_text()).items():
+            entries = []
+            for line in (DATA / folder / name).read_text("utf-8").splitlines():
+                entry = json.loads(line)
+                entries.append(
+                    (entry["headers"], entry["body"].encode())
+                    if "body" in entry
+                    else ({}, line.encode())
+                )
+            yield name, entries, expected

@@ -1,0 +1,71 @@
+"""Recorded traffic through the intake, however it falls into commits."""
+
+import asyncio
+
+import pytest
+
+from receiver import Receiver
+from receiver.intake import sender_key
+from receiver.ledger.export import recordings
+from receiver.protocol.decode import decode
+from tests.core.rig import recorded, rig
+
+
+def label(update):
+    text = f": {update.text}" if update.text else ""
+    return f"{update.state}{text}{' (stale)' * update.stale}{' (ambiguous)' * update.ambiguous}"
+
+
+def listening():
+    app, seen = Receiver(), {}
+
+    @app.on_update()
+    async def note(update):
+        seen.setdefault(update.task_id, []).append(update)
+
+    return app, seen
+
+
+def send(r, entry, **options):
+    headers, body = entry
+    return r.push(body, sender_key=sender_key(headers), **options)
+
+
+@pytest.mark.parametrize("together", [False, True], ids=["a commit each", "shared commits"])
+async def test_traffic_gives_the_expected_tasks_and_a_replay_adds_nothing(ledger_url, together):
+    app, seen = listening()
+    async with rig(app, ledger_url) as r:
+        for name, entries, expected in recorded():
+            if together:
+                receipts = await asyncio.gather(*(send(r, entry) for entry in entries))
+            else:
+                receipts = [await send(r, entry) for entry in entries]
+            again = await asyncio.gather(*(send(r, entry, replay=name) for entry in entries))
+            await r.drain()
+
+            task = await app.get_task(decode(entries[0][1]).task_id)
+            statuses = [label(each) for each in seen[task.id] if each.kind == "status"]
+            assert statuses == expected["statuses"], name
+            assert task.state == expected["state"], name
+            assert {each.id: each.text for each in task.artifacts} == expected["artifacts"], name
+            assert sum(bool(each.reason) for each in receipts) == expected.get("refused", 0), name
+            assert not any(each.new for each in again), name
+
+
+async def test_an_export_rebuilds_every_task_and_adds_nothing_to_its_own_ledger(
+    ledger_url, tmp_path
+):
+    (app, seen), (other, seen_again) = listening(), listening()
+    async with rig(app, ledger_url) as r, rig(other, str(tmp_path / "fresh.db")) as fresh:
+        await asyncio.gather(*(send(r, entry) for _, entries, _ in recorded() for entry in entries))
+        exported = [(each["headers"], each["body"]) async for each in recordings(r.ledger)]
+        again = await asyncio.gather(*(send(r, entry, replay="x") for entry in exported))
+        await asyncio.gather(*(send(fresh, entry, replay="y") for entry in exported))
+        await r.drain()
+        await fresh.drain()
+
+        assert {each.result for each in again} == {"duplicate"}
+        assert len(seen) == len(list(recorded()))
+        for task_id, updates in seen.items():
+            assert await other.get_task(task_id) == await app.get_task(task_id)
+            assert [each.id for each in seen_again[task_id]] == [each.id for each in updates]
