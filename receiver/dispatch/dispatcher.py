@@ -69,6 +69,16 @@ class Dispatcher:
         """Whether this process dispatches. On SQLite only one does."""
         return self._owner is not None and self._owner == self._ledger.db.owner
 
+    @property
+    def only_stuck_left(self) -> bool:
+        """Whether all that `drain` waits for is threads that have outlived their timeouts."""
+        left = self._attempts.unsettled
+        return (
+            bool(left)
+            and not self._claiming
+            and all(work.task.done() and work.call.is_stuck for work in left)
+        )
+
     @asynccontextmanager
     async def running(self, grace: float) -> AsyncIterator[None]:
         """Dispatch, and on leaving give the handlers `grace` seconds."""

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from receiver.ledger.database import Transaction
 from receiver.ledger.entries import Entry, Receipt, Refusal
-from receiver.ledger.runs import WOKEN_BY_REDELIVERY, Subscription, answer_outcome
+from receiver.ledger.runs import WOKEN_BY_REDELIVERY, RunState, Subscription, answer_outcome
 from receiver.ledger.scheduling import Line
 from receiver.ledger.task_draft import TaskDraft, read_fact
 from receiver.ledger.text import escape, unescape
@@ -211,12 +211,12 @@ class Recording:
         for task, seq, handler, state in await tx.run("runs_of_updates", updates=copies):
             states[task, seq].add(state)
             if state in WOKEN_BY_REDELIVERY:
-                woken.append((task, seq, handler))
+                woken.append((task, seq, handler, state))
         for index, draft, seq in self._duplicates:
             outcome = answer_outcome(states[draft.number, seq])
             self.receipts[index] = replace(self.receipts[index], outcome=outcome)
         if woken:
-            lines = {(task, handler) for task, _, handler in woken}
             await tx.run("wake_runs", runs=woken, now=self._now)
-            await tx.run("unready_pending", lines=list(lines))
-            self.lines |= lines
+            self.lines.update((task, handler) for task, _, handler, _ in woken)
+        if reopened := [(task, name) for task, _, name, state in woken if state == RunState.FAILED]:
+            await tx.run("unready_pending", lines=reopened)

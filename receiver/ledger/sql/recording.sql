@@ -82,8 +82,8 @@ FROM rows(:new, task BIGINT, key TEXT, content TEXT, update_id TEXT, seq BIGINT)
 
 -- name: bind_tokens
 -- One-task tokens that have met their task.
-UPDATE ledger_tokens SET task = n.task FROM rows(:new, task BIGINT, hash TEXT) n
-WHERE ledger_tokens.hash = n.hash AND ledger_tokens.task IS NULL;
+UPDATE ledger_tokens SET task = coalesce(ledger_tokens.task, n.task)
+FROM rows(:new, task BIGINT, hash TEXT) n WHERE ledger_tokens.hash = n.hash;
 
 -- name: count_duplicates
 -- Updates that came again.
