@@ -14,7 +14,7 @@ from receiver.protocol.jsontext import parse
 from receiver.protocol.model import Json, Message, State, Status, Task
 
 _MAX_TASKS = 512
-_MAX_BYTES = 8 * 2**20  # of payloads
+_MAX_BYTES = 32 * 2**20  # of payloads
 _ALWAYS_KEPT = 4
 
 
