@@ -46,6 +46,9 @@ class PushRoute:
             answer = self._deny(source, scope, denied)
         except LedgerUnavailable as error:
             answer = self._deny(source, scope, Denied(503, CANNOT_COMMIT, cause=str(error)))
+        except Exception:
+            log.exception("server.error", source=source)
+            answer = problem(500, "The receiver failed. Its log has the cause.")
         for observe in self.runtime.answer_observers:
             observe(answer.status, time.perf_counter() - started)
         return answer
