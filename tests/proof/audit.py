@@ -1,0 +1,113 @@
+"""Holds a ledger against what senders were told and what the witness handlers did."""
+
+import asyncio
+import json
+import sqlite3
+from collections import Counter, defaultdict, namedtuple
+from contextlib import closing, suppress
+
+from receiver.ledger.database import is_postgres
+from tests.support import until
+
+Note = namedtuple("Note", "event handler task step update attempt key pid")
+HANDLERS_OF_STEP = [{"effect"}] * 2 + [{"effect", "flaky"}] * 2 + [{"effect", "once"}]
+
+
+def rows(ledger, query):
+    """Read with the database's own driver, past all of the receiver's code."""
+    if not is_postgres(str(ledger)):
+        with closing(sqlite3.connect(f"file:{ledger}?mode=ro", uri=True)) as connection:
+            return connection.execute(query).fetchall()
+
+    async def fetch():
+        import asyncpg
+
+        settings = {"search_path": "public, a2a_receiver"}
+        connection = await asyncpg.connect(ledger, server_settings=settings)
+        try:
+            return [tuple(row) for row in await connection.fetch(query)]
+        finally:
+            await connection.close()
+
+    return asyncio.run(fetch())
+
+
+def run_states(ledger):
+    return dict(rows(ledger, "SELECT state, count(*) FROM ledger_runs GROUP BY state"))
+
+
+def is_settled(ledger):
+    return not rows(
+        ledger,
+        "SELECT 1 FROM ledger_runs WHERE state <> 'succeeded'"
+        " AND state IN ('pending', 'running', 'retrying') LIMIT 1",
+    )
+
+
+async def settled(ledger, timeout=60):
+    await until(lambda: asyncio.to_thread(is_settled, ledger), timeout)
+
+
+def notes(folder):
+    found = []
+    for line in (folder / "trace.jsonl").read_text().splitlines():
+        with suppress(json.JSONDecodeError):
+            found.append(Note(*json.loads(line)))
+    return found
+
+
+def audit(ledger, folder, load):
+    """Assert the guarantees of a settled ledger, and return what happened to it."""
+    assert not load.faults, load.faults[:5]
+    once_each = Counter(load.answered.keys())
+    for query in ("SELECT id FROM ledger_updates", "SELECT update_id FROM effects"):
+        found = Counter(row[0] for row in rows(ledger, query))
+        assert found == once_each, f"{query}: lost {once_each - found}, extra {found - once_each}"
+
+    starts, steps, current = defaultdict(list), defaultdict(list), {}
+    for note in notes(folder):
+        if note.event == "start":
+            starts[note.update, note.handler].append(note)
+            steps[note.task, note.handler].append(note.step)
+            current[note.task] = note[1:]
+        else:
+            assert current[note.task] == note[1:], f"{note} overlapped {current[note.task]}"
+    for line, seen in steps.items():
+        assert seen == sorted(seen), f"{line} ran in the order {seen}"
+
+    runs = rows(
+        ledger,
+        "SELECT u.id, r.handler, r.state, r.attempt FROM ledger_runs r"
+        " JOIN ledger_updates u ON u.task = r.task AND u.seq = r.seq",
+    )
+    assert {run[:2] for run in runs} == {
+        (update, handler)
+        for update, (_, step) in load.answered.items()
+        for handler in HANDLERS_OF_STEP[step]
+    }
+    for run in runs:
+        _check_run(*run[1:], starts[run[:2]])
+
+    if not is_postgres(str(ledger)):
+        assert rows(ledger, "PRAGMA integrity_check") == [("ok",)]
+    interrupted = "SELECT count(*) FROM ledger_failures WHERE error LIKE 'Interrupted%'"
+    return {
+        "deliveries answered": load.codes[200] + load.codes[202],
+        "duplicates among them": load.codes[200],
+        "updates": len(load.answered),
+        "runs": len(runs),
+        "attempts interrupted": rows(ledger, interrupted)[0][0],
+        "runs held": sum(run[2] == "held" for run in runs),
+    }
+
+
+def _check_run(handler, state, last_attempt, starts):
+    attempts = [note.attempt for note in starts]
+    assert attempts == sorted(set(attempts)), f"an attempt ran twice: {starts}"
+    assert len({note.key for note in starts}) <= 1, f"run.key changed: {starts}"
+    if handler == "once":
+        assert last_attempt == 1 and attempts in ([], [1]), f"at_most_once ran again: {starts}"
+        if state == "held":
+            return
+    assert state == "succeeded", f"{state}: {starts}"
+    assert attempts[-1:] == [last_attempt], f"attempt {last_attempt} succeeded: {starts}"

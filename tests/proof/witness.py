@@ -1,0 +1,43 @@
+"""Handlers that leave evidence of each attempt, in a file that a kill does not undo."""
+
+import asyncio
+import json
+import os
+import random
+import time
+
+from receiver import Receiver
+
+app = Receiver(schema="CREATE TABLE IF NOT EXISTS effects (update_id TEXT NOT NULL)")
+
+
+def note(event, handler, update, run):
+    step = int(update.metadata["step"])
+    line = [event, handler, update.task_id, step, update.id, run.attempt, run.key, os.getpid()]
+    with open("trace.jsonl", "ab", buffering=0) as trace:
+        # The line break goes first, so a line that a kill cuts short spoils no other.
+        trace.write(b"\n" + json.dumps(line).encode())
+
+
+@app.on_update(max_attempts=10_000)
+async def effect(update, run):
+    note("start", "effect", update, run)
+    run.write_on_success("INSERT INTO effects VALUES (?)", [update.id])
+    await asyncio.sleep(random.random() / 200)
+    note("end", "effect", update, run)
+
+
+@app.on_artifact(max_attempts=10_000, backoff=0)
+def flaky(update, run):
+    note("start", "flaky", update, run)
+    time.sleep(random.random() / 200)
+    note("end", "flaky", update, run)
+    if run.attempt == 1 and run.key[0] in "0123":
+        raise ConnectionError("a quarter of the first attempts fail")
+
+
+@app.on_status("completed", at_most_once=True)
+async def once(update, run):
+    note("start", "once", update, run)
+    await asyncio.sleep(random.random() / 200)
+    note("end", "once", update, run)
