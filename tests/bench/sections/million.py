@@ -7,6 +7,7 @@ import time
 from statistics import median
 
 from tests.bench import processes, report, trial, workload
+from tests.bench.multiply import multiply
 from tests.bench.processes import require
 from tests.bench.sections.replay import replay_updates
 
@@ -47,8 +48,8 @@ def _large_ledger(plan):
     if kept and kept.exists():
         shutil.copyfile(kept, folder / LEDGER)
     else:
-        report.progress("filling the ledger; --large-ledger keeps it for the next run")
-        replay_updates(folder, plan.size(1_000_000))
+        replay_updates(folder, plan.size(10_000))
+        multiply(folder / LEDGER, times=100)
         if kept:
             shutil.copyfile(folder / LEDGER, kept)
     os.sync()  # Or the first round's commits would wait for these pages to be written.
