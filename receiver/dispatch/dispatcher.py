@@ -58,7 +58,7 @@ class Dispatcher:
         self._started = 0
         self._backlog = False  # runs may be due that no changed task leads to
         self._interrupted = False  # the same, of interrupted runs
-        self._resuming = False
+        self._resumed: tuple[Attempt, float] | None = None  # and until when it has the turn
         self._calm_until = 0.0
         self._recovered_at = 0.0
         self._look_now = asyncio.Event()
@@ -129,7 +129,11 @@ class Dispatcher:
         self._backlog = self._backlog or claim.more
         if want.owner == self._owner and self._ledger.writer.claimant is self:
             for attempt in claim.attempts:
-                self._resuming = self._resuming or attempt.resumed
+                if attempt.resumed:
+                    # Once interrupted, it is most likely a bystander. Twice, it is a suspect.
+                    timeout = self._handlers[attempt.run.handler].timeout
+                    turn = _CALM if attempt.number == 2 else timeout
+                    self._resumed = attempt, time.monotonic() + turn
                 self._attempts.start(attempt, self._abandoned)
             self._started += len(claim.attempts)
         if self._backlog and self._slots() > 0 and (claim.attempts or not want.scan):
@@ -138,14 +142,19 @@ class Dispatcher:
             self._look_now.set()  # for the time of the next retry
         self._progress.set()
 
+    @property
+    def _resuming(self) -> bool:
+        """Interrupted runs take turns, so that one which kills the process takes no other along."""
+        return self._resumed is not None and time.monotonic() < self._resumed[1]
+
     def _slots(self) -> int:
         if self._calm_until and time.monotonic() < self._calm_until:
             return 0
         return self._concurrency - self._attempts.running
 
     def _settled(self, attempt: Attempt, finished: Finished | None) -> None:
-        if attempt.resumed:
-            self._resuming = False
+        if self._resumed and self._resumed[0] is attempt:
+            self._resumed = None
         if attempt.resumed or (finished and finished.state is RunState.RETRYING):
             self._look_now.set()
         self._progress.set()

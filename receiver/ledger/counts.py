@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from receiver.ledger.database import Transaction
 
-_SHARD = secrets.randbelow(16)
+_SHARD = secrets.randbelow(256)
 
 
 async def count(

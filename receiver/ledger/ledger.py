@@ -1,5 +1,6 @@
 """An open ledger, on either database."""
 
+import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -22,6 +23,7 @@ class Ledger:
         self.clock = clock
         self.writer = Writer(db, clock, subscriptions)
         self.tasks = TaskLoader(db)
+        self._probing: asyncio.Task[str | None] | None = None
 
     async def load_task(self, source: str, task_id: str) -> Task | None:
         return await self.tasks.load(task_key(source, task_id))
@@ -39,6 +41,12 @@ class Ledger:
 
     async def trouble(self) -> str | None:
         """Why a delivery could not be committed now, found by committing something."""
+        # Callers share one probe, so that probes cannot queue up in front of deliveries.
+        if self._probing is None or self._probing.done():
+            self._probing = asyncio.create_task(self._probe())
+        return await asyncio.shield(self._probing)
+
+    async def _probe(self) -> str | None:
         # A nearly full disk may take a small commit and no delivery, so after a failure the
         # probe has to be as large as one.
         size = 64 * 1024 if self.writer.trouble else 0
@@ -56,6 +64,12 @@ class Ledger:
     async def backup(self, path: str | Path) -> None:
         await self.db.backup(Path(path))
 
+    async def flush(self) -> None:
+        """Finish what is queued, and take no more."""
+        await self.writer.close()
+        if self._probing:
+            await asyncio.wait([self._probing])
+
 
 @asynccontextmanager
 async def open_ledger(
@@ -67,7 +81,7 @@ async def open_ledger(
         try:
             yield ledger
         finally:
-            await ledger.writer.close()
+            await ledger.flush()
     finally:
         await db.close()
 

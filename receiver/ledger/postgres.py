@@ -19,6 +19,7 @@ from receiver.ledger.postgres_session import (
     Connection,
     Session,
     is_outage,
+    is_passing,
 )
 
 T = TypeVar("T")
@@ -28,11 +29,6 @@ _READERS = 4
 _MIGRATOR, _MAINTAINER = 1, 2
 _SILENCE = 10  # seconds without an answer, after which a connection counts as lost
 _ERRORS = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
-_CONTENDED = (
-    asyncpg.LockNotAvailableError,
-    asyncpg.DeadlockDetectedError,
-    asyncpg.QueryCanceledError,
-)
 # Our schema goes last in the search path, so a user's unqualified tables stay where they were.
 # The keepalives let the server free the locks of a replica whose machine has vanished.
 _SESSION = f"""
@@ -251,7 +247,7 @@ async def _transact(connection: Connection, work: Work[T], begin: str) -> T:
             await _roll_back(connection)
             raise
         except asyncpg.PostgresError as error:
-            if session.has_users_work and not is_outage(error):
+            if session.has_users_work and not (is_outage(error) or is_passing(error)):
                 raise StatementFailed(f"the commit failed: {error}") from None
             raise
         return result
@@ -269,10 +265,9 @@ async def _roll_back(connection: Connection) -> None:
 def _translated(connection: Connection) -> Iterator[None]:
     try:
         yield
-    except _CONTENDED as error:
-        raise LedgerUnavailable(f"PostgreSQL: {error}") from error
     except _ERRORS as error:
-        if not (is_outage(error) or connection.is_closed()):
+        if is_outage(error) or connection.is_closed():
+            connection.terminate()  # whether it committed is unknown, so give up its locks
+        elif not is_passing(error):
             raise
-        connection.terminate()  # whether it committed is unknown, so give up its locks
         raise LedgerUnavailable(f"PostgreSQL: {str(error) or 'no answer'}") from error

@@ -38,11 +38,18 @@ _REFUSED = re.compile(
 
 
 def is_outage(error: BaseException) -> bool:
-    """Whether the server or the way to it is at fault, and not the statement."""
+    """Whether the connection is of no further use."""
     if isinstance(error, asyncpg.PostgresError):
         state = error.sqlstate or ""
-        return state.startswith(("08", "53", "57P", "58")) or state in ("25006", "25P03")
+        return state.startswith(("08", "57P")) or state in ("25006", "25P03")
     return isinstance(error, OSError | asyncpg.InternalClientError)
+
+
+def is_passing(error: BaseException) -> bool:
+    """Whether a full disk or another transaction is at fault. The connection is still good."""
+    return isinstance(error, asyncpg.PostgresError) and (error.sqlstate or "").startswith(
+        ("40", "53", "55P03", "57014", "58")
+    )
 
 
 class Session:
@@ -86,7 +93,8 @@ class Session:
             numbered, arguments = _number_placeholders(sql, parameters)
             await self._connection.fetch(numbered, *arguments)
         except (asyncpg.PostgresError, asyncpg.InterfaceError, ValueError, KeyError) as error:
-            if is_outage(error) or self._connection.is_closed():
+            lost = is_outage(error) or self._connection.is_closed()
+            if lost or isinstance(error, asyncpg.DiskFullError):
                 raise
             cause = f"no value for {error}" if isinstance(error, KeyError) else error
             raise StatementFailed(f"{cause}, {where}") from None
