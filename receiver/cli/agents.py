@@ -70,10 +70,10 @@ async def send(
 @json_option
 @with_target
 async def reconcile(target: Target, source: str | None, as_json: bool) -> None:
-    """Ask agents for every unfinished task now, and run what that makes due."""
+    """Ask agents for every unfinished task now. Then run what that makes due."""
     # An update that is recorded without its handlers would be a duplicate to them ever after.
     target.require_handlers()
-    narrator = Narrator(quiet=as_json)
+    narrator = Narrator(target.settings, quiet=as_json)
     with redirect_stdout(sys.stderr if as_json else sys.stdout), closing(narrator):
         async with (
             target.open(create=True, dispatch=True) as runtime,

@@ -15,7 +15,7 @@ _STARTER = Path(__file__).with_name("starter")
 @click.argument("folder", default=".", type=click.Path(file_okay=False, path_type=Path))
 @json_option
 def init(folder: Path, as_json: bool) -> None:
-    """Write a starter handlers/, receiver.toml and samples/, overwriting nothing."""
+    """Write a starter handlers/, receiver.toml and samples/. Nothing is overwritten."""
     written, kept = [], []
     for name, original in _starter_files():
         path = folder / name

@@ -14,7 +14,7 @@ from receiver.cli import output
 from receiver.cli.target import Target, json_option, source_filter, with_target
 from receiver.ledger import reports
 from receiver.ledger.report_rows import Page, RefusedRow, RunRow, TaskRow
-from receiver.ledger.runs import RunState
+from receiver.ledger.runs import NEEDS_OPERATOR, RunState
 from receiver.protocol.model import State
 
 T = TypeVar("T")
@@ -61,7 +61,7 @@ async def status(target: Target, as_json: bool) -> None:
         "Bring it back, or see `receiver discard --handler`."
         for name, states in missing.items()
     ]
-    if any(summary.runs[state] for state in ("failed", "rejected", "held")):
+    if any(summary.runs[state] for state in NEEDS_OPERATOR):
         advice.append("Failed, rejected and held runs wait for `receiver retry` or `discard`.")
     if (summary.oldest_due_age or 0) >= 5:
         advice.append(f"A run has been due for {summary.oldest_due_age:,.0f} s.")
@@ -156,7 +156,7 @@ async def runs(
 async def refused(
     target: Target, out: Path | None, source: str | None, limit: int | None, as_json: bool
 ) -> None:
-    """List the refused bodies that are kept, newest first, with the reasons."""
+    """List refused bodies and the reasons, newest first."""
 
     def cells(row: RefusedRow) -> Sequence[object]:
         return row.number, output.moment(row.received_at), row.source, row.size, row.reason

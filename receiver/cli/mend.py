@@ -30,10 +30,7 @@ def _selection(
 ) -> mending.Selection:
     if not (ids or run_state or handler or task_id):
         raise click.UsageError("Name runs by id, or with --run-state, --handler or --task.")
-    try:
-        parsed = tuple(map(RunId.parse, ids))
-    except ValueError as error:
-        raise click.UsageError(f"{error}. `receiver runs` lists run ids.") from None
+    parsed = tuple(map(RunId.parse, ids))
     state = RunState(run_state) if run_state else None
     return mending.Selection(
         ids=parsed, state=state, handler=handler, task_id=task_id, source=source
@@ -71,7 +68,7 @@ async def retry(target: Target, force: bool, as_json: bool, **choice: Any) -> No
 @_selecting
 @with_target
 async def discard(target: Target, as_json: bool, **choice: Any) -> None:
-    """Give up on runs, so that they need no attention and their tasks can be pruned."""
+    """Give up on runs. They need no more attention, and their tasks can be pruned."""
     selection = _selection(**choice)
     async with target.open() as runtime:
         mended = await mending.discard(runtime.ledger, selection)
@@ -84,7 +81,7 @@ async def discard(target: Target, as_json: bool, **choice: Any) -> None:
 @json_option
 @with_target
 async def backfill(target: Target, name: str, since: str | None, as_json: bool) -> None:
-    """Give a handler the kept updates that arrived before it existed."""
+    """Give a new handler the updates that came before it."""
     target.require_handlers()
     async with target.open() as runtime:
         if name not in runtime.handlers:

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import traceback
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -13,15 +14,18 @@ from receiver.cli import output
 from receiver.dispatch.dispatcher import Finished
 from receiver.intake import Receipt
 from receiver.ledger import reports
-from receiver.ledger.runs import RunState
+from receiver.ledger.runs import NEEDS_OPERATOR, RunState
 from receiver.protocol.model import ArtifactUpdate, StatusUpdate, Update
 from receiver.runtime import Runtime
+from receiver.settings import Settings
 
-_GAVE_UP = (RunState.FAILED, RunState.REJECTED, RunState.HELD)
+_TOLD = ("delivery.", "dispatcher.leading", *(f"run.{state}" for state in RunState))
 
 
 class Narrator:
-    def __init__(self, *, quiet: bool) -> None:
+    def __init__(self, settings: Settings, *, quiet: bool) -> None:
+        if settings.log_level != "debug":
+            structlog.get_config()["processors"].insert(0, _drop_what_is_told)
         self.fates: Counter[str] = Counter()
         self._quiet = quiet
         self._attempts: Counter[RunState] = Counter()
@@ -32,15 +36,13 @@ class Narrator:
 
     @property
     def gave_up(self) -> bool:
-        return any(self._attempts[state] for state in _GAVE_UP)
+        return any(self._attempts[state] for state in NEEDS_OPERATOR)
 
     @asynccontextmanager
     async def running_handlers(self, runtime: Runtime) -> AsyncIterator[None]:
         """Tell of attempts during the block, and after it until nothing is due."""
         dispatcher = runtime.dispatcher
         assert dispatcher is not None
-        if runtime.settings.log_level != "debug":
-            structlog.get_config()["processors"].insert(0, _drop_what_is_told)
         dispatcher.observers.append(self._attempted)
         yield
         await dispatcher.drain()
@@ -67,7 +69,10 @@ class Narrator:
     def about_runs(self) -> str:
         if self._elsewhere:
             return "Another process dispatches on this ledger, and runs the handlers."
-        ends = ", ".join(f"{number:,} {state}" for state, number in self._attempts.most_common())
+        ends = ", ".join(
+            f"{number:,} {'led to a retry' if state == RunState.RETRYING else state}"
+            for state, number in self._attempts.most_common()
+        )
         total = output.count(self._attempts.total(), "handler attempt")
         text = f"{total}: {ends}." if ends else "No handler ran."
         if self._waiting:
@@ -95,7 +100,7 @@ class Narrator:
         if finished.attempt > 1:
             text += f", attempt {finished.attempt}"
         if finished.error is not None:
-            text += f": {type(finished.error).__name__}: {finished.error}"
+            text += ": " + "".join(traceback.format_exception_only(finished.error)).strip()
         self._tell(finished.state, text)
 
     def _tell(self, word: str, text: str) -> None:
@@ -106,7 +111,7 @@ class Narrator:
 
 
 def _drop_what_is_told(_logger: object, _level: str, event: EventDict) -> EventDict:
-    if str(event.get("event")).startswith(("delivery.", "run.")):
+    if str(event.get("event")).startswith(_TOLD):
         raise structlog.DropEvent
     return event
 

@@ -98,5 +98,4 @@ def ledger_name(ledger: str) -> str:
     scheme, is_url, rest = ledger.partition("://")
     if not is_url:
         return printable(ledger)
-    address, _, database = rest.partition("?")[0].rpartition("@")[2].partition("/")
-    return printable(f"{scheme}://{address}/{database}")
+    return printable(f"{scheme}://{rest.partition('?')[0].rpartition('@')[2]}")

@@ -45,7 +45,7 @@ async def replay(
     if source is not None:
         target.settings.source(source)
     files = find_files(paths)
-    narrator = Narrator(quiet=quiet or as_json)
+    narrator = Narrator(target.settings, quiet=quiet or as_json)
     # What handlers print must not spoil the JSON.
     with redirect_stdout(sys.stderr) if as_json else nullcontext(), _progress(files) as on_read:
         entries = read_paths(files, on_read)

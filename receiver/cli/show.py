@@ -23,15 +23,20 @@ from receiver.runtime import Runtime
 @json_option
 @with_target
 async def show(target: Target, task_id: str, source: str | None, as_json: bool) -> None:
-    """Show a task and its timeline: updates, duplicates, runs, attempts and errors."""
+    """Show a task, with its updates, runs and errors."""
     async with target.open() as runtime:
         timeline = await _find(runtime, task_id, source)
         row = timeline.task
         task = await runtime.ledger.load_task(row.source, task_id)
         updates = _updates(runtime.ledger, timeline)
         if as_json:
-            head = {"task": task and task.to_dict(), "source": row.source, "ref": row.ref}
-            head |= {"pruned": row.pruned, "gone": row.gone_at is not None}
+            head = {
+                "task": task and task.to_dict(),
+                "source": row.source,
+                "ref": row.ref,
+                "pruned": row.pruned,
+                "gone": row.gone_at is not None,
+            }
             sys.stdout.write(output.to_json(head).removesuffix("}") + ', "updates": ')
             await output.print_json_array(updates, end="}\n")
             return

@@ -2,12 +2,12 @@
 
 import functools
 import importlib
-import importlib.util
 import os
 import sys
 import traceback
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, redirect_stdout
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -82,7 +82,7 @@ def with_target(command: Callable[..., Any]) -> Callable[..., None]:
 
 
 def _import_app(name: str | None) -> Receiver | None:
-    """None if no name is given and there is no default module."""
+    """None if no name is given and the current folder has no default module."""
     module_name, _, attribute = (name or _DEFAULT_MODULE).partition(":")
     attribute = attribute or "app"
     sys.path.insert(0, os.getcwd())
@@ -90,7 +90,7 @@ def _import_app(name: str | None) -> Receiver | None:
         sys.path.insert(0, str(Path(module_name).parent.resolve()))
         module_name = Path(module_name).stem
     if not name:
-        spec = importlib.util.find_spec(module_name)
+        spec = PathFinder.find_spec(module_name, [os.getcwd()])
         if spec is None or spec.origin is None:  # a folder without __init__.py has no origin
             return None
     try:

@@ -33,7 +33,7 @@ class Project(ExitStack):
     def __init__(self, folder, **env):
         super().__init__()
         self.folder = folder
-        self.env = {"PYTHONDONTWRITEBYTECODE": "1", **env}
+        self.env = env
 
     def write(self, name, text):
         path = self.folder / name
