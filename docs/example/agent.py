@@ -18,7 +18,7 @@ from a2a.server.tasks import (
     InMemoryTaskStore,
     TaskUpdater,
 )
-from a2a.types import AgentCapabilities, AgentCard
+from a2a.types import AgentCapabilities, AgentCard, AgentInterface, AgentSkill
 from starlette.applications import Starlette
 
 
@@ -39,17 +39,29 @@ class Billing(AgentExecutor):
         await TaskUpdater(event_queue, context.task_id, context.context_id).cancel()
 
 
+listener = socket.create_server(("127.0.0.1", 0))
+url = f"http://127.0.0.1:{listener.getsockname()[1]}/a2a"
+card = AgentCard(
+    name="Billing",
+    description="Grants refunds.",
+    version="1",
+    supported_interfaces=[
+        AgentInterface(url=url, protocol_binding="JSONRPC", protocol_version="1.0")
+    ],
+    capabilities=AgentCapabilities(push_notifications=True),
+    default_input_modes=["text/plain"],
+    default_output_modes=["text/plain", "application/json"],
+    skills=[AgentSkill(id="refund", name="Refund", description="Refunds an order.", tags=["shop"])],
+)
 configs = InMemoryPushNotificationConfigStore()
 handler = DefaultRequestHandler(
     Billing(),
     InMemoryTaskStore(),
-    AgentCard(name="Billing", capabilities=AgentCapabilities(push_notifications=True)),
+    card,
     push_config_store=configs,
     push_sender=BasePushNotificationSender(httpx.AsyncClient(trust_env=False), configs),
 )
 app = Starlette(routes=create_jsonrpc_routes(handler, "/a2a"))
 
-if __name__ == "__main__":
-    listener = socket.create_server(("127.0.0.1", 0))
-    print(f"http://127.0.0.1:{listener.getsockname()[1]}/a2a", flush=True)
-    uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
+print(url, flush=True)
+uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])

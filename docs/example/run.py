@@ -51,11 +51,14 @@ async def shop(port: int) -> None:
     async with asyncio.timeout(60):
         await wait_until_ready(port)
         async with app.running(dispatch=False):  # the handlers run in the sidecar
-            print(f"shop:  {REQUEST}", flush=True)
             first = await app.send(REQUEST, key="refund-1042", ref="order-1042")
             while not refunds():
                 await asyncio.sleep(0.05)
             again = await app.send(REQUEST, key="refund-1042", ref="order-1042")
+            task = await app.get_task(first.task_id)
+    for message in task.history:
+        print(f"{message.role + ':':6} {message.text}")
+    print(f"agent: {task.state}, with {task.artifacts[0].parts[0].data}")
     print(f"\nThe send started task  {first.task_id}")
     print(f"Repeating it returned  {again.task_id}")
     print(f"Rows in table refunds  {refunds()}")
@@ -79,7 +82,7 @@ def main() -> None:
             f'port = {port}\nadmin_port = 0\nlog_level = "warning"\n\n'
             f'[sources.default]\nagent = "{url}"\n'
         )
-        with python("-m", "receiver", "serve", "--app", "refunds:app"):
+        with python("-m", "receiver", "serve", "--app", "refunds:app", stdout=subprocess.DEVNULL):
             asyncio.run(shop(port))
 
 

@@ -16,6 +16,7 @@ log = structlog.get_logger()
 
 _POLL = 0.5  # how soon a turn that another process has set is noticed
 _REST = 1.0  # after a call that failed on the way, so that a dead agent costs next to nothing
+_STEP, _BETWEEN_STEPS = 100, 0.05
 _REASONS = 5
 
 
@@ -72,7 +73,6 @@ class Reconciler:
 
     async def forever(self) -> None:
         """Ask for every unfinished task, and from then on for each whose turn has come."""
-        await reconciling.restart_all(self._ledger, self._source)
         observers = self._agent.runtime.intake.observers
         observers.append(self._notice)
         asking: set[asyncio.Task[None]] = set()
@@ -83,6 +83,7 @@ class Reconciler:
 
         try:
             async with asyncio.TaskGroup() as group:
+                group.create_task(self._make_all_due())
                 while True:
                     self._wake.clear()
                     room = self._settings.reconcile_concurrency - len(asking)
@@ -102,6 +103,19 @@ class Reconciler:
             isinstance(update, StatusUpdate) and update.state in TERMINAL for update in receipt.new
         ):
             self._wake.set()
+
+    async def _make_all_due(self) -> None:
+        """In small steps with pauses, so that a large backlog does not slow deliveries."""
+        now = self._clock.now()
+        task_ids = None
+        while task_ids != []:
+            with suppress(LedgerUnavailable):
+                if task_ids is None:
+                    task_ids = await reconciling.unfinished(self._ledger, self._source)
+                await reconciling.restart(self._ledger, self._source, task_ids[-_STEP:], due=now)
+                del task_ids[-_STEP:]
+                self._wake.set()
+            await asyncio.sleep(_BETWEEN_STEPS)
 
     async def _take_due(self, room: int) -> list[str]:
         if room and self._clock.now() >= self._silent_until:

@@ -1,5 +1,6 @@
 """What is asked of an agent, in the spelling of A2A 1.0 and of 0.3."""
 
+import json
 import uuid
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -28,10 +29,10 @@ def user_message(key: str, parts: Content, **fields: object) -> Json:
         "messageId": str(uuid.UUID(key)),
         "role": "ROLE_USER",
         "parts": [_part(item) for item in items],
-        **fields,
+        **{name: _plain(value) for name, value in fields.items()},
     }
     try:
-        plain = jsontext.loads(jsontext.dumps(message))
+        plain = jsontext.loads(json.dumps(message, allow_nan=False))
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidPayload(f"the message cannot be written as JSON: {error}") from error
     event = decode_value({"message": plain})
@@ -48,7 +49,11 @@ def _part(item: object) -> object:
         return {"text": item}
     if isinstance(item, Part):
         return item.to_dict()
-    return dict(item) if isinstance(item, Mapping) else item
+    return _plain(item)
+
+
+def _plain(value: object) -> object:
+    return dict(value) if isinstance(value, Mapping) else value
 
 
 def send_message(protocol: str, message: Json, push_config: Json | None = None) -> Request:

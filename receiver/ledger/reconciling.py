@@ -7,8 +7,6 @@ from receiver.ledger.ledger import Ledger
 from receiver.ledger.text import unescape
 from receiver.protocol.digest import task_key
 
-_PAGE = 200  # tasks in one transaction, so that deliveries get their turn in between
-
 
 async def unfinished(ledger: Ledger, source: str) -> list[str]:
     rows = await ledger.db.query("unfinished_tasks", source=source)
@@ -35,14 +33,6 @@ async def take_due(
         ]
 
     return await ledger.db.write(work) if due else []
-
-
-async def restart_all(ledger: Ledger, source: str) -> None:
-    """Make every unfinished task due."""
-    now = ledger.clock.now()
-    task_ids = await unfinished(ledger, source)
-    for start in range(0, len(task_ids), _PAGE):
-        await restart(ledger, source, task_ids[start : start + _PAGE], due=now)
 
 
 async def restart(ledger: Ledger, source: str, task_ids: Sequence[str], *, due: float) -> None:

@@ -146,6 +146,7 @@ async def test_an_agent_that_is_down_or_silent_is_told_apart(quick):
         ({"parts": [{"txet": "go"}]}, r"parts\[0\]"),
         ({"parts": [{"data": [1]}]}, "0.3"),
         ({"metadata": {"a": object()}}, "JSON"),
+        ({"parts": [{"data": {"a": float("nan")}}]}, "JSON"),
         ({"context_id": 7}, "contextId"),
     ],
 )
@@ -185,6 +186,21 @@ async def test_an_answer_is_older_than_a_push_that_overtook_it(stand):
         await agents.send("go", key="k")
 
         assert (await stand.runtime.ledger.load_task("default", "t")).state == "input-required"
+
+
+@pytest.mark.parametrize("first", [status("t", "submitted"), status("t", "working", at=1)])
+async def test_an_overtaken_answer_does_not_use_up_the_push_that_follows(quick, first):
+    async def answer(params):
+        await quick.push(first)
+        return result(snapshot("t", "input-required", at=1))
+
+    async with quick.open() as agents:
+        quick.answer = answer
+        await agents.send("go", key="k")
+        question = encode(status("t", "input-required", at=1))
+        await quick.runtime.intake.receive(question, source="default")
+
+        assert (await quick.runtime.ledger.load_task("default", "t")).state == "input-required"
 
 
 async def test_the_claim_of_a_caller_that_stopped_lapses(stand):

@@ -50,9 +50,11 @@ async def test_a_task_that_goes_quiet_is_asked_for(shop, agent):
 async def test_doubled_chunks_are_put_right_before_the_completed_handler_runs(shop, agent):
     async with shop.open(reconcile_hold="60s") as app:
         agent.steer(pushes="twice")
-        await app.send("go", key="k")
+        task_id = (await app.send("go", key="k")).task_id
 
         assert await shop.settled_notes("ended") == [["completed", None, [FULL_TEXT]]]
+        if agent.protocol == "1.0":  # 0.3 pushes whole tasks, which leave no doubt
+            assert {"id": task_id} in agent.calls("get")
 
 
 async def test_reconciling_a_task_whose_pushes_all_arrived_changes_nothing(shop, agent):
@@ -80,4 +82,4 @@ async def test_a_task_that_the_agent_has_purged_is_shown_and_no_longer_asked_for
         assert (await shop.runtime.agents.reconcile_now()).gone == 1
         assert (await shop.runtime.agents.reconcile_now()).tasks == 0
         assert len(agent.calls("get")) == 2
-        assert "gone" in shop.sidecar.cli("show", task_id).stdout
+        assert shop.sidecar.json("show", task_id)["gone"]
