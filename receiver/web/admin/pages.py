@@ -62,6 +62,18 @@ async def tasks(request: AnyRequest) -> Response[str]:
     return _page(request, "tasks.html", page=page, filters=filters, states=State, sources=sources)
 
 
+@get("/find")
+async def find(request: AnyRequest) -> Redirect:
+    """A whole id leads straight to its task, through an index. Anything else is a search."""
+    runtime, wanted = runtime_of(request), _query(request, "q") or ""
+    found = [
+        timeline.task
+        for source in runtime.settings.sources
+        if (timeline := await reports.timeline(runtime.ledger, source, wanted, limit=0))
+    ]
+    return Redirect(f"/tasks/{found[0].number}" if len(found) == 1 else link("/tasks", q=wanted))
+
+
 @get("/tasks/{number:str}")
 async def task(request: AnyRequest) -> Response[str]:
     ledger = runtime_of(request).ledger
@@ -135,7 +147,7 @@ async def refused_body(request: AnyRequest) -> Response[bytes]:
     return Response(body, media_type="application/octet-stream", headers=headers)
 
 
-ROUTES = [overview, tasks, task, task_json, runs, mend, refused, refused_body]
+ROUTES = [overview, tasks, find, task, task_json, runs, mend, refused, refused_body]
 
 
 def runtime_of(request: AnyRequest) -> Runtime:

@@ -45,6 +45,16 @@ def _clip(text: str, length: int) -> str:
     return text if len(text) <= length else f"{text[:length]}… ({len(text) - length:,} more)"
 
 
+def _pretty(value: object, length: int = 5000) -> str:
+    """The start of a value as JSON. The rest is not encoded: pushes share this event loop."""
+    text = ""
+    for piece in json.JSONEncoder(indent=2, ensure_ascii=False).iterencode(value):
+        text += piece
+        if len(text) > length:
+            return f"{text[:length]}…"
+    return text
+
+
 def _joined(parts: Iterable[Part]) -> Iterator[Part | str]:
     """Parts, with each stretch of streamed text as one string."""
     for is_text, stretch in groupby(parts, lambda part: part.text is not None):
@@ -68,7 +78,7 @@ _templates.filters.update(
     joined=_joined,
     number="{:,}".format,
     period=_period,
-    pretty=lambda value: json.dumps(value, indent=2, ensure_ascii=False),
+    pretty=_pretty,
     utc=_utc,
 )
 _templates.tests["web_url"] = lambda url: url.lower().startswith(("http://", "https://"))
