@@ -7,7 +7,7 @@ from functools import partial
 import structlog
 
 from receiver.errors import InvalidPayload, LedgerUnavailable
-from receiver.ledger.entries import Entry, Receipt, Reconciling, Refusal
+from receiver.ledger.entries import Body, Entry, Invalid, Receipt, Reconciling
 from receiver.ledger.ledger import Ledger
 from receiver.protocol.decode import decode
 from receiver.protocol.events import Event
@@ -34,7 +34,7 @@ class Intake:
         self._writer = ledger.writer
         self._settings = settings
         self._reconciling = Reconciling(settings.reconcile_after, settings.reconcile_hold)
-        self._loop = asyncio.get_running_loop()
+        self._max_kept = (settings.max_refused, settings.max_refused_bytes)
 
     def submit(
         self,
@@ -53,39 +53,16 @@ class Intake:
         and `replay` names the replay that this is part of. `check` may raise to stop it.
         """
         settings = self._settings
-        answer: asyncio.Future[Receipt] = self._loop.create_future()
-
-        def refuse(receipt: Receipt) -> None:
-            caps = (settings.max_refused, settings.max_refused_bytes)
-            kept = self._writer.record(
-                Refusal(source, receipt.reason or "", sender_key, body, *caps)
-            )
-            kept.add_done_callback(partial(settle, receipt))
-
-        def settle(refused: Receipt | None, done: asyncio.Future[Receipt]) -> None:
-            try:
-                receipt = done.result()
-                if receipt.result == "conflict":
-                    return refuse(receipt)
-            except Exception as error:
-                unexpected = None if isinstance(error, LedgerUnavailable) else error
-                log.error("delivery.failed", source=source, error=str(error), exc_info=unexpected)
-                if not answer.done():
-                    answer.set_exception(error)
-                return
-            if not answer.done():
-                answer.set_result(refused or receipt)
-            self._report(source, refused or receipt)
-
+        raw = Body(source, sender_key, body, self._max_kept)
         try:
             event = decode(body, max_depth=settings.max_depth, max_id_length=settings.max_id_length)
         except InvalidPayload as error:
-            refuse(Receipt("invalid", reason=str(error)))
-            return answer
-        if check:
-            check(event)
-        entry = self._entry(event, source, len(body), sender_key, token, replay, ref)
-        self._writer.record(entry).add_done_callback(partial(settle, None))
+            answer = self._writer.record(Invalid(raw, str(error)))
+        else:
+            if check:
+                check(event)
+            answer = self._writer.record(self._entry(event, raw, token, replay, ref, None))
+        answer.add_done_callback(partial(self._report, source))
         return answer
 
     receive = submit
@@ -97,31 +74,38 @@ class Intake:
 
         `as_of` is how many updates the task had when the agent was asked.
         """
-        return await self._writer.record(self._entry(event, source, 0, token=token, as_of=as_of))
+        raw = Body(source, None, b"", self._max_kept)
+        return await self._writer.record(self._entry(event, raw, token, None, None, as_of))
 
     def _entry(
         self,
         event: Event,
-        source: str,
-        size: int,
-        key: str | None = None,
-        token: str | None = None,
-        replay: str | None = None,
-        ref: str | None = None,
-        as_of: int | None = None,
+        body: Body,
+        token: str | None,
+        replay: str | None,
+        ref: str | None,
+        as_of: int | None,
     ) -> Entry:
+        source, key = body.source, body.sender_key
         rules = self._settings.source(source)
         collapse = rules.repeated_chunks == "collapse"
         return Entry(
             Delivery(source, event, identify(source, event), key, replay, collapse, as_of),
+            body,
             key and sender_key_digest(source, key),
             token,
             ref,
             self._reconciling if rules.agent else None,
-            size,
         )
 
-    def _report(self, source: str, receipt: Receipt) -> None:
+    def _report(self, source: str, answer: asyncio.Future[Receipt]) -> None:
+        if answer.cancelled():
+            return
+        if error := answer.exception():
+            unexpected = None if isinstance(error, LedgerUnavailable) else error
+            log.error("delivery.failed", source=source, error=str(error), exc_info=unexpected)
+            return
+        receipt = answer.result()
         if receipt.reason is None:
             event = f"delivery.{receipt.result}"
             log.info(event, source=source, task=receipt.task_id, update=receipt.update)

@@ -15,26 +15,27 @@ class Reconciling(Struct, frozen=True):
     hold: float  # how long a doubtful ending's runs wait for its answer
 
 
+class Body(Struct, frozen=True):
+    """What is kept of a delivery if it is refused."""
+
+    source: str
+    sender_key: str | None
+    content: bytes
+    max_kept: tuple[int, int]  # refused bodies, and their bytes
+
+
 class Entry(Struct, frozen=True):
     delivery: Delivery
+    body: Body
     sender_key: str | None  # digest
     token: str | None  # hash of a one-task token
     ref: str | None
     reconciling: Reconciling | None
-    size: int
 
 
-class Refusal(Struct, frozen=True):
-    source: str
+class Invalid(Struct, frozen=True):
+    body: Body
     reason: str
-    sender_key: str | None
-    body: bytes
-    max_count: int
-    max_bytes: int
-
-    @property
-    def size(self) -> int:
-        return len(self.body)
 
 
 class Receipt(Struct, frozen=True):

@@ -1,25 +1,22 @@
 """Recording a batch of deliveries: read what is known, decide each in order, write once."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from receiver.ledger.database import Transaction
-from receiver.ledger.entries import Entry, Receipt, Refusal
+from receiver.ledger.entries import Body, Entry, Invalid, Receipt
 from receiver.ledger.runs import WOKEN_BY_REDELIVERY, RunState, Subscription, answer_outcome
-from receiver.ledger.scheduling import Line
+from receiver.ledger.scheduling import Line, NewRun
 from receiver.ledger.task_draft import TaskDraft, read_fact
 from receiver.ledger.text import escape, unescape
-from receiver.protocol.digest import digest
 from receiver.protocol.identity import Changes, NeedsAllFacts, decide, wanted_facts
 from receiver.protocol.identity.knowledge import Seen
 from receiver.protocol.jsontext import dumps
-from receiver.protocol.model import Update
 
-_REFUSED_LOCK = digest("refused")
 _WRONG_TASK = "this one-task token belongs to another task"
 _REUSED_KEY = "the sender key was used before, for a different content"
 
@@ -34,7 +31,7 @@ class _Token(Struct):
 class Recording:
     """One transaction's deliveries. After `record`, its attributes say what they changed."""
 
-    def __init__(self, items: Sequence[Entry | Refusal], now: float) -> None:
+    def __init__(self, items: Sequence[Entry | Invalid], now: float) -> None:
         self._items = items
         self._entries = [item for item in items if isinstance(item, Entry)]
         self._now = now
@@ -44,12 +41,12 @@ class Recording:
         self._duplicates: list[tuple[int, TaskDraft, int]] = []  # receipt's index, task, seq
         self.receipts: list[Receipt] = []
         self.lines: set[Line] = set()
-        self.fresh: dict[tuple[int, int], Update] = {}
-        self.totals: Counter[str] = Counter()
-        self.traffic: Counter[str] = Counter()
+        self.runs: list[NewRun] = []
+        self.totals = {"tasks": 0, "updates": 0, "runs": 0}
+        self.traffic = {"accepted": 0, "duplicate": 0, "refused": 0}
 
     def locks(self) -> set[str]:
-        keys = {_REFUSED_LOCK} if len(self._entries) < len(self._items) else set()
+        keys = set()
         for entry in self._entries:
             keys.add(entry.delivery.versions.task)
             if entry.sender_key:
@@ -60,20 +57,23 @@ class Recording:
 
     async def record(self, tx: Transaction, subscriptions: Sequence[Subscription]) -> None:
         await self._load(tx)
-        refusal = None
+        refused = None
         for item in self._items:
             if isinstance(item, Entry):
                 receipt = await self._take(tx, item, subscriptions)
             else:
-                receipt, refusal = await self._keep(tx, item), item
+                receipt = Receipt("invalid", reason=item.reason)
+            if receipt.reason and receipt.result != "forbidden":
+                await self._keep(tx, refused := item.body, receipt.reason)
             self.receipts.append(receipt)
-        if refusal:
-            await tx.run("trim_refused", max_count=refusal.max_count, max_bytes=refusal.max_bytes)
+        if refused:
+            max_count, max_bytes = refused.max_kept
+            await tx.run("trim_refused", max_count=max_count, max_bytes=max_bytes)
         drafts = [draft for draft in self._drafts.values() if draft.source is not None]
         await self._store_tasks(tx, drafts)
         await self._store_rows(tx, drafts)
         if self._duplicates:
-            await self._answer_duplicates(tx, drafts)
+            await self._answer_duplicates(tx)
 
     async def _load(self, tx: Transaction) -> None:
         entries, drafts = self._entries, self._drafts
@@ -118,7 +118,7 @@ class Recording:
         named, ref = changes.named, entry.ref
         if entry.token and token and not token.bound and task_id is not None:
             token.bound, token.task, ref = True, draft.key, token.ref
-            draft.tokens.append((entry.token,))
+            draft.tokens.append(entry.token)
         if entry.sender_key and not earlier:
             self._sender_keys[entry.sender_key] = (content, named)
             draft.sender_keys.append((entry.sender_key, content, named.update, named.seq))
@@ -126,7 +126,6 @@ class Recording:
         if delivery.as_of is None:  # an agent's answer is no delivery, and so no redelivery
             self.traffic["accepted" if new else "duplicate"] += 1
             if not new:
-                draft.duplicates[named.seq] += 1
                 self._duplicates.append((len(self.receipts), draft, named.seq))
         return Receipt("accepted" if new else "duplicate", task_id, named.update, new=new)
 
@@ -143,18 +142,17 @@ class Recording:
             known.complete = True
             return decide(known, entry.delivery, same_key)
 
-    async def _keep(self, tx: Transaction, refusal: Refusal) -> Receipt:
+    async def _keep(self, tx: Transaction, body: Body, reason: str) -> None:
         await tx.run(
             "add_refused",
-            source=refusal.source,
+            source=body.source,
             now=self._now,
-            reason=escape(refusal.reason),
-            sender_key=escape(refusal.sender_key),
-            size=refusal.size,
-            body=refusal.body,
+            reason=escape(reason),
+            sender_key=escape(body.sender_key),
+            size=len(body.content),
+            body=body.content,
         )
         self.traffic["refused"] += 1
-        return Receipt("invalid", reason=refusal.reason)
 
     async def _store_tasks(self, tx: Transaction, drafts: list[TaskDraft]) -> None:
         new, changed, touched = [], [], []
@@ -175,38 +173,47 @@ class Recording:
             await tx.run("touch_tasks", tasks=touched, now=self._now)
 
     async def _store_rows(self, tx: Transaction, drafts: list[TaskDraft]) -> None:
-        tables: defaultdict[str, list[tuple[Any, ...]]] = defaultdict(list)
-        for draft in drafts:
-            number = draft.number
-            rows: Iterable[tuple[str, Iterable[tuple[Any, ...]]]] = (
-                ("put_facts", [(key, dumps(fact)) for key, fact in draft.facts.items()]),
-                ("add_updates", draft.updates),
-                ("add_runs", draft.runs),
-                ("put_details", draft.details.items()),
-                ("add_sender_keys", draft.sender_keys),
-                ("bind_tokens", draft.tokens),
-            )
-            for name, new in rows:
-                for row in new:
-                    tables[name].append((number, *row))
-            for run in draft.runs:
-                self.lines.add((number, run[1]))
-            for seq, update in draft.fresh.items():
-                self.fresh[number, seq] = update
+        tables: dict[str, list[tuple[Any, ...]]] = {
+            "put_facts": [
+                (d.number, k, dumps(fact)) for d in drafts for k, fact in d.facts.items()
+            ],
+            "add_updates": [(d.number, *row) for d in drafts for row in d.updates],
+            "put_details": [(d.number, *row) for d in drafts for row in d.details.items()],
+            "add_sender_keys": [(d.number, *row) for d in drafts for row in d.sender_keys],
+            "bind_tokens": [(d.number, token) for d in drafts for token in d.tokens],
+        }
         for name, table in tables.items():
-            await tx.run(name, new=table, now=self._now)
-        self.totals["updates"] += len(tables["add_updates"])
-        self.totals["runs"] += len(tables["add_runs"])
+            if table:
+                await tx.run(name, new=table, now=self._now)
+        self.runs = [
+            NewRun(
+                d.number,
+                seq,
+                handler,
+                int(wait > 0),
+                self._now + wait,
+                task_key=d.key,
+                update=update,
+            )
+            for d in drafts
+            for seq, handler, wait, update in d.runs
+        ]
+        self.totals["updates"] = len(tables["add_updates"])
+        self.totals["runs"] = len(self.runs)
         for draft in drafts:
             if draft.release:
                 released = await tx.run("release_runs", task=draft.number, now=self._now)
                 self.lines.update((draft.number, row[0]) for row in released)
 
-    async def _answer_duplicates(self, tx: Transaction, drafts: list[TaskDraft]) -> None:
+    async def _answer_duplicates(self, tx: Transaction) -> None:
         """Count the redeliveries, report how their updates' runs stand, and wake the failed."""
-        copies = [(d.number, seq, count) for d in drafts for seq, count in d.duplicates.items()]
+        counted = Counter([(draft.number, seq) for _, draft, seq in self._duplicates])
+        copies = [(*update, count) for update, count in counted.items()]
         await tx.run("count_duplicates", updates=copies)
         states: defaultdict[tuple[int, int], set[str]] = defaultdict(set)
+        for run in self.runs:
+            if (run.task, run.seq) in counted:
+                states[run.task, run.seq].add(run.state)
         woken = []
         for task, seq, handler, state in await tx.run("runs_of_updates", updates=copies):
             states[task, seq].add(state)

@@ -6,8 +6,9 @@ from functools import lru_cache
 import msgspec
 
 from receiver.ledger.database import Database, Transaction
+from receiver.ledger.finishing import finish
 from receiver.ledger.runs import INTERRUPTED, Outcome, RunId, Subscription, Tally
-from receiver.ledger.scheduling import finish, schedule
+from receiver.ledger.scheduling import schedule
 from receiver.protocol.jsontext import dumps
 
 _CRASHED = "Interrupted: the process ended, or lost the ledger, during this attempt"

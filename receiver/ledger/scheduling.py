@@ -5,31 +5,37 @@ behind another, or for a retry, cost the search for work nothing however many th
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from operator import attrgetter, itemgetter
 
 from msgspec import Struct
 
-from receiver.ledger.database import Transaction
-from receiver.ledger.runs import INTERRUPTED, Attempt, Outcome, RunId, RunState, Tally, Want
+from receiver.ledger.database import Row, Transaction
+from receiver.ledger.runs import INTERRUPTED, Attempt, RunId, RunState, Tally, Want
 from receiver.ledger.stored import read_update
-from receiver.ledger.text import escape, unescape
+from receiver.ledger.text import unescape
 from receiver.protocol.model import Update
 
 Line = tuple[int, str]  # task and handler
-_FAILURES_KEPT = 50
 
 
-class _Open(NamedTuple):
+class OpenRun(Struct):
     task: int
     seq: int
     handler: str
-    state: str
-    attempt: int
-    used: int
-    extra: int
-    ready: int
     deferred: int
     due_at: float
+    state: str = RunState.PENDING
+    attempt: int = 0
+    used: int = 0
+    extra: int = 0
+    ready: int = 0
+
+
+class NewRun(OpenRun, kw_only=True):
+    """A run that has no row yet. It gets one in the state that scheduling gives it."""
+
+    task_key: str
+    update: Update
 
 
 class Claim(Struct):
@@ -40,35 +46,6 @@ class Claim(Struct):
 class Waiting(Struct, frozen=True):
     due_at: float | None  # of the next ordinary run
     interrupted: bool
-
-
-async def finish(tx: Transaction, outcomes: Sequence[Outcome], now: float) -> set[RunId]:
-    """Store outcomes and run their statements. Returns the runs that were still at that attempt."""
-    rows = await tx.run(
-        "finish_attempts",
-        now=now,
-        outcomes=[
-            (o.run.task, o.run.seq, o.run.handler, o.attempt, o.owner, o.state, o.used, o.due_at)
-            for o in outcomes
-        ],
-    )
-    stored = {RunId(*row) for row in rows}
-    failures = []
-    for outcome in outcomes:
-        run = outcome.run
-        if run not in stored:
-            continue
-        for sql, parameters in outcome.writes:
-            await tx.run_users(sql, parameters)
-        if outcome.error is not None:
-            error, traceback = escape(outcome.error), escape(outcome.traceback)
-            failures.append((run.task, run.seq, run.handler, outcome.attempt, error, traceback))
-    if failures:
-        await tx.run("add_failures", failures=failures, now=now)
-    for task, seq, handler, attempt, _, _ in failures:
-        if attempt > _FAILURES_KEPT:
-            await tx.run("trim_failures", task=task, seq=seq, handler=handler, keep=_FAILURES_KEPT)
-    return stored
 
 
 async def waiting(tx: Transaction, handlers: Collection[str], until: float) -> Waiting:
@@ -82,15 +59,16 @@ async def schedule(
     changed: Collection[Line],
     now: float,
     want: Want | None = None,
-    fresh: Mapping[tuple[int, int], Update] = {},
+    new: Sequence[NewRun] = (),
 ) -> Claim:
-    """Put the changed lines in order, and start what the dispatcher has room for.
+    """Add the new runs, put the changed lines in order, and start what there is room for.
 
-    The caller holds the locks of the lines' tasks. `fresh` has updates that need not be read back.
+    The caller holds the locks of their tasks.
     """
     claim = Claim()
-    tasks = {task for task, _ in changed}
-    handlers = {handler for _, handler in changed}
+    lines = [*changed, *[(run.task, run.handler) for run in new]]
+    tasks = {task for task, _ in lines}
+    handlers = {handler for _, handler in lines}
     if want:
         handlers.update(want.policies)
         if want.scan:
@@ -98,32 +76,44 @@ async def schedule(
     if not tasks:
         return claim
 
-    runs = sorted(
-        map(_Open._make, await tx.run("open_runs", tasks=list(tasks), handlers=list(handlers)))
-    )
+    rows = await tx.run("open_runs", tasks=list(tasks), handlers=list(handlers))
+    runs = [*[OpenRun(*row) for row in sorted(rows, key=itemgetter(1))], *new]
     busy = {run.task for run in runs if run.state == RunState.RUNNING}
-    firsts: dict[Line, _Open] = {}
-    for run in runs:
-        firsts.setdefault((run.task, run.handler), run)
+    firsts = {(run.task, run.handler): run for run in reversed(runs)}
     due = [run for run in firsts.values() if run.task not in busy and _is_due(run, now)]
     chosen = _choose(due, want, claim) if want else {}
 
-    marks = []
+    added: list[Row] = []
+    marks: list[Row] = []
+    starts: list[Row] = []
+    crowded = set()
     for run in runs:
-        ready = run.state != RunState.RUNNING and firsts[run.task, run.handler] is run
-        if ready != run.ready and chosen.get(run.task) is not run:
-            marks.append((run.task, run.seq, run.handler, int(ready)))
-    if marks:
-        await tx.run("set_ready", runs=marks)
-    if changed and any(run.task not in chosen for run in due):
+        which = (run.task, run.seq, run.handler)
+        if want and chosen.get(run.task) is run:
+            policy = want.policies[run.handler]
+            terms = (want.owner, policy.max_attempts, int(policy.at_most_once))
+            if isinstance(run, NewRun):
+                added.append((*which, 0, run.due_at, "running", 1, 0, *terms))
+            else:
+                starts.append((*which, *terms))
+            continue
+        crowded.add(run.task)
+        ready = int(run.state != RunState.RUNNING and firsts[run.task, run.handler] is run)
+        if isinstance(run, NewRun):
+            added.append((*which, run.deferred, run.due_at, "pending", 0, ready, None, None, None))
+        elif ready != run.ready:
+            marks.append((*which, ready))
+    for statement, table in (("add_runs", added), ("set_ready", marks), ("start_attempts", starts)):
+        if table:
+            await tx.run(statement, runs=table, now=now)
+    if lines and any(run.task not in chosen for run in due):
         await tx.notify()
     if want and chosen:
-        crowded = {run.task for run in runs if chosen.get(run.task) is not run}
-        claim.attempts = await _start(tx, chosen, want, now, fresh, crowded)
+        claim.attempts = await _attempts(tx, chosen, want, crowded)
     return claim
 
 
-def _is_due(run: _Open, now: float) -> bool:
+def _is_due(run: OpenRun, now: float) -> bool:
     # A pending run does not ask the clock, so replicas whose clocks differ keep the order.
     return run.due_at <= now or (run.state == RunState.PENDING and not run.deferred)
 
@@ -148,14 +138,14 @@ async def _scan(tx: Transaction, want: Want, now: float, claim: Claim) -> set[in
     return {found[key] for key in await tx.try_lock(found)} if found else set()
 
 
-def _choose(due: list[_Open], want: Want, claim: Claim) -> dict[int, _Open]:
+def _choose(due: list[OpenRun], want: Want, claim: Claim) -> dict[int, OpenRun]:
     """Each task's next run, for as many tasks as there are slots, the longest due first."""
     policies = want.policies
     ours = [run for run in due if run.handler in policies]
     ours.sort(key=lambda run: (run.seq, policies[run.handler].rank), reverse=True)
-    chosen: dict[int, _Open] = {}
+    chosen: dict[int, OpenRun] = {}
     slots, resume = want.slots, want.resume
-    for run in sorted({run.task: run for run in ours}.values(), key=lambda run: run.due_at):
+    for run in sorted({run.task: run for run in ours}.values(), key=attrgetter("due_at")):
         if run.due_at == INTERRUPTED:
             if resume:
                 chosen[run.task], resume, slots = run, False, slots - 1
@@ -166,44 +156,44 @@ def _choose(due: list[_Open], want: Want, claim: Claim) -> dict[int, _Open]:
     return chosen
 
 
-async def _start(
-    tx: Transaction,
-    chosen: Mapping[int, _Open],
-    want: Want,
-    now: float,
-    fresh: Mapping[tuple[int, int], Update],
-    crowded: Collection[int],
+async def _attempts(
+    tx: Transaction, chosen: Mapping[int, OpenRun], want: Want, crowded: Collection[int]
 ) -> list[Attempt]:
-    starts, reads = [], []
-    for run in chosen.values():
+    def attempt(
+        run: OpenRun,
+        later: bool,
+        task_key: str,
+        source: str,
+        task_id: str | None,
+        update_id: str,
+        update: Update | None,
+    ) -> Attempt:
         policy = want.policies[run.handler]
-        starts.append(
-            (run.task, run.seq, run.handler, policy.max_attempts, int(policy.at_most_once))
+        return Attempt(
+            RunId(run.task, run.seq, run.handler),
+            run.attempt + 1,
+            want.owner,
+            Tally(run.used, bool(run.extra), policy.max_attempts, policy.at_most_once),
+            run.due_at == INTERRUPTED,
+            later or run.task in crowded,
+            task_key,
+            source,
+            task_id,
+            update_id,
+            update,
         )
-        reads.append((run.task, run.seq, int(policy.wants_update and run[:2] not in fresh)))
-    await tx.run("start_attempts", runs=starts, owner=want.owner, now=now)
 
-    attempts = []
-    for row in await tx.run("attempt_updates", runs=reads):
-        task, key, source, task_id, update_id, stale, ambiguous, payload, has_later = row
-        run = chosen[task]
-        policy = want.policies[run.handler]
-        update = fresh.get(run[:2])
-        if payload is not None:
-            update = read_update(source, update_id, stale, ambiguous, payload)
+    attempts, reads = [], []
+    for run in chosen.values():
+        if isinstance(run, NewRun):
+            new = run.update
+            attempts.append(attempt(run, False, run.task_key, new.source, new.task_id, new.id, new))
+        else:
+            reads.append((run.task, run.seq, int(want.policies[run.handler].wants_update)))
+    for row in await tx.run("attempt_updates", runs=reads) if reads else ():
+        task, key, source, task_id, update_id, stale, ambiguous, payload, later = row
+        update = payload and read_update(source, update_id, stale, ambiguous, payload)
         attempts.append(
-            Attempt(
-                run=RunId(task, run.seq, run.handler),
-                number=run.attempt + 1,
-                owner=want.owner,
-                tally=Tally(run.used, bool(run.extra), policy.max_attempts, policy.at_most_once),
-                resumed=run.due_at == INTERRUPTED,
-                followed=bool(has_later) or task in crowded,
-                task_key=key,
-                source=source,
-                task_id=unescape(task_id),
-                update_id=update_id,
-                update=update,
-            )
+            attempt(chosen[task], bool(later), key, source, unescape(task_id), update_id, update)
         )
     return attempts

@@ -1,6 +1,5 @@
 """One task while a batch of deliveries changes it in memory."""
 
-from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -43,12 +42,10 @@ class TaskDraft:
         self.release = False
         self.facts: dict[str, Fact] = {}
         self.details: dict[int, str] = {}
-        self.fresh: dict[int, Update] = {}
-        self.duplicates: Counter[int] = Counter()
         self.updates: list[tuple[Any, ...]] = []
-        self.runs: list[tuple[int, str, int, float]] = []
+        self.runs: list[tuple[int, str, float, Update]] = []  # seq, handler, seconds to wait
         self.sender_keys: list[tuple[str, str, str, int]] = []
-        self.tokens: list[tuple[str]] = []
+        self.tokens: list[str] = []
 
     def apply(
         self,
@@ -61,7 +58,6 @@ class TaskDraft:
         """Take over what a delivery adds, and return its new updates."""
         delivery, memory, known = entry.delivery, changes.memory, self.known
         source, event = delivery.source, delivery.event
-        pushed = delivery.as_of is None
         self.source, self.task_id = source, event.task_id
         self.context_id = self.context_id or event.context_id
         self.ref = self.ref or ref
@@ -76,25 +72,11 @@ class TaskDraft:
         for position, message in changes.history:
             self.details[position] = dumps(message.to_dict())
 
-        hold = 0.0
-        if entry.reconciling and changes.updates and event.task_id is not None:
-            self.reconciles = 0
-            if not memory.ended:
-                later = now + entry.reconciling.after
-                overdue = self.reconcile_at is not None and self.reconcile_at <= now
-                self.reconcile_at = now if pushed and (changes.gap or overdue) else later
-            elif just_ended and pushed and (memory.doubtful or changes.gap):
-                self.reconcile_at, hold = now, entry.reconciling.hold * memory.doubtful
-        if just_ended and not (entry.reconciling and pushed and (memory.doubtful or changes.gap)):
-            self.reconcile_at = None
-        if not pushed and isinstance(event, Snapshot) and event.status.state in TERMINAL:
-            self.release = True
+        hold = self._plan_reconciling(entry, changes, just_ended, now)
 
         added = []
         for new in changes.updates:
-            update = self.fresh[new.seq] = to_update(
-                new.event, source, new.id, new.stale, new.ambiguous
-            )
+            update = to_update(new.event, source, new.id, new.stale, new.ambiguous)
             state = new.event.status.state if isinstance(new.event, StatusEvent) else None
             flags = (int(new.stale), int(new.ambiguous), int(new.replaces))
             self.updates.append(
@@ -103,9 +85,30 @@ class TaskDraft:
             wait = hold if state else 0.0
             for each in subscriptions:
                 if each.matches(source, update.kind, state, new.stale):
-                    self.runs.append((new.seq, each.name, int(wait > 0), now + wait))
+                    self.runs.append((new.seq, each.name, wait, update))
             added.append(update)
         return tuple(added)
+
+    def _plan_reconciling(
+        self, entry: Entry, changes: Changes, just_ended: bool, now: float
+    ) -> float:
+        """Set when to ask the agent. Returns how long a new status's runs wait for its answer."""
+        event, memory, rules = entry.delivery.event, changes.memory, entry.reconciling
+        pushed = entry.delivery.as_of is None  # an answer never leads straight to another question
+        if not pushed and isinstance(event, Snapshot) and event.status.state in TERMINAL:
+            self.release = True
+        if just_ended:
+            self.reconcile_at = None
+        if rules is None or not changes.updates or event.task_id is None:
+            return 0
+        self.reconciles = 0
+        if not memory.ended:
+            overdue = self.reconcile_at is not None and self.reconcile_at <= now
+            self.reconcile_at = now if pushed and (changes.gap or overdue) else now + rules.after
+        elif just_ended and pushed and (memory.doubtful or changes.gap):
+            self.reconcile_at = now
+            return rules.hold if memory.doubtful else 0
+        return 0
 
     def columns(self) -> tuple[Any, ...]:
         """What both a new and a changed row are given."""

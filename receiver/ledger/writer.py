@@ -11,11 +11,12 @@ from receiver.clock import Clock
 from receiver.errors import LedgerUnavailable
 from receiver.ledger.counts import count
 from receiver.ledger.database import Database, Transaction
-from receiver.ledger.entries import Entry, Receipt, Refusal
+from receiver.ledger.entries import Entry, Invalid, Receipt
+from receiver.ledger.finishing import finish
 from receiver.ledger.recording import Recording
 from receiver.ledger.recovery import subscribed
 from receiver.ledger.runs import Outcome, RunId, Subscription, Want
-from receiver.ledger.scheduling import Claim, finish, schedule
+from receiver.ledger.scheduling import Claim, schedule
 
 _MAX_ITEMS = 256
 _MAX_BYTES = 16 * 2**20
@@ -23,7 +24,7 @@ _MAX_BYTES = 16 * 2**20
 # delivery does not queue behind a sync of its own handler's outcome.
 _LINGER = 0.002
 
-_Queued = tuple[Entry | Refusal | Outcome, asyncio.Future[Any]]
+_Queued = tuple[Entry | Invalid | Outcome, asyncio.Future[Any]]
 log = structlog.get_logger()
 
 
@@ -52,7 +53,7 @@ class Writer:
         self.claimant: Claimant | None = None
         self.trouble: str | None = None  # why the last commit failed, if it did
 
-    def record(self, item: Entry | Refusal) -> asyncio.Future[Receipt]:
+    def record(self, item: Entry | Invalid) -> asyncio.Future[Receipt]:
         """Resolves once the delivery is on disk."""
         self._wake.set()
         return self._enqueue(self._main, item)
@@ -75,7 +76,7 @@ class Writer:
         await self._task
 
     def _enqueue(
-        self, queue: deque[_Queued], item: Entry | Refusal | Outcome
+        self, queue: deque[_Queued], item: Entry | Invalid | Outcome
     ) -> asyncio.Future[Any]:
         if self._closing:
             raise LedgerUnavailable("the ledger is closed")
@@ -136,7 +137,7 @@ class Writer:
         return True
 
     async def _write(
-        self, tx: Transaction, items: list[Entry | Refusal | Outcome], want: Want | None
+        self, tx: Transaction, items: list[Entry | Invalid | Outcome], want: Want | None
     ) -> tuple[list[Receipt], set[RunId], Claim]:
         now, owner = self._clock.now(), self._db.owner
         if want and want.owner != owner:
@@ -149,7 +150,7 @@ class Writer:
         if deliveries:
             await recording.record(tx, await subscribed(tx, self._subscriptions))
         lines = recording.lines | {(run.task, run.handler) for run in stored}
-        claim = await schedule(tx, lines, now, want, recording.fresh)
+        claim = await schedule(tx, lines, now, want, recording.runs)
         await count(tx, recording.totals, recording.traffic, now)
         return recording.receipts, stored, claim
 
@@ -160,5 +161,5 @@ def _take(queue: deque[_Queued]) -> list[_Queued]:
     while queue and len(batch) < _MAX_ITEMS and size < _MAX_BYTES:
         batch.append(queue.popleft())
         item = batch[-1][0]
-        size += 0 if isinstance(item, Outcome) else item.size
+        size += 0 if isinstance(item, Outcome) else len(item.body.content)
     return batch

@@ -2,8 +2,8 @@
 
 import re
 from base64 import b64decode
+from collections.abc import Callable
 from datetime import UTC, datetime
-from functools import cache
 from typing import Any, TypeVar
 
 from receiver.errors import InvalidPayload
@@ -30,32 +30,43 @@ _STATES: dict[object, State] = {
     "cancelled": State.CANCELED,
 }
 _ROLES: dict[object, str] = {1: "user", 2: "agent", "user": "user", "agent": "agent"}
+_CAMEL_CASE = {
+    re.sub("[A-Z]", r"_\g<0>", name).lower(): name
+    for name in (
+        "artifactId",
+        "artifactUpdate",
+        "contextId",
+        "fileWithBytes",
+        "fileWithUri",
+        "lastChunk",
+        "mediaType",
+        "messageId",
+        "mimeType",
+        "referenceTaskIds",
+        "statusUpdate",
+        "taskId",
+    )
+}
+_is_camel_case = _CAMEL_CASE.keys().isdisjoint
 _FROM_URL_SAFE = str.maketrans("-_", "+/", " \r\n=")
-
-
-@cache
-def snake_case(name: str) -> str:
-    return re.sub("[A-Z]", lambda capital: f"_{capital[0].lower()}", name)
 
 
 class Fields:
     """A JSON object and the path that leads to it. `null` counts as absent."""
 
-    __slots__ = ("_max_id_length", "_path", "_values")
+    __slots__ = ("_max_id_length", "_path", "any")
 
     def __init__(self, values: Any, path: str, max_id_length: int) -> None:
         if type(values) is not dict:
             raise _wrong_type(path.rstrip(".") or "the body", dict, values)
-        self._values: Json = values
+        if not _is_camel_case(values):
+            values = {_CAMEL_CASE.get(k, k): v for k, v in values.items() if v is not None}
+        self.any: Callable[[str], Any] = values.get
         self._path = path
         self._max_id_length = max_id_length
 
     def error(self, name: str, problem: str) -> InvalidPayload:
         return InvalidPayload(f"{self._path}{name} {problem}")
-
-    def any(self, name: str) -> Any:
-        value = self._values.get(name)
-        return self._values.get(snake_case(name)) if value is None else value
 
     def has(self, name: str) -> bool:
         return self.any(name) is not None
@@ -79,6 +90,8 @@ class Fields:
         ]
 
     def strings(self, name: str) -> tuple[str, ...]:
+        if self.any(name) is None:
+            return ()
         items = self.get(name, list) or ()
         for index, item in enumerate(items):
             if type(item) is not str:
@@ -109,7 +122,7 @@ class Fields:
             raise self.error(name, "is not base64") from None
 
     def metadata(self) -> Json:
-        return self.get("metadata", dict) or {}
+        return {} if self.any("metadata") is None else self.get("metadata", dict) or {}
 
     def generation(self) -> int:
         value = self.any("generation")

@@ -172,7 +172,15 @@ def test_a_replay_adds_only_the_repeats_that_never_arrived():
 def test_an_answer_that_a_push_overtook_changes_nothing_current():
     story = Story(bare("input-required"), artifact(text="new"))
     story.hear(whole("old", at=None), as_of=0)
-    assert (story.statuses, story.text) == (["input-required", "working-"], "new")
+    assert (story.statuses, story.text) == (["input-required"], "new")
+
+
+@pytest.mark.parametrize("pushed", ["submitted", "working"])
+def test_an_overtaken_answer_never_makes_a_stale_status_of_the_push_that_follows(pushed):
+    story = Story(bare(pushed))
+    story.hear(snapshot(state="input-required", at=1), as_of=0)
+    story.hear(bare("input-required", at=1))
+    assert story.statuses == [pushed, "input-required"]
 
 
 def test_a_message_is_known_by_its_id():

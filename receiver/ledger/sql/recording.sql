@@ -68,12 +68,6 @@ INSERT INTO ledger_details (task, position, payload)
 SELECT n.task, n.place, n.payload FROM rows(:new, task BIGINT, place BIGINT, payload TEXT) n
 WHERE true ON CONFLICT (task, position) DO UPDATE SET payload = excluded.payload;
 
--- name: add_runs
--- -> pending
-INSERT INTO ledger_runs (task, seq, handler, state, deferred, due_at, changed_at)
-SELECT n.task, n.seq, n.handler, 'pending', n.deferred, n.due_at, :now
-FROM rows(:new, task BIGINT, seq BIGINT, handler TEXT, deferred BIGINT, due_at DOUBLE PRECISION) n;
-
 -- name: add_sender_keys
 -- What new sender keys name.
 INSERT INTO ledger_sender_keys (task, key, content, update_id, seq)

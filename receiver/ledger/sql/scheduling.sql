@@ -1,10 +1,10 @@
 -- name: open_runs
 -- For some tasks: the runs that are running or retrying, and each handler's first pending one.
-SELECT r.task, r.seq, r.handler, r.state, r.attempt, r.used, r.extra, r.ready, r.deferred, r.due_at
+SELECT r.task, r.seq, r.handler, r.deferred, r.due_at, r.state, r.attempt, r.used, r.extra, r.ready
 FROM rows(:tasks, task BIGINT) t CROSS JOIN ledger_runs r INDEXED BY ledger_runs_by_state
 WHERE r.state <> 'succeeded' AND r.state IN ('running', 'retrying') AND r.task = t.task
 UNION ALL
-SELECT r.task, r.seq, r.handler, r.state, r.attempt, r.used, r.extra, r.ready, r.deferred, r.due_at
+SELECT r.task, r.seq, r.handler, r.deferred, r.due_at, r.state, r.attempt, r.used, r.extra, r.ready
 FROM rows(:tasks, task BIGINT) t CROSS JOIN rows(:handlers, name TEXT) h CROSS JOIN ledger_runs r
 WHERE r.task = t.task AND r.handler = h.name AND r.seq = (
     SELECT min(p.seq) FROM ledger_runs p INDEXED BY ledger_runs_by_state
@@ -33,6 +33,15 @@ WHERE r.ready = 1 AND r.handler = h.name AND r.due_at = 0
     WHERE b.state <> 'succeeded' AND b.state = 'running' AND b.task = r.task
   );
 
+-- name: add_runs
+-- -> pending, or at once running
+INSERT INTO ledger_runs (task, seq, handler, deferred, due_at, state, attempt, ready, owner,
+    max_attempts, at_most_once, changed_at)
+SELECT n.*, :now
+FROM rows(:runs, task BIGINT, seq BIGINT, handler TEXT, deferred BIGINT, due_at DOUBLE PRECISION,
+    state TEXT, attempt BIGINT, ready BIGINT, owner BIGINT, max_attempts BIGINT,
+    at_most_once BIGINT) n;
+
 -- name: set_ready
 -- Mark which runs are first in line.
 UPDATE ledger_runs SET ready = n.ready
@@ -49,8 +58,9 @@ WHERE state <> 'succeeded' AND state = 'pending' AND ready = 1
 -- pending, retrying -> running
 UPDATE ledger_runs
 SET state = 'running', attempt = attempt + 1, ready = 0, deferred = 0, changed_at = :now,
-    owner = :owner, max_attempts = n.max_attempts, at_most_once = n.at_most_once
-FROM rows(:runs, task BIGINT, seq BIGINT, handler TEXT, max_attempts BIGINT, at_most_once BIGINT) n
+    owner = n.owner, max_attempts = n.max_attempts, at_most_once = n.at_most_once
+FROM rows(:runs, task BIGINT, seq BIGINT, handler TEXT, owner BIGINT, max_attempts BIGINT,
+    at_most_once BIGINT) n
 WHERE ledger_runs.task = n.task AND ledger_runs.seq = n.seq AND ledger_runs.handler = n.handler
   AND ledger_runs.state IN ('pending', 'retrying');
 

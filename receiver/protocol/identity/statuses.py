@@ -32,7 +32,10 @@ def take_status(
         if same and not _has_come_back(current, event, version):
             return same
 
-    stale = not _displaces(current, event, version, overtaken)
+    newer = _is_newer(current, event, version)
+    if newer is None and overtaken and current and (named := changes.fact(current.full, Seen)):
+        return named  # recorded as stale, it would turn its own push into a duplicate
+    stale = newer is False
     seen = changes.add(event, version.full, stale=stale, ambiguous=bool(earlier) and not keyed)
     for key in (version.core, version.plain):
         if not changes.fact(key, Seen):
@@ -99,9 +102,8 @@ def _has_come_back(current: Current | None, event: StatusEvent, version: StatusV
     )
 
 
-def _displaces(
-    current: Current | None, event: StatusEvent, version: StatusVersion, overtaken: bool
-) -> bool:
+def _is_newer(current: Current | None, event: StatusEvent, version: StatusVersion) -> bool | None:
+    """Whether a new status displaces the current one. None if only their arrival tells."""
     status = event.status
     if current is None:
         return True
@@ -113,4 +115,4 @@ def _displaces(
         return event.generation > current.generation
     if status.timestamp and current.timestamp and status.timestamp != current.timestamp:
         return status.timestamp > current.timestamp
-    return not overtaken
+    return True if current.state is State.SUBMITTED else None
