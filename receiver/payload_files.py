@@ -18,8 +18,11 @@ from receiver.errors import SetupError
 STANDARD_INPUT = Path("-")
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".sse", ".txt")
 
-# What an event stream puts around its JSON. Concatenated files bring byte-order marks along.
-_FRAMING = re.compile(r"\ufeff*(?:data: ?(?:\[DONE\])?|(?:event|id|retry|):.*)?")
+# What may begin a line and is not JSON: the byte-order mark of a concatenated file, an event
+# stream's fields, a comment, a Markdown fence.
+_FRAMING = re.compile(
+    r"\ufeff*(?:data: ?(?:\[DONE\])?|(?:event|id|retry|):.*|[ \t]*(?:#|//|```).*)?"
+)
 _BETWEEN = re.compile(r"[\s,\ufeff]*")
 _DECODER = json.JSONDecoder()
 
@@ -184,7 +187,8 @@ class _Scanner:
             return "not valid JSON: the file ends inside it"
         line = self.line + self._text.count("\n", self._at, error.pos)
         what = error.msg.removesuffix(" at")
-        return f"not valid JSON: {what} at line {line}, column {error.colno}"
+        found = self._text[error.pos]
+        return f"not valid JSON: {what} at line {line}, column {error.colno}, found {found!a}"
 
     def skip_broken_value(self) -> None:
         """Moves to the next line that opens an object, indented no further than this one."""

@@ -1,15 +1,17 @@
 """The commands that copy, move and trim the ledger."""
 
+import shutil
 from pathlib import Path
 
 import click
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from receiver.cli import output
 from receiver.cli.target import Target, json_option, source_filter, with_target
 from receiver.errors import SetupError
 from receiver.ledger import retention
 from receiver.ledger.export import recordings
+from receiver.settings import Settings, token_path
 
 
 @click.command()
@@ -68,8 +70,22 @@ async def migrate(target: Target, url: str, as_json: bool) -> None:
     from receiver.ledger.migrate import migrate as copy
 
     copied = await copy(Path(ledger), url)
+    _carry_token(target.settings, url)
     if as_json:
         output.print_json(copied)
     else:
         output.print_table(("Table", "Rows"), copied.items())
         print(f"\nCopied to {output.ledger_name(url)}. Set `ledger` to that URL to use it.")
+
+
+def _carry_token(settings: Settings, url: str) -> None:
+    """Agents hold the generated token, and each kind of ledger looks for it in its own place."""
+    old, new = token_path(settings), token_path(replace(settings, ledger=url))
+    if not old.exists():
+        return
+    if not new.exists():
+        new.touch(mode=0o600)
+        shutil.copyfile(old, new)
+        output.note(f"Copied the generated token to {new}. Every replica needs it.")
+    elif new.read_bytes() != old.read_bytes():
+        output.note(f"Warning: {new} differs from {old}. Agents that hold the latter will get 401.")

@@ -11,7 +11,7 @@ import structlog
 from structlog.typing import EventDict
 
 from receiver.cli import output
-from receiver.dispatch.dispatcher import Finished
+from receiver.dispatch.dispatcher import Dispatcher, Finished
 from receiver.intake import Receipt
 from receiver.ledger import reports
 from receiver.ledger.runs import NEEDS_OPERATOR, RunState
@@ -19,6 +19,7 @@ from receiver.protocol.model import ArtifactUpdate, StatusUpdate, Update
 from receiver.runtime import Runtime
 from receiver.settings import Settings
 
+_GLANCE = 0.25
 _TOLD = ("delivery.", "dispatcher.leading", *(f"run.{state}" for state in RunState))
 
 
@@ -31,12 +32,13 @@ class Narrator:
         self._attempts: Counter[RunState] = Counter()
         self._waiting = 0
         self._elsewhere = False
+        self._stuck = False
         self._lines: list[str] = []
         self._error: OSError | None = None
 
     @property
     def gave_up(self) -> bool:
-        return any(self._attempts[state] for state in NEEDS_OPERATOR)
+        return self._stuck or any(self._attempts[state] for state in NEEDS_OPERATOR)
 
     @asynccontextmanager
     async def running_handlers(self, runtime: Runtime) -> AsyncIterator[None]:
@@ -45,7 +47,7 @@ class Narrator:
         assert dispatcher is not None
         dispatcher.observers.append(self._attempted)
         yield
-        await dispatcher.drain()
+        self._stuck = not await _drain(dispatcher, runtime.settings.shutdown_grace)
         self._elsewhere = not dispatcher.leading
         self._waiting = (await reports.summary(runtime.ledger)).runs[RunState.RETRYING]
 
@@ -75,6 +77,9 @@ class Narrator:
         )
         total = output.count(self._attempts.total(), "handler attempt")
         text = f"{total}: {ends}." if ends else "No handler ran."
+        if self._stuck:
+            left = "A handler outlived its timeout, and was left for the next start to recover."
+            return f"{text} {left}" if ends else left
         if self._waiting:
             text += f" {output.count(self._waiting, 'run')} will be retried by `receiver serve`."
         if self._waiting or self.gave_up:
@@ -108,6 +113,22 @@ class Narrator:
         if not self._lines:
             asyncio.get_running_loop().call_soon(self._flush)
         self._lines.append(f"{output.word(word, 9)}  {output.printable(text, 2000)}\n")
+
+
+async def _drain(dispatcher: Dispatcher, patience: float) -> bool:
+    """False if for `patience` seconds nothing ran but threads that had already timed out."""
+    draining = asyncio.create_task(dispatcher.drain())
+    waited = 0.0
+    try:
+        while waited <= patience:
+            await asyncio.wait([draining], timeout=_GLANCE)
+            if draining.done():
+                draining.result()
+                return True
+            waited = waited + _GLANCE if dispatcher.only_stuck_left else 0.0
+        return False
+    finally:
+        draining.cancel()
 
 
 def _drop_what_is_told(_logger: object, _level: str, event: EventDict) -> EventDict:

@@ -194,3 +194,19 @@ def test_a_command_stalled_on_a_full_pipe_lets_the_wal_be_reset(project):
     for process in stalled:
         process.stdout.read()
         assert process.wait(60) == 0
+
+
+def test_migrate_keeps_duplicates_runs_and_the_generated_token(project, postgres_url):
+    project.handlers(BROKEN)
+    project.replay(status(), code=1)
+    token = project.json("push-config")["token"]
+    assert "Copied to postgresql://" in project.run("migrate", "--to", postgres_url).stdout
+
+    project.env["RECEIVER_LEDGER"] = postgres_url
+    assert project.runs() == {"failed": 1}
+    project.write("mended", "")
+    assert project.replay(status()) == totals(duplicates=1)
+    assert project.notes == ["t1"]
+    assert project.json("push-config")["token"] == token
+    assert (project.folder / "receiver.token").stat().st_mode & 0o777 == 0o600
+    assert "SQLite" in project.run("migrate", "--to", postgres_url, code=2).stderr

@@ -17,6 +17,7 @@ FORMS = {
     "no separator": "".join(LINES),
     "commas": ",\n".join(LINES) + ",\n",
     "pretty": "\n".join(PRETTY),
+    "annotated": "# note\n```json\n" + "\n".join(PRETTY).replace("{\n", "{\n // why\n") + "\n```",
     "array": json.dumps(BODIES),
     "pretty array": json.dumps(BODIES, indent=4),
     "unindented array": json.dumps(BODIES, indent=0),
