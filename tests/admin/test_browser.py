@@ -54,9 +54,9 @@ def test_an_operator_finds_a_failure_reads_it_and_mends_it(sidecar, browser):
     expect(page.get_by_text("Nothing needs attention")).to_be_visible()
     token = served.json("push-config", "--one-task", "--ref", "order-17")["token"]
     markup = "<img src=x onerror=alert(1)>"
-    served.push(artifact("task-a", markup), token=token)
-    served.push(status("task-a"), token=token)
-    served.push(status("task-b"))
+    assert served.push(artifact("task-a", markup), token=token).is_success
+    assert served.push(status("task-a"), token=token).is_success
+    assert served.push(status("task-b")).is_success
     expect(page.get_by_role("link", name="2 runs of refund")).to_be_visible()  # without a reload
 
     page.get_by_label("Find a task by id or ref").fill("order-17")
@@ -69,7 +69,7 @@ def test_an_operator_finds_a_failure_reads_it_and_mends_it(sidecar, browser):
     )
 
     page.locator("#payload-1 summary").click()
-    served.push(artifact("task-a", markup), token=token)
+    assert served.push(artifact("task-a", markup), token=token).is_success
     expect(page.get_by_text("1 duplicate")).to_be_visible()
     expect(page.locator("#payload-1 pre")).to_be_visible()  # the refresh left it open
 

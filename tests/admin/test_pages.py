@@ -3,10 +3,15 @@ import re
 
 import pytest
 
-from receiver.ledger import reports, retention
+from receiver import Receiver
+from receiver.ledger import reconciling, reports, retention
 from receiver.ledger.report_rows import Traffic
+from receiver.payload_files import read_paths
+from receiver.replay import replay
+from receiver.settings import Settings
 from receiver.web.admin import chart
-from tests.support import artifact, message, snapshot, status
+from tests.admin.conftest import Admin, open_admin
+from tests.support import DATA, artifact, message, snapshot, status
 
 LISTS = ["/", "/?span=24h", "/?span=7d", "/tasks", "/runs", "/refused"]
 
@@ -37,6 +42,32 @@ async def test_the_overview_counts_and_says_what_needs_attention(admin):
     assert "failed 1 run of refund" in overview
     assert "rejected 1 run of refund" in overview
     assert "refused 1 body" in overview
+
+
+async def test_orphaned_runs_waiting_retries_and_gone_tasks_need_attention(ledger_url):
+    earlier = Receiver()
+    earlier.on_status("working", name="renamed", backoff=3600)(lambda: 1 / 0)
+    settings = Settings(ledger=ledger_url)
+    async with earlier.open(settings, dispatch=True) as runtime, Admin(runtime) as admin:
+        await admin.push(status("lost", "working"), status("other", "submitted"))
+    async with open_admin(ledger_url) as admin:
+        await reconciling.mark_gone(admin.ledger, "default", "lost")
+        overview = await admin.page("/")
+        assert "retrying 1 run of renamed" in words(overview)
+        assert "no handler 1 run of renamed" in words(overview)
+        assert "next in" in await admin.page("/runs", handler="renamed")
+        gone = await admin.page(*links(overview, "1 task"))
+        assert not links(gone, "other")
+        assert "does not know this task" in await admin.page(*links(gone, "lost"))
+
+
+async def test_every_recorded_task_has_a_page(admin):
+    async for _ in replay(admin.runtime, read_paths(sorted(DATA.glob("*/*.jsonl")))):
+        pass
+    tasks = (await reports.tasks(admin.ledger, limit=1000)).items
+    assert len(tasks) > 30
+    for task in tasks:
+        assert task.task_id in await admin.page(f"/tasks/{task.number}")
 
 
 async def test_a_task_is_found_by_ref_and_shows_its_story(admin):
