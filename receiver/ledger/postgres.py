@@ -29,6 +29,7 @@ _READERS = 4
 _MIGRATOR, _MAINTAINER = 1, 2
 _SILENCE = 10  # seconds without an answer, after which a connection counts as lost
 _ERRORS = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
+_POOLED = (asyncpg.DuplicatePreparedStatementError, asyncpg.InvalidSQLStatementNameError)
 # Our schema goes last in the search path, so a user's unqualified tables stay where they were.
 # The keepalives let the server free the locks of a replica whose machine has vanished.
 _SESSION = f"""
@@ -268,6 +269,10 @@ def _translated(connection: Connection) -> Iterator[None]:
     except _ERRORS as error:
         if is_outage(error) or connection.is_closed():
             connection.terminate()  # whether it committed is unknown, so give up its locks
+        elif isinstance(error, _POOLED):
+            raise LedgerUnavailable(
+                f"PostgreSQL: {error}; a pooler must be in session mode"
+            ) from error
         elif not is_passing(error):
             raise
         raise LedgerUnavailable(f"PostgreSQL: {str(error) or 'no answer'}") from error

@@ -16,6 +16,7 @@ from receiver.ledger.text import unescape
 from receiver.protocol.model import Update
 
 Line = tuple[int, str]  # task and handler
+_RESUMABLE = 8  # tasks to look at for one to resume; other replicas may hold some
 
 
 class OpenRun(Struct):
@@ -131,7 +132,7 @@ async def _ready(
 async def _scan(tx: Transaction, want: Want, now: float, claim: Claim) -> set[int]:
     """Find and lock tasks that have runs due."""
     interrupted = await tx.run("interrupted_runs", handlers=list(want.policies))
-    found = {key: task for task, key in interrupted} if want.resume else {}
+    found = {key: task for task, key in interrupted[:_RESUMABLE]} if want.resume else {}
     due = await _ready(tx, want.policies, now, [row[0] for row in interrupted], want.slots + 1)
     claim.more = len(due) > want.slots
     found |= {key: task for _, task, key in due}
