@@ -58,7 +58,7 @@ def test_what_kubernetes_injects_is_ignored():
     assert (settings.port, settings.admin_port) == (9000, 8081)
 
 
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("mark", ["", "\ufeff"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
 def test_the_file_is_read_as_people_save_it(encoding, mark, newline):

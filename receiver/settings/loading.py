@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -83,7 +84,7 @@ def _variables(environ: Mapping[str, str]) -> list[tuple[str, str, str]]:
 
 def _read_file(path: Path) -> dict[str, Any]:
     try:
-        table = tomllib.loads(_decode(path.read_bytes()))
+        table = tomllib.loads(re.sub(r"\r\n?", "\n", _decode(path.read_bytes())))
     except OSError as error:
         raise SetupError(f"cannot read the settings file {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
@@ -92,7 +93,7 @@ def _read_file(path: Path) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise SetupError(
             f"{path} is not valid TOML: {error}. Text needs straight quotes, "
-            "and single ones if it has backslashes"
+            "and single ones if it has backslashes. Pasted lines may hide no-break spaces"
         ) from None
     if "no_auth" in table:
         raise SetupError(f"{path}: no_auth cannot be set in a file. Use serve --no-auth")
