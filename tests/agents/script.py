@@ -56,13 +56,18 @@ class Pushes(httpx.AsyncHTTPTransport):
     """The way from the SDK's push sender to the receiver: it can drop or double what passes."""
 
     mode = "once"
+    under_way = 0
 
     async def handle_async_request(self, request):
         if self.mode == "drop":
             return httpx.Response(200)
-        if self.mode == "twice":
-            await (await super().handle_async_request(request)).aread()
-        return await super().handle_async_request(request)
+        self.under_way += 1
+        try:
+            if self.mode == "twice":
+                await (await super().handle_async_request(request)).aread()
+            return await super().handle_async_request(request)
+        finally:
+            self.under_way -= 1
 
 
 class Front:
@@ -91,7 +96,8 @@ class Front:
         if "forget" in order:
             await self.forget(order["forget"])
         state = await self.state(order["look"]) if "look" in order else None
-        return JSONResponse({"calls": self.calls, "tasks": self.script.tasks, "state": state})
+        seen = {"calls": self.calls, "tasks": self.script.tasks, "pushing": self.pushes.under_way}
+        return JSONResponse(seen | {"state": state})
 
     async def call(self, request):
         body = await request.body()

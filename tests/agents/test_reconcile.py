@@ -61,6 +61,7 @@ async def test_reconciling_a_task_whose_pushes_all_arrived_changes_nothing(shop,
     async with shop.open(ALWAYS_FAILS) as app:
         task_id = (await app.send("ask", key="k")).task_id
         await shop.reaches(task_id, "input-required")
+        await until(lambda: not agent.steer()["pushing"])
         attempts = await shop.settled_notes("attempts")
         before = await shop.summary()
 
