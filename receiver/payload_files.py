@@ -45,20 +45,26 @@ class _Recording(msgspec.Struct):
     ref: str | None = None
 
 
-def find_files(paths: Iterable[Path]) -> list[Path]:
-    """`paths`, with each folder replaced by the payload files below it in natural order."""
+def find_files(
+    paths: Iterable[Path], on_other: Callable[[Path], None] = lambda file: None
+) -> list[Path]:
+    """`paths`, with each folder replaced by the payload files below it in natural order.
+
+    `on_other` is told of the folders' other files, apart from hidden ones.
+    """
     files: list[Path] = []
     for path in paths:
         if path == STANDARD_INPUT or not path.is_dir():
             files.append(path)
             continue
-        found = [
-            file
-            for file in path.rglob("*")
-            if file.suffix.lower() in SUFFIXES
-            and not any(name.startswith(".") for name in file.relative_to(path).parts)
-            and not file.is_dir()
-        ]
+        found = []
+        for file in path.rglob("*"):
+            if file.is_dir() or any(name.startswith(".") for name in file.relative_to(path).parts):
+                continue
+            if file.suffix.lower() in SUFFIXES:
+                found.append(file)
+            else:
+                on_other(file)
         if not found:
             raise SetupError(f"{path} holds no payload files ({', '.join(SUFFIXES)})")
         files += sorted(found, key=_natural_order)

@@ -47,7 +47,11 @@ class Process:
         signal.signal(signal.SIGINT, stop)
         signal.signal(signal.SIGTERM, stop)
         try:
-            loop.run_until_complete(task)
+            while not task.done():
+                # sys.exit() in any task leaves the loop too. Whoever awaits that task will hear.
+                with suppress(SystemExit, KeyboardInterrupt):
+                    loop.run_until_complete(task)
+            task.result()
         except asyncio.CancelledError:
             if not self._signal:
                 raise

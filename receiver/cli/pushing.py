@@ -29,7 +29,8 @@ class Pusher:
         self._settings = settings
         self._source = source
         self._tokens: dict[str, tuple[str, ...]] = {}
-        self._client = httpx.AsyncClient(timeout=60)
+        # With its own transport the client ignores HTTP_PROXY, which would get to see the token.
+        self._client = httpx.AsyncClient(transport=httpx.AsyncHTTPTransport(), timeout=60)
 
     async def aclose(self) -> None:
         await self._client.aclose()

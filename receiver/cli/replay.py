@@ -44,7 +44,7 @@ async def replay(
     """
     if source is not None:
         target.settings.source(source)
-    files = find_files(paths)
+    files = find_files(paths, _mention_skipped)
     narrator = Narrator(target.settings, quiet=quiet or as_json)
     # What handlers print must not spoil the JSON.
     with redirect_stdout(sys.stderr) if as_json else nullcontext(), _progress(files) as on_read:
@@ -93,6 +93,11 @@ async def _push(
         async for batch in batches:
             for entry in batch:
                 narrator.delivered(entry.place, *await pusher.push(entry))
+
+
+def _mention_skipped(file: Path) -> None:
+    if file.suffix.lower() != ".md":
+        output.note(f"Skipped {output.printable(str(file))} for its extension. Name it to read it.")
 
 
 def _totals(fates: Counter[str]) -> dict[str, int]:

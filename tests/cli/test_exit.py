@@ -78,3 +78,16 @@ def test_output_to_a_full_disk_is_an_error(project):
         process = project.start("export", stdout=full)
     assert process.wait(60) == 1
     assert b"No space left" in process.stderr.read()
+
+
+def test_sys_exit_in_a_task_that_a_handler_made_is_only_a_failed_attempt(project):
+    project.handlers("""
+        async def leave():
+            raise SystemExit(7)
+
+        @app.on_update(max_attempts=1)
+        async def gathering():
+            await asyncio.gather(leave())
+    """)
+    assert project.replay(status(), code=1)["accepted"] == 1
+    assert project.runs() == {"failed": 1}

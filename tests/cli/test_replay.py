@@ -47,7 +47,10 @@ def test_a_folder_of_files_as_windows_saves_them(project):
         chunk = artifact("t", f"é{number} ", append=number > 1)
         text = json.dumps(chunk, indent=2, ensure_ascii=False)
         (project.folder / f"saved/{number}.JSON").write_text(text, encoding, newline="\r\n")
-    assert project.json("replay", "saved") == totals(accepted=3)
+    project.payloads(status("other"), name="saved/11.bak")
+    done = project.run("replay", "saved", "--json")
+    assert json.loads(done.stdout) == totals(accepted=3)
+    assert "Skipped saved/11.bak" in done.stderr
     [joined] = project.json("show", "t")["task"]["artifacts"]
     assert "".join(part["text"] for part in joined["parts"]) == "é1 é2 é10 "
 
