@@ -10,7 +10,7 @@ from receiver.ledger.database import is_postgres
 from tests.support import until
 
 Note = namedtuple("Note", "event handler task step update attempt key pid")
-HANDLERS_OF_STEP = [{"effect"}] * 2 + [{"effect", "flaky"}] * 2 + [{"effect", "once"}]
+HANDLERS_OF_STEP = [{"effect", "once"}] * 2 + [{"effect", "flaky"}] * 2 + [{"effect", "once"}]
 
 
 def rows(ledger, query):

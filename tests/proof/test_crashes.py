@@ -41,7 +41,7 @@ def outcomes(ledger):
 async def test_kills_under_load_lose_nothing_and_repeat_nothing(tmp_path):
     result = await crash(tmp_path, kills=10, seed=1)
     assert result["duplicates among them"] > 0
-    assert result["attempts interrupted"] > 0
+    assert result["attempts interrupted"] >= result["runs held"] > 0
 
 
 def test_a_handler_that_kills_the_process_uses_up_only_its_own_attempts(forked, ledger_url):

@@ -5,9 +5,15 @@ import itertools
 from collections import Counter
 from contextlib import AsyncExitStack
 
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    rule,
+    run_state_machine_as_test,
+)
 
 from receiver import Receiver, Reject, RetryLater
 from receiver.ledger import mending, reports
@@ -21,6 +27,7 @@ from tests.support import status
 TASKS = ("a", "b")
 UPDATES = {"submitted": 1, "working": 2, "completed": 3}  # and the second at which each was sent
 tasks, handlers = st.sampled_from(TASKS), st.sampled_from(HANDLERS)
+behaviours = st.sampled_from(["ok", "fail", "reject", "later"])
 updates = st.sampled_from(list(UPDATES))
 SCHEMA = "CREATE TABLE IF NOT EXISTS effects (task TEXT, state TEXT, handler TEXT)"
 
@@ -71,7 +78,11 @@ class Machine(RuleBasedStateMachine):
         with self.runner:
             self.runner.run(self.stack.aclose())
 
-    @rule(task=tasks, handler=handlers, how=st.sampled_from(["ok", "fail", "reject", "later"]))
+    @initialize(hows=st.lists(behaviours, min_size=4, max_size=4))
+    def begin(self, hows):
+        self.behaviours = dict(zip(self.behaviours, hows, strict=True))
+
+    @rule(task=tasks, handler=handlers, how=behaviours)
     def behave(self, task, handler, how):
         self.behaviours[task, handler] = how
 
@@ -100,17 +111,16 @@ class Machine(RuleBasedStateMachine):
         self.runner.run(getattr(mending, command)(self.rig.ledger, selection))
         getattr(self.model[task], command)(handler)
 
-    @rule(seconds=st.sampled_from([3601, 8 * DAY, 91 * DAY]))
-    def advance(self, seconds):
+    @rule(seconds=st.sampled_from([3601, 8 * DAY, 91 * DAY]), pruning=st.booleans())
+    def advance(self, seconds, pruning):
         self.clock.advance(seconds)
         for task in self.model.values():
             task.wait_out_backoff()
-
-    @rule()
-    def prune(self):
-        self.runner.run(prune(self.rig.ledger, self.rig.runtime.settings))
-        for task in self.model.values():
-            task.prune(self.clock.now())
+        if pruning:
+            self.agrees_with_the_model()
+            self.runner.run(prune(self.rig.ledger, self.rig.runtime.settings))
+            for task in self.model.values():
+                task.prune(self.clock.now())
 
     @invariant()
     def agrees_with_the_model(self):
@@ -143,11 +153,12 @@ def test_the_ledger_follows_the_model(ledger_url, request):
         return Machine(f"{ledger_url}.{next(numbers)}")
 
     options = settings(
-        max_examples=3 if is_postgres(ledger_url) else 20,
+        max_examples=3 if is_postgres(ledger_url) else 30,
         stateful_step_count=40,
         deadline=None,
         derandomize=True,
         database=None,
+        phases=[Phase.generate],  # shrinking would outlast the test's timeout
         suppress_health_check=list(HealthCheck),
     )
     run_state_machine_as_test(machine, settings=options)

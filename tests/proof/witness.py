@@ -36,8 +36,8 @@ def flaky(update, run):
         raise ConnectionError("a quarter of the first attempts fail")
 
 
-@app.on_status("completed", at_most_once=True)
+@app.on_status(at_most_once=True)
 async def once(update, run):
     note("start", "once", update, run)
-    await asyncio.sleep(random.random() / 200)
+    await asyncio.sleep(random.random() / 50)
     note("end", "once", update, run)
