@@ -36,7 +36,7 @@ class Intake:
         self._reconciling = Reconciling(settings.reconcile_after, settings.reconcile_hold)
         self._max_kept = (settings.max_refused, settings.max_refused_bytes)
 
-    def submit(
+    def receive(
         self,
         body: bytes,
         *,
@@ -64,8 +64,6 @@ class Intake:
             answer = self._writer.record(self._entry(event, raw, token, replay, ref, None))
         answer.add_done_callback(partial(self._report, source))
         return answer
-
-    receive = submit
 
     async def feed(
         self, event: Event, *, source: str, as_of: int, token: str | None = None

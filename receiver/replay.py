@@ -29,7 +29,7 @@ async def replay(
             refused.set_result(Receipt(result="invalid", reason=problem))
             return refused
         key = sender_key(entry.headers)
-        return runtime.intake.submit(
+        return runtime.intake.receive(
             entry.body, source=name, sender_key=key, replay=replay_id, ref=entry.ref
         )
 

@@ -35,6 +35,7 @@ class Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.flow = _Flow(transport, self.pipeline)
+        self._answers = _WholeAnswers(transport)
         self._start_timer(self._settings.header_timeout)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -100,6 +101,7 @@ class Connection(HttpToolsProtocol):
         if self.parser.should_upgrade():
             return self._keep_head_without_upgrade()
         super().on_headers_complete()
+        self.cycle.transport = self._answers  # type: ignore[assignment]
         self._in_head, self._in_body = False, True
         # Closing on unread bytes resets the connection, and the sender would never see a 401 or
         # 413. So the connection stays until the body has ended.
@@ -130,6 +132,7 @@ class Connection(HttpToolsProtocol):
             self._close_after_answer()
 
     def on_response_complete(self) -> None:
+        self._answers.flush()
         super().on_response_complete()
         if self._in_body and not self._serving and not self.transport.is_closing():
             self._start_timer(self._settings.header_timeout)
@@ -190,6 +193,30 @@ class Connection(HttpToolsProtocol):
                 + b"content-length: %d\r\n\r\n%s" % (len(body), body)
             )
         self.transport.close()
+
+
+class _WholeAnswers:
+    """The transport as a response sees it. A head waits for its body, which saves a packet."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._head = b""
+        self.is_closing = transport.is_closing
+
+    def write(self, data: bytes) -> None:
+        if not self._head and data.startswith(b"HTTP/1.1 2") and data.endswith(b"\r\n\r\n"):
+            self._head = data
+        else:
+            head, self._head = self._head, b""
+            self._transport.write(head + data)
+
+    def flush(self) -> None:
+        if self._head and not self.is_closing():
+            self.write(b"")
+
+    def close(self) -> None:
+        self.flush()
+        self._transport.close()
 
 
 class _Flow(FlowControl):

@@ -73,7 +73,7 @@ class PushRoute:
 
             def submit() -> asyncio.Future[Receipt]:
                 check = sender.check_task if sender.claims else None
-                return self.runtime.intake.submit(
+                return self.runtime.intake.receive(
                     body, source=source, sender_key=key, token=sender.token, check=check
                 )
 

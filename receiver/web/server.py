@@ -1,6 +1,7 @@
 """The sidecar: both listeners around an open receiver, until a signal ends it."""
 
 import asyncio
+import gc
 import ipaddress
 import resource
 import signal
@@ -48,6 +49,7 @@ async def serve(
                 listening(webhook.create_app(lambda: runtime), public, settings, tls) as first,
                 listening(admin.create_app(runtime), private, settings) as second,
             ):
+                _collect_less_often()
                 announce(
                     runtime,
                     http_url(settings.host, settings.port, tls=tls is not None),
@@ -84,6 +86,12 @@ def _allow_many_connections() -> None:
     if 0 <= soft < wanted:
         with suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _collect_less_often() -> None:
+    """A batch keeps thousands of young objects alive, and the collector would walk them in vain."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 class _Stop:

@@ -32,7 +32,7 @@ class Rig:
             runtime.dispatcher.observers.append(self.finished.append)
 
     def push(self, payload, source="default", **options):
-        return self.runtime.intake.submit(encode(payload), source=source, **options)
+        return self.runtime.intake.receive(encode(payload), source=source, **options)
 
     async def drain(self):
         await self.runtime.dispatcher.drain()
