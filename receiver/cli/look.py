@@ -159,7 +159,8 @@ async def refused(
     """List refused bodies and the reasons, newest first."""
 
     def cells(row: RefusedRow) -> Sequence[object]:
-        return row.number, output.moment(row.received_at), row.source, row.size, row.reason
+        reason = output.printable(row.reason, 200)
+        return row.number, output.moment(row.received_at), row.source, row.size, reason
 
     async with target.open() as runtime:
         fetch = functools.partial(reports.refused, runtime.ledger, source=source)

@@ -70,23 +70,16 @@ async def print_json_array(items: AsyncIterable[object], end: str = "\n") -> Non
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """The last column is the only one to wrap, so that ids can be copied whole."""
+    """A line for each row however narrow the terminal, so that ids can be copied and searched."""
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
     table = Table(*columns, box=None, pad_edge=False)
-    needed = [len(name) for name in columns]
     for row in rows:
         texts = ["-" if value is None else printable(str(value)) for value in row]
-        cells = [Text(text, _COLOURS.get(text, "")) for text in texts]
-        needed = [max(width, cell.cell_len) for width, cell in zip(needed, cells, strict=True)]
-        table.add_row(*cells)
-    for column in table.columns[:-1]:
-        column.no_wrap = True
-    console = Console()
-    others = sum(needed[:-1]) + 2 * len(columns)
-    console.width = max(console.width, others + 30) if console.is_terminal else others + needed[-1]
+        table.add_row(*(Text(text, _COLOURS.get(text, "")) for text in texts))
+    console = Console(width=1_000_000, height=1)
     with console.capture() as rendered:
         console.print(table)
     for line in rendered.get().splitlines():
