@@ -79,6 +79,10 @@ def test_exits_and_stray_cancellations_are_failed_attempts(forked, tmp_path):
         match update.task_id:
             case "exit":
                 sys.exit(3)
+            case "exit in a task":
+                async def leave():
+                    sys.exit(3)
+                await asyncio.gather(leave())
             case "interrupt":
                 raise KeyboardInterrupt
             case "cancelled":
@@ -93,7 +97,9 @@ def test_exits_and_stray_cancellations_are_failed_attempts(forked, tmp_path):
                "thread stop": StopIteration}}[update.task_id]
     """
     sidecar, ledger = forked(handlers), tmp_path / "receiver.db"
-    bad = dict.fromkeys(["exit", "interrupt", "cancelled", "cancels itself"], "completed")
+    bad = dict.fromkeys(
+        ["exit", "exit in a task", "interrupt", "cancelled", "cancels itself"], "completed"
+    )
     bad |= dict.fromkeys(["thread exit", "thread cancelled", "thread stop"], "failed")
     for task, state in bad.items():
         assert sidecar.push(status(task, state)).status_code == 202

@@ -2,7 +2,8 @@
 
 import asyncio
 
-from receiver import Receiver
+from receiver import Receiver, Reject, RetryLater
+from receiver.ledger import mending
 from receiver.ledger.retention import Pruned, prune
 from tests.core.rig import rig
 from tests.proof.audit import rows
@@ -56,6 +57,30 @@ async def test_on_day_30_a_duplicate_is_still_one_although_its_payload_is_gone(l
         assert await pruned(r) == Pruned(payloads=0, tasks=1)
         assert (await r.handle(traffic[-1])).result == "accepted"
         assert seen == [*ids, ids[-1]]
+
+
+async def test_a_task_is_kept_until_its_runs_have_succeeded_or_are_discarded(ledger_url):
+    app = Receiver()
+
+    @app.on_status("completed", max_attempts=1)
+    async def usual(update):
+        errors = {"failed": OSError(), "rejected": Reject("no"), "retrying": RetryLater(999 * DAY)}
+        raise errors[update.task_id]
+
+    @app.on_status("canceled", at_most_once=True)
+    async def once():
+        raise OSError
+
+    async with rig(app, ledger_url) as r:
+        for task in ("failed", "rejected", "retrying"):
+            await r.handle(status(task))
+        await r.handle(status("held", "canceled"))
+        await r.advance(365 * DAY)
+        assert await pruned(r) == Pruned(payloads=0, tasks=0)
+        assert await r.counts() == {"failed": 1, "rejected": 1, "retrying": 1, "held": 1}
+
+        await mending.discard(r.ledger, mending.Selection(source="default"))
+        assert await pruned(r) == Pruned(payloads=4, tasks=4)
 
 
 async def test_the_file_stops_growing_under_steady_load(tmp_path):

@@ -10,7 +10,7 @@ import pytest
 
 from tests.proof.audit import is_settled, rows, run_states
 from tests.proof.load import post
-from tests.support import artifact, cli, encode, eventually, status
+from tests.support import artifact, encode, eventually, status
 
 WAITS = """
     import asyncio, os
@@ -205,12 +205,13 @@ def test_a_file_that_is_not_ours_is_refused_untouched(forked, tmp_path, make, sa
     ("table", "said"), [("ledger_version", "newer"), ("precious", "not an a2a")]
 )
 def test_a_schema_that_is_not_ours_is_refused_untouched(
-    tmp_path, postgres, postgres_url, table, said
+    forked, postgres, postgres_url, table, said
 ):
     script = f"CREATE SCHEMA a2a_receiver CREATE TABLE {table} (version BIGINT DEFAULT 999);"
     postgres.sql(postgres_url, f"{script} INSERT INTO a2a_receiver.{table} DEFAULT VALUES")
-    done = cli("replay", "-", "--ledger", postgres_url, cwd=tmp_path, input=encode(status()))
-    assert (done.returncode, said in done.stderr) == (2, True)
+    sidecar = forked(ledger=postgres_url, wait=False)
+    assert sidecar.process.wait(60) == 2
+    assert said in sidecar.output
     tables = "SELECT tablename FROM pg_tables WHERE schemaname = 'a2a_receiver'"
     assert postgres.sql(postgres_url, tables) == [table]
     assert postgres.sql(postgres_url, f"TABLE a2a_receiver.{table}") == ["999"]
