@@ -65,7 +65,10 @@ class Narrator:
         if self._error:
             raise self._error
         self.fates[fate] += 1
-        if fate == "refused" or not self._quiet:
+        if fate == "refused":
+            self._flush()  # to keep the order on a terminal
+            output.note(f"{fate:9}  {output.printable(f'{place}  {detail}', 2000)}")
+        elif not self._quiet:
             self._tell(fate, f"{place}  {detail}")
 
     def about_runs(self) -> str:

@@ -145,7 +145,7 @@ def test_to_pushes_with_the_configured_tokens_and_the_sender_keys(sidecar, proje
 
     wrong = {"RECEIVER_TOKEN": "wrong"}
     done = project.run("replay", "in.jsonl", "--to", f"{running.url}/push", env=wrong, code=1)
-    assert "in.jsonl:1  401" in done.stdout
+    assert "in.jsonl:1  401" in done.stderr
 
 
 def test_to_stops_where_nobody_listens(project):
