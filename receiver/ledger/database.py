@@ -17,7 +17,7 @@ PATIENCE = 2.0
 
 
 class Transaction(Protocol):
-    async def run(self, name: str, /, **parameters: Any) -> Sequence[Row]:
+    async def run(self, name: str, /, **parameters: Any) -> list[Row]:
         """Run a named statement."""
 
     async def lock(self, keys: Collection[str]) -> None:
@@ -59,7 +59,7 @@ class Database(ABC):
     async def read(self, work: Work[T]) -> T:
         """Run `work` on one snapshot of the ledger."""
 
-    async def query(self, name: str, /, **parameters: Any) -> Sequence[Row]:
+    async def query(self, name: str, /, **parameters: Any) -> list[Row]:
         return await self.read(lambda tx: tx.run(name, **parameters))
 
     @abstractmethod

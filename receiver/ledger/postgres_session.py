@@ -57,7 +57,7 @@ class Session:
         self._connection = connection
         self.has_users_work = False
 
-    async def run(self, name: str, /, **parameters: Any) -> Sequence[Row]:
+    async def run(self, name: str, /, **parameters: Any) -> list[Row]:
         query = statement(name, "postgresql")
         return list(
             map(tuple, await self._connection.fetch(query.sql, *query.arguments(parameters)))

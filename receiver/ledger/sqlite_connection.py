@@ -2,7 +2,7 @@
 
 import sqlite3
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -80,7 +80,7 @@ class Session:
                 execute("ROLLBACK" + _OURS)
         return result
 
-    async def run(self, name: str, /, **parameters: Any) -> Sequence[Row]:
+    async def run(self, name: str, /, **parameters: Any) -> list[Row]:
         query = statement(name, "sqlite")
         return self.connection.execute(query.sql, query.arguments(parameters)).fetchall()
 
