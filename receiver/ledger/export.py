@@ -12,6 +12,7 @@ from receiver.ledger.ledger import Ledger
 from receiver.ledger.text import unescape
 from receiver.protocol.jsontext import parse
 from receiver.protocol.model import Json, present
+from receiver.protocol.versions import export_key
 
 _TASKS, _UPDATES = 200, 32
 
@@ -29,16 +30,19 @@ async def recordings(ledger: Ledger, source: str | None = None) -> AsyncIterator
 
 async def _task_recordings(ledger: Ledger, number: int, key: str) -> AsyncIterator[Json]:
     seq, has_status, has_stale = 0, False, False
-    overruled: set[str] = set()  # artifacts whose content a snapshot has had a say in
+    overruled: set[str] = set()  # artifacts with a chunk that is no part of their content
     while rows := await ledger.db.query("export_updates", task=number, after=seq, limit=_UPDATES):
         seq = rows[-1][0]
         for _, update_id, replaces, stale, payload in rows:
             body = parse(payload)
             has_status = has_status or "statusUpdate" in body
             has_stale = has_stale or bool(stale)
-            if "artifactUpdate" in body and (replaces or stale):
+            if "artifactUpdate" in body and stale:
                 overruled.add(body["artifactUpdate"]["artifact"]["artifactId"])
-            yield {"headers": {"idempotency-key": update_id}, "body": body}
+            yield {
+                "headers": {"idempotency-key": export_key(update_id, bool(replaces))},
+                "body": body,
+            }
 
     task = await ledger.tasks.load(key) if has_status else None
     if task and (task.history or task.metadata or overruled or has_stale):

@@ -13,10 +13,11 @@ from receiver.ledger.runs import WOKEN_BY_REDELIVERY, RunState, Subscription, an
 from receiver.ledger.scheduling import Line, NewRun
 from receiver.ledger.task_draft import TaskDraft, read_fact
 from receiver.ledger.text import escape, unescape
-from receiver.protocol.identity import Changes, NeedsAllFacts, decide, wanted_facts
+from receiver.protocol.identity import Changes, NeedsFacts, decide, wanted_facts
 from receiver.protocol.identity.knowledge import Seen
 from receiver.protocol.jsontext import dumps
 
+_ROUNDS = 6  # of loading what `decide` asks for, before all of a task's facts are loaded
 _WRONG_TASK = "this one-task token belongs to another task"
 _REUSED_KEY = "the sender key was used before, for a different content"
 
@@ -133,14 +134,19 @@ class Recording:
         self, tx: Transaction, draft: TaskDraft, entry: Entry, same_key: Seen | None
     ) -> Changes:
         known = draft.known
-        try:
-            return decide(known, entry.delivery, same_key)
-        except NeedsAllFacts:
-            for key, value in await tx.run("all_facts", task=draft.number):
-                if key not in known.facts:
-                    known.facts[key] = read_fact(value)
-            known.complete = True
-            return decide(known, entry.delivery, same_key)
+        for _ in range(_ROUNDS):
+            try:
+                return decide(known, entry.delivery, same_key)
+            except NeedsFacts as need:
+                known.facts.update(dict.fromkeys(need.keys))
+                wanted = [(draft.number, key) for key in need.keys]
+            for _, key, value in await tx.run("some_facts", keys=wanted):
+                known.facts[key] = read_fact(value)
+        for key, value in await tx.run("all_facts", task=draft.number):
+            if key not in known.facts:
+                known.facts[key] = read_fact(value)
+        known.complete = True
+        return decide(known, entry.delivery, same_key)
 
     async def _keep(self, tx: Transaction, body: Body, reason: str) -> None:
         await tx.run(

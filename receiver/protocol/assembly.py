@@ -53,6 +53,8 @@ class _Stream:
         for piece in self._pieces[self._joined :]:
             chunk = piece.content
             self._log.parts.extend(chunk.parts)
+            if not (chunk.name or chunk.description or chunk.metadata or chunk.extensions):
+                continue
             about = replace(
                 about,
                 name=chunk.name or about.name,

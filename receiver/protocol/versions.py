@@ -4,11 +4,15 @@ Ledgers hold these keys, and handlers pass on ids made from them. Changing how o
 would turn old duplicates into new updates.
 """
 
+import re
+
 from msgspec import Struct
 
 from receiver.protocol.digest import as_doubles, digest, task_key
 from receiver.protocol.events import ArtifactEvent, Event, MessageEvent, Snapshot, StatusEvent
 from receiver.protocol.model import TERMINAL, Artifact, Message, Part
+
+_EXPORT_KEY = re.compile("update:([0-9a-f]{32})(:replaces)?")
 
 
 class StatusVersion(Struct, frozen=True):
@@ -101,6 +105,16 @@ def update_id(version: str, earlier: int) -> str:
 
 def sender_key_digest(source: str, sender_key: str) -> str:
     return digest("sender key", source, sender_key)
+
+
+def export_key(update: str, replaces: bool) -> str:
+    """The sender key of an exported update, by which its own ledger knows it again."""
+    return f"update:{update}{':replaces' * replaces}"
+
+
+def read_export_key(sender_key: str | None) -> tuple[str | None, bool]:
+    match = _EXPORT_KEY.fullmatch(sender_key) if sender_key else None
+    return (match[1], bool(match[2])) if match else (None, False)
 
 
 def run_key(update: str, handler: str) -> str:

@@ -141,6 +141,25 @@ def test_statuses(payloads, expected):
             ],
             "y",
         ),
+        ([artifact(text="a"), chunk("b", last=True), chunk("b")], "abb"),
+        ([artifact(text="a"), chunk("b"), status(), chunk("b", last=True)], "abb"),
+        (
+            [
+                whole("a", "b", generation=2),
+                artifact(text="a", generation=3),
+                whole("a", "b", generation=2),
+            ],
+            "a",
+        ),
+        (
+            [
+                artifact(text="a", generation=1),
+                bare("working", generation=4),
+                whole("a", "b", generation=3),
+                chunk("b", generation=5),
+            ],
+            "abb",
+        ),
         ([artifact(text="\ud83d"), chunk(""), chunk("\ude00")], "😀"),
     ],
 )
@@ -181,6 +200,25 @@ def test_an_overtaken_answer_never_makes_a_stale_status_of_the_push_that_follows
     story.hear(snapshot(state="input-required", at=1), as_of=0)
     story.hear(bare("input-required", at=1))
     assert story.statuses == [pushed, "input-required"]
+
+
+def test_replaying_the_chunks_that_an_answer_has_brought_adds_nothing():
+    story = Story(artifact(text="a"))
+    story.hear(whole("a", "b", "c"), as_of=1)
+    story.hear(chunk("d"))
+    log = [artifact(text="a"), chunk("b"), chunk("c"), chunk("d")]
+    assert [new for payload in log for new in story.hear(payload, replay="r")] == []
+
+
+def test_a_chunk_that_may_be_a_late_one_is_kept_as_ambiguous():
+    story = Story(whole("a", "b"), chunk("c"))
+    assert [new.ambiguous for new in story.hear(chunk("b"))] == [True]
+
+
+def test_the_ended_task_may_rename_an_artifact():
+    final = whole("x", state="completed")
+    final["task"]["artifacts"][0]["name"] = "final.pdf"
+    assert Story(whole("x"), final).assembly.artifacts()[0].name == "final.pdf"
 
 
 def test_a_message_is_known_by_its_id():

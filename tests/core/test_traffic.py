@@ -9,6 +9,8 @@ from receiver.intake import sender_key
 from receiver.ledger.export import recordings
 from receiver.protocol.decode import decode
 from tests.core.rig import recorded, rig
+from tests.core.test_identity import chunk, whole
+from tests.support import artifact, status
 
 
 def label(update):
@@ -69,3 +71,28 @@ async def test_an_export_rebuilds_every_task_and_adds_nothing_to_its_own_ledger(
         for task_id, updates in seen.items():
             assert await other.get_task(task_id) == await app.get_task(task_id)
             assert [each.id for each in seen_again[task_id]] == [each.id for each in updates]
+
+
+@pytest.mark.parametrize(
+    ("payloads", "text"),
+    [
+        (
+            [artifact(text="a"), chunk("ha"), status(), whole("a", "ha", "ha", state="completed")],
+            "ahaha",
+        ),
+        ([chunk("b"), whole("a", "b")], "ab"),
+        ([whole("a", generation=2)], "a"),
+        ([whole("ab", state="completed"), chunk("b"), artifact(text="x")], "ab"),
+    ],
+)
+async def test_an_export_keeps_what_snapshots_have_settled(tmp_path, payloads, text):
+    (app, seen), (other, seen_again) = listening(), listening()
+    async with rig(app, str(tmp_path / "a.db")) as r, rig(other, str(tmp_path / "b.db")) as fresh:
+        for payload in payloads:
+            await r.handle(payload)
+        async for each in recordings(r.ledger):
+            await send(fresh, (each["headers"], each["body"]), replay="x")
+        await fresh.drain()
+        assert (await other.get_task("t1")).artifacts[0].text == text
+    ids = [each.id for each in seen["t1"]]
+    assert [each.id for each in seen_again["t1"]][: len(ids)] == ids

@@ -1,7 +1,5 @@
 """One delivery against what is known of its task."""
 
-import re
-
 from receiver.protocol.digest import as_doubles, digest
 from receiver.protocol.events import ArtifactEvent, MessageEvent, Snapshot, StatusEvent
 from receiver.protocol.identity.artifacts import take_artifact, take_chunk
@@ -15,15 +13,15 @@ from receiver.protocol.identity.knowledge import (
 )
 from receiver.protocol.identity.statuses import is_older, take_status
 from receiver.protocol.model import TERMINAL, Message
+from receiver.protocol.versions import read_export_key
 
 _REPLAYS_KEPT = 8  # so many replays of one task may overlap in time
-_UPDATE_ID = re.compile("[0-9a-f]{32}")
 
 
 def wanted_facts(delivery: Delivery) -> set[str]:
     """What to load before `decide`, which seldom needs more."""
     keys = delivery.versions.likely_keys()
-    if exported := _exported_id(delivery):
+    if exported := read_export_key(delivery.sender_key)[0]:
         keys.add(exported)
     return keys
 
@@ -31,7 +29,7 @@ def wanted_facts(delivery: Delivery) -> set[str]:
 def decide(known: Known, delivery: Delivery, same_key: Seen | None = None) -> Changes:
     """What the delivery adds. `same_key` is what an earlier one with its sender key named."""
     changes = Changes(known)
-    if same_key is None and (exported := _exported_id(delivery)):
+    if same_key is None and (exported := read_export_key(delivery.sender_key)[0]):
         same_key = changes.fact(exported, Seen)
     versions = delivery.versions
     if not versions.unversioned or delivery.as_of is not None:
@@ -53,12 +51,6 @@ def decide(known: Known, delivery: Delivery, same_key: Seen | None = None) -> Ch
     return changes
 
 
-def _exported_id(delivery: Delivery) -> str | None:
-    """An export keys each update by its id, so that its own ledger knows it again."""
-    key = delivery.sender_key
-    return key if key and _UPDATE_ID.fullmatch(key) else None
-
-
 def _take(changes: Changes, delivery: Delivery) -> Seen:
     event, versions, memory = delivery.event, delivery.versions, changes.memory
     keyed = delivery.sender_key is not None
@@ -73,8 +65,7 @@ def _take(changes: Changes, delivery: Delivery) -> Seen:
     else:
         changes.gap = 0 < memory.generation < event.generation - 1
         if isinstance(event, ArtifactEvent):
-            version = versions.artifacts[0]
-            named = take_chunk(changes, event, version, keyed=keyed, collapse=delivery.collapse)
+            named = take_chunk(changes, delivery, event)
         else:
             assert versions.status
             named = take_status(changes, event, versions.status, keyed=keyed)
@@ -99,7 +90,7 @@ def _take_snapshot(changes: Changes, delivery: Delivery, snapshot: Snapshot, key
             memory.metadata, changes.metadata = metadata, snapshot.metadata
 
     for artifact, version in zip(snapshot.artifacts, versions.artifacts, strict=True):
-        take_artifact(changes, versions.task, snapshot, artifact, version, older=older, keyed=keyed)
+        take_artifact(changes, delivery, snapshot, artifact, version, older=older)
     if snapshot.status.state in TERMINAL and snapshot.artifacts and not older:
         memory.doubtful = False
 

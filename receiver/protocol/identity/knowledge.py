@@ -57,9 +57,12 @@ class Stream(Struct, array_like=True, tag="a"):
     first: int = 0
     end: int = 0
     head: int | None = None  # generation of its first chunk; None until that arrives
+    whole: str = ""  # and that chunk's version
     closed: bool = False  # by `lastChunk`
     final: tuple[str, ...] = ()  # what the snapshots of the ended task have said
-    ahead: tuple[str, ...] = ()  # parts that a snapshot has brought and no chunk has yet
+    brought: int = 0  # parts that snapshots have brought and no chunk has yet
+    pushed: int = 0  # chunks that came as events
+    top: int = 0  # highest generation of any chunk
     covered: int = 0  # generation of the last snapshot that gave all of its content
 
 
@@ -68,6 +71,14 @@ class Chunk(Struct, frozen=True, array_like=True, tag="c"):
     append: bool
     generation: int
     replaces: bool
+
+
+class Brought(Struct, frozen=True, array_like=True, tag="b"):
+    """A part that snapshots have brought. Each time excuses one chunk with that part."""
+
+    count: int
+    pushed: int  # the stream's, at the last of those snapshots
+    replay: str | None  # that it came in
 
 
 class InHistory(Struct, frozen=True, array_like=True, tag="h"):
@@ -82,7 +93,7 @@ class Arrivals(Struct, frozen=True, array_like=True, tag="n"):
     replays: dict[str, int]
 
 
-Fact = Seen | Stream | Chunk | InHistory | Arrivals
+Fact = Seen | Stream | Chunk | Brought | InHistory | Arrivals
 F = TypeVar("F", bound=Fact)
 
 
@@ -97,8 +108,11 @@ class Delivery(Struct, frozen=True):
     as_of: int | None = None
 
 
-class NeedsAllFacts(Exception):
-    """`decide` wants a fact that was not loaded. Load all of the task's, and decide again."""
+class NeedsFacts(Exception):
+    """`decide` wants facts that were not loaded. Load them, and decide again."""
+
+    def __init__(self, keys: list[str]) -> None:
+        self.keys = keys
 
 
 class Known(Struct):
@@ -132,10 +146,17 @@ class Changes:
         self.metadata: Json | None = None
         self.gap = False  # generations were skipped
 
+    def need(self, keys: list[str]) -> None:
+        """Ask for many facts at once."""
+        known = self._known
+        missing = [key for key in keys if key not in known.facts and key not in self.facts]
+        if missing and not known.complete:
+            raise NeedsFacts(missing)
+
     def fact(self, key: str, kind: type[F]) -> F | None:
         known = self._known
         if key not in self.facts and key not in known.facts and not known.complete:
-            raise NeedsAllFacts
+            raise NeedsFacts([key])
         fact = self.facts.get(key) or known.facts.get(key)
         return fact if isinstance(fact, kind) else None
 
