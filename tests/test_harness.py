@@ -173,3 +173,19 @@ async def test_mistakes_in_a_test_are_named(app, tmp_path):
             await harness.runs(handler="refnud")
     async with Harness(app, raise_errors=False) as harness:
         assert (await harness.push(b"{")).result == "invalid"
+
+
+async def test_builders_take_text_timestamps_and_parts_in_a2a_json(app):
+    content = ["a", Part(text="b"), {"data": {"n": 1}}, {"kind": "text", "text": "c"}]
+    parts = [{"text": "a"}, {"text": "b"}, {"data": {"n": 1}}, {"text": "c"}]
+    async with Harness(app) as harness:
+        await harness.push(artifact_update(content))
+        await harness.push(status_update("completed", content, timestamp="2026-05-04T11:00+02:00"))
+        task = (await app.get_task("task-1")).to_dict()
+    assert task["artifacts"][0]["parts"] == task["status"]["message"]["parts"] == parts
+    assert task["status"]["timestamp"] == "2026-05-04T09:00:00Z"
+    assert message({"text": "a"})["message"]["parts"] == [{"text": "a"}]
+    with pytest.raises(ValueError, match="not a timestamp"):
+        task_snapshot("working", timestamp="noon")
+    with pytest.raises(InvalidPayload, match="needs one of text"):
+        message([{"txet": "a"}])

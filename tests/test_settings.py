@@ -127,7 +127,7 @@ def test_an_error_names_file_key_and_fix_but_no_value(toml, said):
     ("environ", "said"),
     [
         ({"RECEIVER_PORT": "eighty"}, "RECEIVER_PORT: port must be"),
-        ({"RECEIVER_TOKEN": "é"}, "RECEIVER_TOKEN must be"),
+        ({"RECEIVER_TOKEN": "é"}, "RECEIVER_TOKEN: sources.default.tokens must be"),
         ({"RECEIVER_KEEP_KEYS": "1d"}, "keep_keys must be at least keep_payloads"),
         ({"RECEIVER_MAX_BODY_BYTES": "1GiB"}, "max_waiting_bytes must be at least"),
         ({"RECEIVER_TLS_KEY": "key.pem"}, "tls_key needs tls_cert"),
@@ -185,3 +185,19 @@ def test_the_docs_name_every_setting_and_their_examples_load():
     assert examples
     for example in examples:
         assert load(example) != Settings()
+
+
+def test_a_secret_variable_may_name_another():
+    names = ("RECEIVER_TOKEN", "RECEIVER_ADMIN_TOKEN", "RECEIVER_LEDGER")
+    settings = load("", **dict.fromkeys(names, "env:FOO"), FOO="value")
+    assert source_tokens(settings, "default") == ("value",)
+    assert (settings.admin_token, settings.ledger) == ("value", "value")
+    with pytest.raises(SetupError, match=r"RECEIVER_TOKEN.*needs the variable FOO"):
+        source_tokens(load("", RECEIVER_TOKEN="env:FOO"), "default")
+
+
+@pytest.mark.parametrize("path", ["/push", "/hooks/push/", "/push/billing"])
+def test_a_public_url_with_the_webhooks_own_path_is_refused(path):
+    with pytest.raises(SetupError, match="public_url must not end in /push"):
+        load(f'public_url = "https://example.com{path}"\n[sources.billing]')
+    assert load('public_url = "http://push"').push_url() == "http://push/push"

@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 from receiver.cli import output
 from receiver.cli.narration import Narrator
 from receiver.cli.process import fail_if
-from receiver.cli.target import Target, json_option, source_filter, with_target
+from receiver.cli.target import Target, always_json, json_option, source_filter, with_target
 from receiver.settings import DEFAULT_SOURCE
 
 source_option = click.option(
@@ -22,7 +22,7 @@ ref_option = click.option("--ref", metavar="TEXT", help="What handlers see as ta
 @click.option("--one-task", is_flag=True, help="Issue a token that is good for one task.")
 @ref_option
 @source_option
-@click.option("--json", is_flag=True, expose_value=False, help="It prints JSON anyway.")
+@always_json
 @with_target
 async def push_config(target: Target, one_task: bool, ref: str | None, source: str) -> None:
     """Print the push config to give an agent: id, url and token."""

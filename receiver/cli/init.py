@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from receiver.cli import output
+from receiver.cli import output, process
 from receiver.cli.target import json_option
 
 _STARTER = Path(__file__).with_name("starter")
@@ -35,7 +35,9 @@ def init(folder: Path, as_json: bool) -> None:
     for verb, paths in (("wrote", written), ("kept ", kept)):
         for each in paths:
             print(f"{verb}  {each}")
-    print("\nNext: `receiver replay samples`, then `receiver serve`.")
+    program = process.program()
+    place = "" if folder == Path() else f", in {folder}"
+    print(f"\nNext{place}: `{program} replay samples`, then `{program} serve`.")
 
 
 def _starter_files() -> Iterator[tuple[Path, Path]]:

@@ -7,7 +7,8 @@ import click
 from msgspec.structs import asdict, replace
 
 from receiver.cli import output
-from receiver.cli.target import Target, json_option, source_filter, with_target
+from receiver.cli.filters import check_filters
+from receiver.cli.target import Target, always_json, json_option, source_filter, with_target
 from receiver.errors import SetupError
 from receiver.ledger import retention
 from receiver.ledger.export import recordings
@@ -16,10 +17,12 @@ from receiver.settings import Settings, token_path
 
 @click.command()
 @source_filter
+@always_json
 @with_target
 async def export(target: Target, source: str | None) -> None:
     """Print the kept updates as JSON Lines that `replay` reads. No credential is among them."""
     async with target.open() as runtime:
+        await check_filters(runtime, source=source)
         async for recording in recordings(runtime.ledger, source=source):
             output.print_json(recording)
 

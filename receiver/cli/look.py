@@ -11,8 +11,10 @@ import click
 from msgspec.structs import asdict
 
 from receiver.cli import output
+from receiver.cli.filters import check_filters
+from receiver.cli.process import fail_if
 from receiver.cli.target import Target, json_option, source_filter, with_target
-from receiver.ledger import reports
+from receiver.ledger import refusals, reports
 from receiver.ledger.report_rows import Page, RefusedRow, RunRow, TaskRow
 from receiver.ledger.runs import NEEDS_OPERATOR, RunState
 from receiver.protocol.model import State
@@ -105,6 +107,7 @@ async def tasks(
         return task.task_id, task.source, state, task.updates, heard, task.ref
 
     async with target.open() as runtime:
+        await check_filters(runtime, source=source)
         fetch = functools.partial(
             reports.tasks, runtime.ledger, search=search, state=state, gone=gone, source=source
         )
@@ -130,6 +133,7 @@ async def runs(
         return run.id, run.state, run.attempt, run.task_id, output.moment(run.changed_at), error
 
     async with target.open() as runtime:
+        await check_filters(runtime, handler=filters["handler"], source=filters["source"])
         fetch = functools.partial(
             reports.runs,
             runtime.ledger,
@@ -143,6 +147,8 @@ async def runs(
 
 
 @click.command()
+@click.argument("numbers", nargs=-1, type=click.IntRange(1, 2**63 - 1), metavar="[NUMBER]...")
+@click.option("--clear", is_flag=True, help="Delete the bodies with these numbers, or all.")
 @click.option(
     "--out",
     type=click.Path(file_okay=False, path_type=Path),
@@ -154,15 +160,29 @@ async def runs(
 @json_option
 @with_target
 async def refused(
-    target: Target, out: Path | None, source: str | None, limit: int | None, as_json: bool
+    target: Target,
+    numbers: tuple[int, ...],
+    clear: bool,
+    out: Path | None,
+    source: str | None,
+    limit: int | None,
+    as_json: bool,
 ) -> None:
     """List refused bodies and the reasons, newest first."""
+    if clear:
+        if out or limit:
+            raise click.UsageError("--clear goes with neither --out nor --limit.")
+        await _clear(target, set(numbers), source, as_json)
+        return
+    if numbers:
+        raise click.UsageError("Numbers need --clear.")
 
     def cells(row: RefusedRow) -> Sequence[object]:
         reason = output.printable(row.reason, 200)
         return row.number, output.moment(row.received_at), row.source, row.size, reason
 
     async with target.open() as runtime:
+        await check_filters(runtime, source=source)
         fetch = functools.partial(reports.refused, runtime.ledger, source=source)
         columns = ("Number", "Received", "Source", "Bytes", "Reason")
         await _list(fetch, limit, as_json, "refused bodies", columns, cells)
@@ -171,7 +191,8 @@ async def refused(
         out.mkdir(parents=True, exist_ok=True)
         written = 0
         async for row in _items(fetch, limit):
-            path = out / f"{row.number}.json"
+            # With the time, since a number can come again after --clear.
+            path = out / f"{row.number}-{int(row.received_at * 1000)}.json"
             # A file that is there may have been mended already.
             if not path.exists():
                 body = await reports.refused_body(runtime.ledger, row.number)
@@ -181,11 +202,26 @@ async def refused(
         output.note(f"Wrote {output.count(written, 'new file')} to {out}.")
 
 
+async def _clear(target: Target, numbers: set[int], source: str | None, as_json: bool) -> None:
+    async with target.open() as runtime:
+        await check_filters(runtime, source=source)
+        cleared = await refusals.clear(runtime.ledger, numbers, source)
+    missing = sorted(numbers - cleared)
+    if as_json:
+        output.print_json({"cleared": len(cleared), "missing": missing})
+    else:
+        print(f"{output.count(len(cleared), 'refused body', 'refused bodies')} cleared.")
+    for number in missing:
+        output.note(f"There is no refused body {number}{f' from {source}' if source else ''}.")
+    fail_if(missing)
+
+
 def _recording(row: RefusedRow, body: bytes) -> str:
     """Without its sender key, which would have it refused again."""
     # Bytes that are not UTF-8 become \xNN, which is not JSON either: they stay in need of mending.
     text = body.decode("utf-8-sig", "backslashreplace")
-    recording = {"source": row.source, "reason": row.reason, "headers": {}, "body": text}
+    origin = {"source": row.source} | ({} if row.ref is None else {"ref": row.ref})
+    recording = origin | {"reason": row.reason, "headers": {}, "body": text}
     with suppress(ValueError, RecursionError):
         if isinstance(parsed := json.loads(text), dict):
             return output.to_json(recording | {"body": parsed}, indent=2) + "\n"

@@ -1,19 +1,25 @@
 """The commands that change runs. They run no handler: a sidecar, or the next replay, does."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
 import click
+from msgspec.structs import replace
 
 from receiver.cli import output
+from receiver.cli.filters import check_filters
 from receiver.cli.look import handler_option, run_state_option, task_option
 from receiver.cli.process import fail_if
 from receiver.cli.target import Target, json_option, source_filter, with_target
 from receiver.errors import SetupError
 from receiver.ledger import mending
 from receiver.ledger.runs import RunId, RunState
+from receiver.runtime import Runtime
 from receiver.settings import values
+
+_LONGEST_SECONDS = 10**9
 
 
 def _selecting(command: Callable[..., None]) -> Callable[..., None]:
@@ -34,6 +40,12 @@ def _selection(
     state = RunState(run_state) if run_state else None
     return mending.Selection(
         ids=parsed, state=state, handler=handler, task_id=task_id, source=source
+    )
+
+
+async def _check(runtime: Runtime, selection: mending.Selection) -> None:
+    await check_filters(
+        runtime, handler=selection.handler, source=selection.source, task_id=selection.task_id
     )
 
 
@@ -60,6 +72,7 @@ async def retry(target: Target, force: bool, as_json: bool, **choice: Any) -> No
     """Make runs due now, with fresh attempts if they had ended."""
     selection = _selection(**choice)
     async with target.open() as runtime:
+        await _check(runtime, selection)
         mended = await mending.retry(runtime.ledger, selection, force=force)
     _report(mended, "retried", by_id=bool(selection.ids), as_json=as_json)
 
@@ -71,6 +84,7 @@ async def discard(target: Target, as_json: bool, **choice: Any) -> None:
     """Give up on runs. They need no more attention, and their tasks can be pruned."""
     selection = _selection(**choice)
     async with target.open() as runtime:
+        await _check(runtime, selection)
         mended = await mending.discard(runtime.ledger, selection)
     _report(mended, "discarded", by_id=bool(selection.ids), as_json=as_json)
 
@@ -78,17 +92,26 @@ async def discard(target: Target, as_json: bool, **choice: Any) -> None:
 @click.command()
 @click.argument("name", metavar="HANDLER")
 @click.option("--since", metavar="WHEN", help='A period back, such as "12h", or an ISO 8601 time.')
+@source_filter
 @json_option
 @with_target
-async def backfill(target: Target, name: str, since: str | None, as_json: bool) -> None:
+async def backfill(
+    target: Target, name: str, since: str | None, source: str | None, as_json: bool
+) -> None:
     """Give a new handler the updates that came before it."""
     target.require_handlers()
     async with target.open() as runtime:
         if name not in runtime.handlers:
             names = ", ".join(runtime.handlers) or "none"
             raise SetupError(f"there is no handler {name!r}; the handlers are {names}")
+        await check_filters(runtime, source=source)
+        subscription = runtime.handlers[name].subscription
+        if source is not None:
+            if subscription.source not in (None, source):
+                raise SetupError(f"the handler {name} takes only the source {subscription.source}")
+            subscription = replace(subscription, source=source)
         start = None if since is None else _time(since, runtime.clock.now())
-        added = await mending.backfill(runtime.ledger, runtime.handlers[name].subscription, start)
+        added = await mending.backfill(runtime.ledger, subscription, start)
     if as_json:
         output.print_json({"runs": added})
     else:
@@ -96,9 +119,11 @@ async def backfill(target: Target, name: str, since: str | None, as_json: bool) 
 
 
 def _time(text: str, now: float) -> float:
+    with suppress(ValueError):
+        # A longer one is a time since the epoch, and as a period it would select everything.
+        if (seconds := values.period(text)) < _LONGEST_SECONDS or text[-1].isalpha():
+            return now - seconds
     try:
-        if text[-1:].isalpha() and "-" not in text:
-            return now - values.period(text)
         return datetime.fromisoformat(text).timestamp()
     except (ValueError, OverflowError):
         raise SetupError(

@@ -108,7 +108,7 @@ class Narrator:
         if finished.attempt > 1:
             text += f", attempt {finished.attempt}"
         if finished.error is not None:
-            text += ": " + "".join(traceback.format_exception_only(finished.error)).strip()
+            text += f": {_error(finished.error)}"
         self._tell(finished.state, text)
 
     def _tell(self, word: str, text: str) -> None:
@@ -138,6 +138,12 @@ def _drop_what_is_told(_logger: object, _level: str, event: EventDict) -> EventD
     if str(event.get("event")).startswith(_TOLD):
         raise structlog.DropEvent
     return event
+
+
+def _error(error: BaseException) -> str:
+    text = "".join(traceback.format_exception_only(error)).strip()
+    module = type(error).__module__
+    return text.removeprefix(f"{module}.") if module.startswith("receiver.") else text
 
 
 def _task(task_id: str | None) -> str:

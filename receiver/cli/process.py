@@ -4,6 +4,8 @@ import asyncio
 import functools
 import io
 import os
+import shlex
+import shutil
 import signal
 import sys
 import threading
@@ -69,6 +71,16 @@ def asynchronous(command: Callable[P, Coroutine[Any, Any, None]]) -> Callable[P,
         current().run(command(*args, **kwargs))
 
     return run
+
+
+def program() -> str:
+    """What starts this program in a shell, where `receiver` may not be on the PATH."""
+    script = sys.argv[0]
+    if os.path.basename(script) == "__main__.py":
+        return shlex.join([sys.executable, "-m", "receiver"])
+    on_path = shutil.which("receiver")
+    same = on_path and os.path.realpath(on_path) == os.path.realpath(script)
+    return "receiver" if same else shlex.quote(script)
 
 
 def fail_if(failed: object) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import click
 
+from receiver import logs
 from receiver import replay as feeding
 from receiver.cli import output
 from receiver.cli.narration import Narrator
@@ -44,6 +45,8 @@ async def replay(
     """
     if source is not None:
         target.settings.source(source)
+    if quiet and target.settings.log_level != "error":
+        logs.configure("warning")
     files = find_files(paths, _mention_skipped)
     narrator = Narrator(target.settings, quiet=quiet or as_json)
     # What handlers print must not spoil the JSON.

@@ -38,11 +38,13 @@ def serve(app: str | None, reload: bool, **flags: object) -> None:
 
     from receiver.web import server
 
-    announce = functools.partial(_announce, target.settings)
+    announce = functools.partial(_announce, flags | {"app": app}, target.settings)
     process.current().run(server.serve(target.app, target.settings, announce))
 
 
-def _announce(settings: Settings, runtime: Runtime, webhook_url: str, admin_url: str) -> None:
+def _announce(
+    flags: dict[str, object], settings: Settings, runtime: Runtime, webhook_url: str, admin_url: str
+) -> None:
     handlers = ", ".join(output.printable(name) for name in runtime.handlers)
     lines = [
         f"Webhook    {webhook_url}/push",
@@ -60,8 +62,27 @@ def _announce(settings: Settings, runtime: Runtime, webhook_url: str, admin_url:
     if (header := _token_header(settings)) is not None:
         lines += ["", "Send a first push:", f"  curl {webhook_url}/push {header}\\"]
         lines.append(f"    -d '{_FIRST_PUSH}'")
-    lines += ["", "`receiver push-config` prints what to give an agent.", ""]
+    command = _push_config_command(flags, settings, runtime.settings.port)
+    lines += ["", "Print what to give an agent:", f"  {output.printable(command)}", ""]
     print("\n".join(lines), flush=True)
+
+
+def _push_config_command(flags: dict[str, object], settings: Settings, port: int) -> str:
+    """With what this process was told and another one would not find in the settings file."""
+    words = []
+    for name in ("app", "config", "ledger", "public_url", "host", "port", "tls_cert"):
+        variable = f"RECEIVER_{name.upper()}"
+        value = flags.get(name) or os.getenv(variable)
+        if name == "port" and (value or settings.port == 0):
+            value = port
+        elif name == "ledger" and value and output.ledger_name(str(value)) != value:
+            value = flags.get(name) and "YOUR_LEDGER_URL"  # it may hold a password
+        if value:
+            words.append(f"{variable}={shlex.quote(str(value))}")
+    words += [process.program(), "push-config"]
+    if settings.source(DEFAULT_SOURCE).expected_only:
+        words.append("--one-task")
+    return " ".join(words)
 
 
 def _token_header(settings: Settings) -> str | None:
@@ -73,8 +94,10 @@ def _token_header(settings: Settings) -> str | None:
         return None
     if not source.tokens:
         token = f"$(cat {shlex.quote(str(token_path(settings)))})"
+    elif (given := os.getenv("RECEIVER_TOKEN", "").strip()).startswith("env:"):
+        token = f"${given.removeprefix('env:')}"
     else:
-        token = "$RECEIVER_TOKEN" if os.getenv("RECEIVER_TOKEN") else "YOUR_TOKEN"
+        token = "$RECEIVER_TOKEN" if given else "YOUR_TOKEN"
     return f'-H "Authorization: Bearer {token}" '
 
 

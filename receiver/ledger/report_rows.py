@@ -96,6 +96,7 @@ class RefusedRow(Struct, frozen=True):
     received_at: float
     reason: str
     sender_key: str | None
+    ref: str | None  # of the one-task token that it came with
     size: int
 
 

@@ -88,6 +88,11 @@ async def sources_of(ledger: Ledger, task_id: str) -> list[str]:
     return [source for _, source in await _find(ledger, None, task_id)]
 
 
+async def has_source(ledger: Ledger, source: str) -> bool:
+    """Whether a task or a refused body came from this source. It may read every task."""
+    return bool(await ledger.db.query("report_has_source", source=escape(source)))
+
+
 async def timeline(
     ledger: Ledger, source: str, task_id: str, *, after: int = 0, limit: int = 200
 ) -> Timeline | None:
@@ -186,8 +191,8 @@ async def refused(
         "report_refused", source=escape(source), before=int(before or _END), limit=limit + 1
     )
     items = [
-        RefusedRow(number, sender, at, unescape(reason), unescape(key), length)
-        for number, sender, at, reason, key, length in rows[:limit]
+        RefusedRow(number, sender, at, unescape(reason), unescape(key), unescape(ref), length)
+        for number, sender, at, reason, key, ref, length in rows[:limit]
     ]
     return Page(items, str(items[-1].number) if len(rows) > limit else None)
 

@@ -7,11 +7,11 @@ import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
 from receiver.errors import SetupError
-from receiver.settings import values
 from receiver.settings.model import DEFAULT_SOURCE, Settings, Source
 from receiver.settings.tables import TableReader
 
@@ -53,12 +53,12 @@ def load_settings(
 
     sources = found["sources"] = {DEFAULT_SOURCE: Source()} | found.get("sources", {})
     if token := environ.get("RECEIVER_TOKEN", "").strip():
-        try:
-            tokens = (values.header_value(token),)
-        except ValueError as error:
-            raise SetupError(f"RECEIVER_TOKEN must be {error}") from None
+        reader = TableReader("RECEIVER_TOKEN", environ)
+        read = reader.settings({"sources": {DEFAULT_SOURCE: {"tokens": token}}})
+        tokens = read["sources"][DEFAULT_SOURCE].tokens
         sources[DEFAULT_SOURCE] = replace(sources[DEFAULT_SOURCE], tokens=tokens)
         unset.pop(f"sources.{DEFAULT_SOURCE}.tokens", None)
+        unset |= reader.unset
 
     settings = Settings(**found, unset=unset)
     settings.require_secrets("ledger")
@@ -118,6 +118,9 @@ def _check_together(settings: Settings, path: Path) -> None:
         raise SetupError("max_waiting_bytes must be at least max_body_bytes")
     if settings.tls_key and not settings.tls_cert:
         raise SetupError("tls_key needs tls_cert, the certificate that belongs to it")
+    for ending in ("/push", *(f"/push/{name}" for name in settings.sources)):
+        if settings.public_url and urlsplit(settings.public_url).path.endswith(ending):
+            raise SetupError(f"public_url must not end in {ending}, which is added to it")
     for name, forward in settings.forward.items():
         if forward.source is not None and forward.source not in settings.sources:
             raise SetupError(

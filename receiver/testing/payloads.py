@@ -9,9 +9,11 @@ from datetime import UTC, datetime, timedelta
 from itertools import count
 from typing import Any
 
-from receiver.protocol.model import Artifact, Json, Message, Part, State, Status, present
-
-Content = str | Sequence[Part]
+from receiver.errors import InvalidPayload
+from receiver.protocol.decode import decode
+from receiver.protocol.events import MessageEvent
+from receiver.protocol.jsontext import dumps
+from receiver.protocol.model import Artifact, Content, Json, Message, Part, State, Status, present
 
 _START = datetime.now(UTC)
 _serials = count(1)
@@ -23,7 +25,7 @@ def status_update(
     *,
     task_id: str = "task-1",
     context_id: str = "context-1",
-    timestamp: datetime | None = None,
+    timestamp: datetime | str | None = None,
     metadata: Mapping[str, Any] | None = None,
 ) -> Json:
     """A status, with `content` as its message. By default it is later than all built before."""
@@ -67,7 +69,7 @@ def task_snapshot(
     task_id: str = "task-1",
     context_id: str = "context-1",
     artifacts: Mapping[str, Content] | None = None,
-    timestamp: datetime | None = None,
+    timestamp: datetime | str | None = None,
     metadata: Mapping[str, Any] | None = None,
 ) -> Json:
     """A whole task. `artifacts` maps each artifact's id to its content."""
@@ -84,9 +86,11 @@ def task_snapshot(
     return {"task": task}
 
 
-def _status(state: str, content: Content | None, timestamp: datetime | None) -> Json:
+def _status(state: str, content: Content | None, timestamp: datetime | str | None) -> Json:
     if state not in set(State):
         raise ValueError(f"{state!r} is not a state; the states are {', '.join(State)}")
+    if isinstance(timestamp, str):
+        timestamp = _time(timestamp)
     return Status(
         state=State(state),
         timestamp=timestamp or _START + timedelta(milliseconds=next(_serials)),
@@ -94,9 +98,32 @@ def _status(state: str, content: Content | None, timestamp: datetime | None) -> 
     ).to_dict()
 
 
+def _time(text: str) -> datetime:
+    try:
+        return datetime.fromisoformat(text.upper())
+    except ValueError:
+        raise ValueError(f"{text!r} is not a timestamp such as 2026-05-04T09:00:00Z") from None
+
+
 def _message(content: Content) -> Message:
     return Message(id=f"message-{next(_serials)}", role="agent", parts=_parts(content))
 
 
 def _parts(content: Content) -> Sequence[Part]:
-    return [Part(text=content)] if isinstance(content, str) else content
+    items = [content] if isinstance(content, str | Part | Mapping) else content
+    return [_part(item) for item in items]
+
+
+def _part(item: object) -> Part:
+    if isinstance(item, Part):
+        return item
+    if isinstance(item, str):
+        return Part(text=item)
+    if not isinstance(item, Mapping):
+        raise InvalidPayload(f"a part is a text, a Part or a dict, not {type(item).__name__}")
+    event = decode(dumps({"message": {"messageId": "m", "parts": [dict(item)]}}).encode())
+    assert isinstance(event, MessageEvent)
+    [part] = event.message.parts
+    if not part.to_dict().keys() & {"text", "raw", "url", "data"}:
+        raise InvalidPayload("a part needs one of text, raw, url and data")
+    return part

@@ -47,12 +47,14 @@ def tls_context(settings: Settings) -> ssl.SSLContext | None:
         # The empty password keeps OpenSSL from asking for one on the terminal.
         context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
     except OSError as error:
+        files = f"tls_cert {settings.tls_cert}"
         reason = error.strerror
+        if settings.tls_key:
+            files += f" with tls_key {settings.tls_key}"
         if isinstance(error, ssl.SSLError):
-            reason = "they must be a PEM certificate and its own, unencrypted key"
-        raise SetupError(
-            f"cannot use tls_cert {settings.tls_cert} with tls_key {settings.tls_key}: {reason}"
-        ) from None
+            subject = "they must be" if settings.tls_key else "without tls_key, it must hold"
+            reason = f"{subject} a PEM certificate and its own, unencrypted key"
+        raise SetupError(f"cannot use {files}: {reason}") from None
     return context
 
 

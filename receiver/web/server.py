@@ -18,6 +18,7 @@ from receiver.settings import Settings, source_tokens
 from receiver.settings.model import http_url
 from receiver.web import admin, webhook
 from receiver.web.listener import bind, listening, tls_context
+from receiver.web.watchdog import watchdog
 
 log = structlog.get_logger()
 
@@ -38,7 +39,7 @@ async def serve(
     with (
         bind(settings.host, settings.port, flag="--") as public,
         bind(settings.admin_host, settings.admin_port, flag="--admin-") as private,
-        _signals() as stop,
+        _signals(settings.request_grace + settings.shutdown_grace) as stop,
     ):
         settings = replace(
             settings, port=public.getsockname()[1], admin_port=private.getsockname()[1]
@@ -125,14 +126,15 @@ class _Stop:
 
 
 @contextmanager
-def _signals() -> Iterator[_Stop]:
+def _signals(grace: float) -> Iterator[_Stop]:
     loop = asyncio.get_running_loop()
     stop = _Stop()
     numbers = (signal.SIGINT, signal.SIGTERM)
     for number in numbers:
         loop.add_signal_handler(number, stop.on_signal, number)
     try:
-        yield stop
+        with watchdog(numbers, grace):
+            yield stop
     except asyncio.CancelledError:
         if not stop.cancelled:
             raise

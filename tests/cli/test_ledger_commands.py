@@ -75,17 +75,34 @@ def test_refused_bodies_can_be_written_out_mended_and_replayed(sidecar, either):
     toml = "[sources.billing]\ntokens = ['b']"
     running = sidecar(module(NOTE_ENDINGS), toml=toml, ledger=either.env["RECEIVER_LEDGER"])
     misspelt = json.dumps(status("t")).replace("taskId", "tsakId").encode()
-    assert running.push(misspelt, source="billing", token="b").status_code == 400
+    config = running.json("push-config", "--source", "billing", "--one-task", "--ref", "order\\7")
+    assert running.push(misspelt, source="billing", token=config["token"]).status_code == 400
     assert running.push(b'{"text": "\xff"}').status_code == 400
     assert re.search("billing .*taskId", either.run("refused").stdout)
 
     garbage, mendable = either.json("refused", "--out", "bodies")
-    path = either.folder / "bodies" / f"{mendable['number']}.json"
+    [path] = either.folder.glob(f"bodies/{mendable['number']}-*.json")
     path.write_text(path.read_text().replace("tsakId", "taskId"))
     assert "0 new files" in either.run("refused", "--out", "bodies").stderr
     assert garbage["source"] == "default"
     assert either.json("replay", "bodies", code=1) == totals(accepted=1, refused=1)
-    assert either.json("show", "t")["source"] == "billing"
+    shown = either.json("show", "t")
+    assert (shown["source"], shown["ref"]) == ("billing", "order\\7")
+    assert either.json("refused") == [garbage, mendable]
+
+
+def test_refused_bodies_can_be_cleared(sidecar, either):
+    running = sidecar(toml="[sources.billing]", ledger=either.env["RECEIVER_LEDGER"])
+    for body in (b"a", b"b", b"c"):
+        assert running.push(body).status_code == 400
+    last, *_ = (row["number"] for row in either.json("refused", "--out", "bodies"))
+    assert "--clear" in either.run("refused", last, code=2).stderr
+    assert either.json("refused", "--clear", "--source", "billing")["cleared"] == 0
+    assert either.json("refused", "--clear", last, 99, code=1) == {"cleared": 1, "missing": [99]}
+    assert either.run("refused", "--clear").stdout == "2 refused bodies cleared.\n"
+
+    running.push(b"d")
+    assert "1 new file" in either.run("refused", "--out", "bodies").stderr
 
 
 def test_a_running_sidecar_follows_retry_and_discard(sidecar, either):
@@ -113,6 +130,32 @@ def test_mending_needs_a_selection_that_exists(project):
     assert "--run-state" in project.run("discard", code=2).stderr
     assert "run id" in project.run("retry", "nonsense", code=2).stderr
     assert "no run 9.9.ended" in project.run("retry", "9.9.ended", code=1).stderr
+
+
+def test_a_filter_that_nothing_knows_is_named(either):
+    either.handlers(BROKEN)
+    either.write("receiver.toml", "[sources.old]")
+    either.replay(status("a"), args=["--source", "old"], code=1)
+    either.handlers()
+    either.write("receiver.toml", "")
+    assert "no handler 'refnud'" in either.run("retry", "--handler", "refnud", code=2).stderr
+    assert "no task 'b'" in either.run("discard", "--task", "b", code=1).stderr
+    assert "in old" in either.run("retry", "--task", "a", "--source", "default", code=1).stderr
+    for call in (["discard", "--task", "a"], ["runs"], ["export", "--json"]):
+        assert "no source 'odl'" in either.run(*call, "--source", "odl", code=2).stderr
+    assert either.json("retry", "--handler", "ended")["retried"] == 0
+    assert either.json("discard", "--handler", "refund", "--source", "old")["discarded"] == 1
+
+
+def test_backfill_takes_a_source_and_seconds(project):
+    project.handlers("")
+    project.write("receiver.toml", "[sources.billing]")
+    project.replay(status("a"), {"source": "billing", "body": status("b")})
+    project.handlers()
+    assert "--since" in project.run("backfill", "ended", "--since", 1777885200, code=2).stderr
+    assert project.json("backfill", "ended", "--since", 3600, "--source", "billing") == {"runs": 1}
+    project.run("replay", "/dev/null")
+    assert project.notes == ["b"]
 
 
 def test_backfill_gives_a_new_handler_the_old_updates_once(either):

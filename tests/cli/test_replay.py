@@ -169,3 +169,21 @@ def test_long_input_shows_a_progress_bar_on_a_terminal(project):
     assert process.wait(60) == 0
     assert b"Replaying" in shown
     assert shown.count(b"in.jsonl:") == 300
+
+
+def test_quiet_drops_info_logs_and_our_errors_go_by_their_bare_names(project):
+    project.handlers("""
+        import logging, structlog
+
+        @app.on_update()
+        async def picky():
+            structlog.get_logger().info("chatter")
+            logging.getLogger("mine").info("chatter")
+            structlog.get_logger().warning("trouble")
+            raise Reject("no")
+    """)
+    assert project.run("replay", project.payloads(status("a")), code=1).stderr.count("chatter") == 2
+    done = project.run("replay", project.payloads(status("b")), "--quiet", code=1)
+    assert "chatter" not in done.stderr
+    assert "trouble" in done.stderr
+    assert "picky on b: Reject: no" in done.stdout

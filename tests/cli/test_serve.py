@@ -2,7 +2,9 @@ import json
 import signal
 import socket
 import subprocess
+import sys
 from contextlib import suppress
+from pathlib import Path
 
 import httpx
 import pytest
@@ -11,9 +13,9 @@ from tests.cli.project import NOTE_ENDINGS, module
 from tests.support import TOKEN, environment, eventually, status, unavailable
 
 
-@pytest.mark.parametrize("token", [None, TOKEN])
+@pytest.mark.parametrize("token", [None, TOKEN, "env:OTHER"])
 def test_the_banners_first_push_works_and_shows_no_token(sidecar, project, token):
-    running = sidecar(module(NOTE_ENDINGS), env={"RECEIVER_TOKEN": token})
+    running = sidecar(module(NOTE_ENDINGS), env={"RECEIVER_TOKEN": token, "OTHER": TOKEN})
     banner = eventually(lambda: "push-config" in running.output and running.output)
     for part in (f"{running.url}/push", running.admin_url, "Handlers   ended"):
         assert part in banner
@@ -75,3 +77,20 @@ def test_push_config_gives_tokens_that_the_sidecar_accepts(sidecar, either):
     assert running.push(status("c"), token=token).status_code == 403
     assert either.json("show", "b")["ref"] == "order-7"
     assert "--one-task" in either.run("push-config", "--ref", "order-8", code=2).stderr
+
+
+@pytest.mark.parametrize(
+    "program", [[sys.executable, "-m", "receiver"], [Path(sys.executable).with_name("receiver")]]
+)
+def test_the_banners_push_config_command_works_as_printed(project, program):
+    project.handlers()
+    command = [*program, "serve", "--port", "0", "--admin-port", "0", "--ledger", "my ledger.db"]
+    place = {"cwd": project.folder, "env": environment({"PATH": "/nowhere"}), "text": True}
+    serving = project.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, **place))
+    project.callback(serving.kill)
+    url = serving.stdout.readline().split()[1]
+    hint = next(line for line in serving.stdout if "push-config" in line)
+    config = json.loads(subprocess.check_output(hint, shell=True, **place))
+    assert config["url"] == url
+    headers = {"Authorization": f"Bearer {config['token']}"}
+    assert httpx.post(url, json=status(), headers=headers, trust_env=False).status_code == 202

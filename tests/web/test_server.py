@@ -77,6 +77,7 @@ def test_a_bad_certificate_is_named(tmp_path, content, said):
     message = failed_start(tmp_path, RECEIVER_TLS_CERT="cert.pem")
     assert "cert.pem" in message
     assert said in message
+    assert "None" not in message
 
 
 def test_tls(tmp_path):
@@ -149,3 +150,26 @@ def test_a_signal_ends_a_start_that_hangs(tmp_path):
         eventually((tmp_path / "started").exists)
         assert starting.stop() == 0
         assert "Traceback" not in starting.output
+
+
+def test_sigterm_ends_a_sidecar_whose_handler_blocks_the_loop(sidecar):
+    blocking = """
+        import pathlib, sqlite3
+        from receiver import Receiver
+
+        app = Receiver()
+
+        @app.on_status("completed")
+        async def block():
+            holder, waiter = (sqlite3.connect("locked.db", timeout=600) for _ in range(2))
+            holder.execute("BEGIN EXCLUSIVE")
+            pathlib.Path("started").touch()
+            waiter.execute("BEGIN EXCLUSIVE")  # in C, where no signal handler of Python's runs
+    """
+    running = sidecar(blocking, toml='shutdown_grace = "0.1s"\nrequest_grace = "0.1s"')
+    with Wire(running.port) as wire:
+        wire.send(request(status()))
+        eventually((running.folder / "started").exists)
+        assert running.stop(timeout=30) == 143
+    assert running.events("server.blocked")
+    assert running.json("status")["updates"] == 1

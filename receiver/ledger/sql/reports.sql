@@ -43,6 +43,11 @@ SELECT number, source FROM ledger_tasks WHERE key = :key;
 -- The tasks of all sources that have this id. It reads the whole table.
 SELECT number, source FROM ledger_tasks WHERE task_id = :task_id ORDER BY source;
 
+-- name: report_has_source
+-- A row if anything is kept of this source.
+SELECT 1 WHERE EXISTS (SELECT 1 FROM ledger_tasks WHERE source = :source)
+    OR EXISTS (SELECT 1 FROM ledger_refused WHERE source = :source);
+
 -- name: report_updates
 -- A page of a task's updates, in arrival order.
 SELECT seq, id, kind, state, stale, ambiguous, duplicates, received_at, payload
@@ -90,7 +95,7 @@ ORDER BY r.task DESC, r.handler DESC, r.seq DESC LIMIT :limit;
 
 -- name: report_refused
 -- A page of refused bodies, newest first, without the bodies.
-SELECT number, source, received_at, reason, sender_key, size FROM ledger_refused
+SELECT number, source, received_at, reason, sender_key, ref, size FROM ledger_refused
 WHERE number < :before AND (CAST(:source AS TEXT) IS NULL OR source = :source)
 ORDER BY number DESC LIMIT :limit;
 
