@@ -4,7 +4,15 @@ from receiver.agents.sent import AgentError, Sent
 from receiver.app import Receiver
 from receiver.dispatch.registry import Router
 from receiver.dispatch.run import Run
-from receiver.errors import KeyConflict, ReceiverError, Reject, RetryLater
+from receiver.errors import (
+    InvalidPayload,
+    KeyConflict,
+    LedgerUnavailable,
+    ReceiverError,
+    Reject,
+    RetryLater,
+    SetupError,
+)
 from receiver.protocol.model import (
     Artifact,
     ArtifactUpdate,
@@ -21,7 +29,9 @@ __all__ = [
     "AgentError",
     "Artifact",
     "ArtifactUpdate",
+    "InvalidPayload",
     "KeyConflict",
+    "LedgerUnavailable",
     "Message",
     "MessageUpdate",
     "Part",
@@ -32,6 +42,7 @@ __all__ = [
     "Router",
     "Run",
     "Sent",
+    "SetupError",
     "State",
     "StatusUpdate",
     "Task",

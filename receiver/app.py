@@ -61,7 +61,12 @@ class Receiver(Router):
 
     async def get_task(self, task_id: str, *, source: str = DEFAULT_SOURCE) -> Task | None:
         """The task as the ledger knows it, or None."""
-        return await self._use(lambda runtime: runtime.ledger.load_task(source, task_id))
+
+        async def load(runtime: Runtime) -> Task | None:
+            runtime.settings.source(source)  # a misspelt one is an error, not an unknown task
+            return await runtime.ledger.load_task(source, task_id)
+
+        return await self._use(load)
 
     async def push_config(
         self, *, source: str = DEFAULT_SOURCE, one_task: bool = False, ref: str | None = None

@@ -53,7 +53,8 @@ class Intake:
         and `replay` names the replay that this is part of. `check` may raise to stop it.
         """
         settings = self._settings
-        raw = Body(source, sender_key, body, self._max_kept)
+        # A replayed body is still in its file, so it need not be kept if it is refused.
+        raw = Body(source, sender_key, token, body, None if replay else self._max_kept)
         try:
             event = decode(body, max_depth=settings.max_depth, max_id_length=settings.max_id_length)
         except InvalidPayload as error:
@@ -61,7 +62,7 @@ class Intake:
         else:
             if check:
                 check(event)
-            answer = self._writer.record(self._entry(event, raw, token, replay, ref, None))
+            answer = self._writer.record(self._entry(event, raw, replay, ref, None))
         answer.add_done_callback(partial(self._report, source))
         return answer
 
@@ -72,14 +73,13 @@ class Intake:
 
         `as_of` is how many updates the task had when the agent was asked.
         """
-        raw = Body(source, None, b"", self._max_kept)
-        return await self._writer.record(self._entry(event, raw, token, None, None, as_of))
+        raw = Body(source, None, token, b"", None)
+        return await self._writer.record(self._entry(event, raw, None, None, as_of))
 
     def _entry(
         self,
         event: Event,
         body: Body,
-        token: str | None,
         replay: str | None,
         ref: str | None,
         as_of: int | None,
@@ -91,7 +91,6 @@ class Intake:
             Delivery(source, event, identify(source, event), key, replay, collapse, as_of),
             body,
             key and sender_key_digest(source, key),
-            token,
             ref,
             self._reconciling if rules.agent else None,
         )

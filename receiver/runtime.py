@@ -1,6 +1,7 @@
 """A `Receiver` that is open: its ledger, intake and dispatcher, wired together."""
 
 import asyncio
+import traceback
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from functools import cached_property, partial
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from receiver.background import Job, in_background, prune_forever
 from receiver.clock import Clock
 from receiver.dispatch.dispatcher import Dispatcher
+from receiver.dispatch.outcomes import describe
 from receiver.dispatch.registry import Handler
 from receiver.errors import ReceiverError, SetupError, StatementFailed
 from receiver.intake import Intake
@@ -51,6 +53,8 @@ class Runtime:
     ) -> dict[str, str]:
         expected_only = self.settings.source(source).expected_only
         url = self.settings.push_url(source)
+        if not isinstance(ref, str | None):
+            raise SetupError(f"ref must be text, not {type(ref).__name__}")
         if one_task:
             token = await tokens.issue(self.ledger, source, ref=ref)
             return {"id": digest("push config", token), "url": url, "token": token}
@@ -123,7 +127,14 @@ async def dispatching(
         if source is not None and source not in settings.sources:
             raise SetupError(f"handler {handler.name}: the settings have no source {source!r}")
     async with AsyncExitStack() as stack:
-        resources = await stack.enter_async_context(lifespan())
+        try:
+            resources = await stack.enter_async_context(lifespan())
+        except Exception as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            where = f"{frames[-1].filename}, line {frames[-1].lineno}"
+            raise SetupError(
+                f"Receiver(lifespan=...) failed: {describe(error)} ({where})"
+            ) from error
         runtime.dispatcher = Dispatcher(
             ledger, runtime.handlers, settings.concurrency, resources, runtime.reply_for_run
         )

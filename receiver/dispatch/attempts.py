@@ -12,7 +12,7 @@ from msgspec import Struct
 from receiver.dispatch.calling import Call
 from receiver.dispatch.outcomes import choose_outcome
 from receiver.dispatch.registry import Handler
-from receiver.dispatch.run import Replier, Run, log_fields, take_writes
+from receiver.dispatch.run import Replier, Run, log_fields, require_replies_sent, take_writes
 from receiver.errors import LedgerUnavailable
 from receiver.ledger.database import Parameters
 from receiver.ledger.ledger import Ledger
@@ -107,6 +107,8 @@ class Attempts:
             if "task" in wanted:
                 offered["task"] = await self._load_task(attempt)
             await work.call.run({name: offered[name] for name in wanted})
+            if run is not None:
+                require_replies_sent(run)
             work.error = None
         except BaseException as error:  # sys.exit() too is only a failed attempt
             work.error = error

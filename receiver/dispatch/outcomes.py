@@ -40,14 +40,21 @@ def choose_outcome(
         delay = retry_delay(handler.backoff, used, random.random())
         if isinstance(error, RetryAfter):
             delay = max(delay, error.seconds)
-    trace = "".join(traceback.format_exception(error))[-_MAX_TRACEBACK:]
-    return Outcome(*which, state, used, now + delay, describe(error), trace)
+    return Outcome(*which, state, used, now + delay, describe(error), _traceback(error))
 
 
 def retry_delay(first: float, failures: int, chance: float) -> float:
     """`first * 2^(failures - 1)`, at most an hour or `first`, less up to a quarter by chance."""
     doubled = first * 2.0 ** min(max(failures - 1, 0), 64)
     return min(doubled, max(first, _MAX_DELAY)) * (1 - chance / 4)
+
+
+def _traceback(error: BaseException) -> str:
+    """From the handler's first frame on."""
+    frames = error.__traceback__
+    while frames and frames.tb_next and frames.tb_frame.f_globals.get("__package__") == __package__:
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames))[-_MAX_TRACEBACK:]
 
 
 def describe(error: BaseException) -> str:

@@ -1,6 +1,7 @@
 """What a handler knows of its own run."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from copy import deepcopy
 from functools import cached_property
 from typing import Any, cast
@@ -15,7 +16,7 @@ from receiver.protocol.model import Content
 from receiver.protocol.versions import run_key
 
 # Sends the content as the reply to an attempt's update, under a key. Returns whether it did.
-Replier = Callable[[Attempt, Content, str], Awaitable[bool]]
+Replier = Callable[[Attempt, Content, str], Coroutine[Any, Any, bool]]
 
 
 class Run:
@@ -25,6 +26,7 @@ class Run:
         self._attempt = attempt
         self._replier = replier
         self._writes: list[tuple[str, Parameters]] | None = []
+        self._replies: list[Coroutine[Any, Any, bool]] = []
 
     @property
     def attempt(self) -> int:
@@ -50,14 +52,26 @@ class Run:
         values = dict(params) if isinstance(params, Mapping) else tuple(params)
         self._writes.append((sql, deepcopy(values)))
 
-    async def reply(self, content: Content, /) -> bool:
+    def reply(self, content: Content, /) -> Coroutine[Any, Any, bool]:
         """Answer the agent's question, once. Returns False if it is no longer the current one."""
-        return await self._replier(self._attempt, content, self.key)
+        self._replies.append(reply := self._replier(self._attempt, content, self.key))
+        return reply
 
 
 def take_writes(run: Run) -> tuple[tuple[str, Parameters], ...]:
     writes, run._writes = run._writes, None
     return tuple(writes or ())
+
+
+def require_replies_sent(run: Run) -> None:
+    """A success with a reply that was never awaited would leave the agent waiting for good."""
+    unsent = [each for each in run._replies if inspect.getcoroutinestate(each) == "CORO_CREATED"]
+    for reply in unsent:
+        reply.close()
+    if unsent:
+        raise ReceiverError(
+            "run.reply was not awaited; in a plain handler, write asyncio.run(run.reply(...))"
+        )
 
 
 def log_fields(attempt: Attempt) -> dict[str, object]:

@@ -20,6 +20,9 @@ class Transaction(Protocol):
     async def run(self, name: str, /, **parameters: Any) -> list[Row]:
         """Run a named statement."""
 
+    async def change(self, name: str, /, **parameters: Any) -> int:
+        """Run a named statement, and return how many rows it changed."""
+
     async def lock(self, keys: Collection[str]) -> None:
         """Wait for these digests' locks. Call it once, so that all are taken in one order."""
 

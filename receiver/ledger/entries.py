@@ -16,19 +16,19 @@ class Reconciling(Struct, frozen=True):
 
 
 class Body(Struct, frozen=True):
-    """What is kept of a delivery if it is refused."""
+    """A delivery as it came."""
 
     source: str
     sender_key: str | None
+    token: str | None  # hash of a one-task token
     content: bytes
-    max_kept: tuple[int, int]  # refused bodies, and their bytes
+    max_kept: tuple[int, int] | None  # refused bodies, and their bytes. None: do not keep it
 
 
 class Entry(Struct, frozen=True):
     delivery: Delivery
     body: Body
     sender_key: str | None  # digest
-    token: str | None  # hash of a one-task token
     ref: str | None
     reconciling: Reconciling | None
 

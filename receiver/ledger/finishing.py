@@ -3,15 +3,18 @@
 from collections.abc import Sequence
 
 from receiver.ledger.database import Transaction
-from receiver.ledger.runs import Outcome, RunId
+from receiver.ledger.runs import Outcome
 from receiver.ledger.text import escape
 
 _FAILURES_KEPT = 50
 
 
-async def finish(tx: Transaction, outcomes: Sequence[Outcome], now: float) -> set[RunId]:
-    """Store outcomes and run their statements. Returns the runs that were still at that attempt."""
-    rows = await tx.run(
+async def finish(tx: Transaction, outcomes: Sequence[Outcome], now: float) -> bool:
+    """Store outcomes and run their statements. False if their runs are past those attempts.
+
+    If only some are, this raises, and they must be stored one by one.
+    """
+    stored = await tx.change(
         "finish_attempts",
         now=now,
         outcomes=[
@@ -19,12 +22,13 @@ async def finish(tx: Transaction, outcomes: Sequence[Outcome], now: float) -> se
             for o in outcomes
         ],
     )
-    stored = {RunId(*row) for row in rows}
+    if not stored:
+        return False
+    if stored < len(outcomes):
+        raise LookupError("some of the runs are no longer at these attempts")
     failures = []
     for outcome in outcomes:
         run = outcome.run
-        if run not in stored:
-            continue
         for sql, parameters in outcome.writes:
             await tx.run_users(sql, parameters)
         if outcome.error is not None:
@@ -35,4 +39,4 @@ async def finish(tx: Transaction, outcomes: Sequence[Outcome], now: float) -> se
     for task, seq, handler, attempt, _, _ in failures:
         if attempt > _FAILURES_KEPT:
             await tx.run("trim_failures", task=task, seq=seq, handler=handler, keep=_FAILURES_KEPT)
-    return stored
+    return True

@@ -63,6 +63,11 @@ class Session:
             map(tuple, await self._connection.fetch(query.sql, *query.arguments(parameters)))
         )
 
+    async def change(self, name: str, /, **parameters: Any) -> int:
+        query = statement(name, "postgresql")
+        status = await self._connection.execute(query.sql, *query.arguments(parameters))
+        return int(status.rpartition(" ")[2])
+
     async def lock(self, keys: Collection[str]) -> None:
         # Advisory locks, since a task that is heard of for the first time has no row to lock.
         if keys:

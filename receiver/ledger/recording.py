@@ -52,23 +52,26 @@ class Recording:
             keys.add(entry.delivery.versions.task)
             if entry.sender_key:
                 keys.add(entry.sender_key)
-            if entry.token:
-                keys.add(entry.token)
+            if entry.body.token:
+                keys.add(entry.body.token)
         return keys
 
     async def record(self, tx: Transaction, subscriptions: Sequence[Subscription]) -> None:
         await self._load(tx)
-        refused = None
+        max_kept = None
         for item in self._items:
             if isinstance(item, Entry):
                 receipt = await self._take(tx, item, subscriptions)
             else:
                 receipt = Receipt("invalid", reason=item.reason)
             if receipt.reason and receipt.result != "forbidden":
-                await self._keep(tx, refused := item.body, receipt.reason)
+                self.traffic["refused"] += 1
+                if item.body.max_kept:
+                    max_kept = item.body.max_kept
+                    await self._keep(tx, item.body, receipt.reason)
             self.receipts.append(receipt)
-        if refused:
-            max_count, max_bytes = refused.max_kept
+        if max_kept:
+            max_count, max_bytes = max_kept
             await tx.run("trim_refused", max_count=max_count, max_bytes=max_bytes)
         drafts = [draft for draft in self._drafts.values() if draft.source is not None]
         await self._store_tasks(tx, drafts)
@@ -94,7 +97,7 @@ class Recording:
         if keys := [entry.sender_key for entry in entries if entry.sender_key]:
             for key, content, update, seq in await tx.run("known_sender_keys", keys=keys):
                 self._sender_keys[key] = (content, Seen(update, seq))
-        if keys := [entry.token for entry in entries if entry.token]:
+        if keys := [item.body.token for item in self._items if item.body.token]:
             for key, source, ref, bound, task in await tx.run("known_tokens", hashes=keys):
                 self._tokens[key] = _Token(source, unescape(ref), bool(bound), task)
 
@@ -104,8 +107,8 @@ class Recording:
         delivery = entry.delivery
         task_id, content = delivery.event.task_id, delivery.versions.content
         draft = self._drafts[delivery.versions.task]
-        token = self._tokens.get(entry.token) if entry.token else None
-        if entry.token and not (
+        token = self._tokens.get(entry.body.token) if entry.body.token else None
+        if entry.body.token and not (
             token
             and token.source == delivery.source
             and (not token.bound or token.task == draft.key or task_id is None)
@@ -117,9 +120,9 @@ class Recording:
 
         changes = await self._decide(tx, draft, entry, earlier[1] if earlier else None)
         named, ref = changes.named, entry.ref
-        if entry.token and token and not token.bound and task_id is not None:
+        if entry.body.token and token and not token.bound and task_id is not None:
             token.bound, token.task, ref = True, draft.key, token.ref
-            draft.tokens.append(entry.token)
+            draft.tokens.append(entry.body.token)
         if entry.sender_key and not earlier:
             self._sender_keys[entry.sender_key] = (content, named)
             draft.sender_keys.append((entry.sender_key, content, named.update, named.seq))
@@ -149,6 +152,7 @@ class Recording:
         return decide(known, entry.delivery, same_key)
 
     async def _keep(self, tx: Transaction, body: Body, reason: str) -> None:
+        token = self._tokens.get(body.token) if body.token else None
         await tx.run(
             "add_refused",
             source=body.source,
@@ -157,8 +161,8 @@ class Recording:
             sender_key=escape(body.sender_key),
             size=len(body.content),
             body=body.content,
+            ref=escape(token.ref if token else None),
         )
-        self.traffic["refused"] += 1
 
     async def _store_tasks(self, tx: Transaction, drafts: list[TaskDraft]) -> None:
         new, changed, touched = [], [], []
@@ -171,7 +175,8 @@ class Recording:
             else:
                 touched.append(draft.number)
         if new:
-            for key, number in await tx.run("add_tasks", tasks=new, now=self._now):
+            await tx.run("add_tasks", tasks=new, now=self._now)
+            for key, number in await tx.run("task_numbers", keys=[row[0] for row in new]):
                 self._drafts[key].number = number
         if changed:
             await tx.run("change_tasks", tasks=changed, now=self._now)

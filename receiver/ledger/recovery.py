@@ -44,10 +44,10 @@ async def recover(db: Database, now: float) -> list[Outcome]:
 
     async def mend(tx: Transaction) -> list[Outcome]:
         await tx.lock({outcome.task_key for outcome in outcomes})
-        stored = await finish(tx, outcomes, now)
-        await schedule(tx, {(run.task, run.handler) for run in stored}, now)
+        stored = [outcome for outcome in outcomes if await finish(tx, [outcome], now)]
+        await schedule(tx, {(each.run.task, each.run.handler) for each in stored}, now)
         await tx.run("remove_dispatchers", owners=dead)
-        return [outcome for outcome in outcomes if outcome.run in stored]
+        return stored
 
     dead, outcomes = await db.read(look)
     return await db.write(mend) if dead or outcomes else []

@@ -12,6 +12,7 @@ import aiosqlite
 from receiver.errors import LedgerUnavailable, StatementFailed
 from receiver.ledger.database import PATIENCE, Parameters, Row, Work
 from receiver.ledger.statements import statement
+from receiver.protocol.jsontext import parse
 
 T = TypeVar("T")
 
@@ -82,7 +83,12 @@ class Session:
 
     async def run(self, name: str, /, **parameters: Any) -> list[Row]:
         query = statement(name, "sqlite")
-        return self.connection.execute(query.sql, query.arguments(parameters)).fetchall()
+        rows = self.connection.execute(query.sql, query.arguments(parameters)).fetchall()
+        return [row for (packed,) in rows for row in parse(packed)] if query.packed else rows
+
+    async def change(self, name: str, /, **parameters: Any) -> int:
+        query = statement(name, "sqlite")
+        return self.connection.execute(query.sql, query.arguments(parameters)).rowcount
 
     async def lock(self, keys: Collection[str]) -> None:
         """A writer has the whole file."""

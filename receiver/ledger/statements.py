@@ -3,6 +3,9 @@
 A statement has one text for both databases unless its name carries a dialect. A list travels
 as one JSON parameter, which `rows(:name, column TYPE, ...)` turns into a table. So a batch of any
 size is one call of one prepared statement.
+
+`SELECT packed(a, b) FROM` is the same on the way back. SQLite then gives all rows as one JSON
+value, since Python gives up and retakes the GIL for each row. Floats keep 15 digits.
 """
 
 import re
@@ -20,6 +23,7 @@ _FOLDER = Path(__file__).with_name("sql")
 _HEADING = re.compile(r"^-- name: (\w+)(?: \[(\w+)\])?\s*$", re.MULTILINE)
 _COMMENT = re.compile(r"--.*")
 _ROWS = re.compile(r"\brows\(\s*:(\w+),([^()]+)\)")
+_PACKED = re.compile(r"SELECT packed\(([^()]*)\)\s+FROM")
 _PARAMETER = re.compile(r"(?<![:\w]):([a-z_]\w*)")
 _SQLITE_ONLY = re.compile(r" WITHOUT ROWID| INDEXED BY \w+")
 _TYPES = {
@@ -35,6 +39,7 @@ class Statement(Struct, frozen=True):
     sql: str
     parameters: tuple[str, ...]
     lists: frozenset[str]
+    packed: bool
 
     def arguments(self, given: dict[str, Any]) -> list[Any]:
         return [
@@ -48,10 +53,12 @@ def statement(name: str, dialect: Dialect) -> Statement:
     sql = _COMMENT.sub("", texts.get((name, dialect)) or texts[name, None]).strip().rstrip(";")
     lists = frozenset(match[1] for match in _ROWS.finditer(sql))
     sql = _ROWS.sub(lambda match: _table(match[1], match[2], dialect), sql)
+    columns = r"json_group_array(json_array(\1))" if dialect == "sqlite" else r"\1"
+    sql, packed = _PACKED.subn(f"SELECT {columns} FROM", sql)
     parameters = tuple(dict.fromkeys(_PARAMETER.findall(sql)))
     sign = "?" if dialect == "sqlite" else "$"
     sql = _PARAMETER.sub(lambda match: f"{sign}{parameters.index(match[1]) + 1}", sql)
-    return Statement(_for(dialect, sql), parameters, lists)
+    return Statement(_for(dialect, sql), parameters, lists, bool(packed))
 
 
 @cache

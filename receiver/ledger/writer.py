@@ -15,7 +15,7 @@ from receiver.ledger.entries import Entry, Invalid, Receipt
 from receiver.ledger.finishing import finish
 from receiver.ledger.recording import Recording
 from receiver.ledger.recovery import subscribed
-from receiver.ledger.runs import Outcome, RunId, Subscription, Want
+from receiver.ledger.runs import Outcome, Subscription, Want
 from receiver.ledger.scheduling import Claim, schedule
 
 _MAX_ITEMS = 256
@@ -112,7 +112,7 @@ class Writer:
         try:
             if not batch and not (want and want.scan):
                 return True
-            receipts, stored, claim = await self._db.write(lambda tx: self._write(tx, items, want))
+            receipts, owner, claim = await self._db.write(lambda tx: self._write(tx, items, want))
         except Exception as error:
             if isinstance(error, LedgerUnavailable):
                 self.trouble = str(error)
@@ -128,7 +128,7 @@ class Writer:
                 self.trouble = None
             in_order = iter(receipts)
             for item, future in batch:
-                result = item.run in stored if isinstance(item, Outcome) else next(in_order)
+                result = item.owner == owner if isinstance(item, Outcome) else next(in_order)
                 if not future.done():
                     future.set_result(result)
         finally:
@@ -138,7 +138,8 @@ class Writer:
 
     async def _write(
         self, tx: Transaction, items: list[Entry | Invalid | Outcome], want: Want | None
-    ) -> tuple[list[Receipt], set[RunId], Claim]:
+    ) -> tuple[list[Receipt], int | None, Claim]:
+        """Returns the receipts, the owner whose outcomes were stored, and what was started."""
         now, owner = self._clock.now(), self._db.owner
         if want and want.owner != owner:
             want = None
@@ -146,13 +147,14 @@ class Writer:
         deliveries = [item for item in items if not isinstance(item, Outcome)]
         recording = Recording(deliveries, now)
         await tx.lock(recording.locks() | {outcome.task_key for outcome in outcomes})
-        stored = await finish(tx, outcomes, now) if outcomes else set()
+        if outcomes and not await finish(tx, outcomes, now):
+            outcomes = []
         if deliveries:
             await recording.record(tx, await subscribed(tx, self._subscriptions))
-        lines = recording.lines | {(run.task, run.handler) for run in stored}
+        lines = recording.lines | {(each.run.task, each.run.handler) for each in outcomes}
         claim = await schedule(tx, lines, now, want, recording.runs)
         await count(tx, recording.totals, recording.traffic, now)
-        return recording.receipts, stored, claim
+        return recording.receipts, owner if outcomes else None, claim
 
 
 def _take(queue: deque[_Queued]) -> list[_Queued]:

@@ -189,3 +189,26 @@ async def test_runs_of_a_missing_handler_are_kept_and_hold_nobody_back(ledger_ur
     async with rig(old, ledger_url) as r:
         await r.drain()
         assert await r.counts() == {"succeeded": 2}
+
+
+async def test_a_reply_that_is_not_awaited_fails_the_attempt(tmp_path):
+    app = Receiver()
+
+    @app.on_status("input-required")
+    def answer(run):
+        run.reply("Plaid.")
+
+    async with rig(app, str(tmp_path / "a.db")) as r:
+        await r.handle(status(state="input-required"))
+    assert r.states() == ["retrying"]
+    assert "was not awaited" in str(r.finished[0].error)
+
+
+async def test_a_failing_lifespan_is_named(tmp_path):
+    @asynccontextmanager
+    async def lifespan():
+        yield (tmp_path / "credentials.json").read_text()
+
+    with pytest.raises(ReceiverError, match=r"lifespan.*FileNotFoundError.*credentials"):
+        async with rig(Receiver(lifespan=lifespan), str(tmp_path / "a.db")):
+            pass

@@ -120,6 +120,7 @@ CREATE TABLE ledger_refused (
     received_at DOUBLE PRECISION NOT NULL,
     reason TEXT NOT NULL,
     sender_key TEXT,
+    ref TEXT,                        -- of the one-task token that it came with
     size BIGINT NOT NULL,
     body BYTES NOT NULL
 );

@@ -1,11 +1,12 @@
 -- name: known_tasks
 -- The tasks that a batch of deliveries is about.
-SELECT t.key, t.number, t.memory, t.reconcile_at, t.reconciles
+SELECT packed(t.key, t.number, t.memory, t.reconcile_at, t.reconciles)
 FROM rows(:keys, key TEXT) k CROSS JOIN ledger_tasks t WHERE t.key = k.key;
 
 -- name: some_facts
 -- The facts that a batch will probably need.
-SELECT f.task, f.key, f.value FROM rows(:keys, task BIGINT, key TEXT) k CROSS JOIN ledger_facts f
+SELECT packed(f.task, f.key, f.value)
+FROM rows(:keys, task BIGINT, key TEXT) k CROSS JOIN ledger_facts f
 WHERE f.task = k.task AND f.key = k.key;
 
 -- name: all_facts
@@ -30,8 +31,12 @@ INSERT INTO ledger_tasks (key, source, task_id, context_id, ref, state, memory, 
 SELECT n.key, n.source, n.task_id, n.context_id, n.ref, n.state, n.memory, n.stage,
     n.reconcile_at, :now, :now
 FROM rows(:tasks, key TEXT, source TEXT, task_id TEXT, context_id TEXT, ref TEXT, state TEXT,
-    memory TEXT, stage BIGINT, reconcile_at DOUBLE PRECISION) n
-RETURNING key, number;
+    memory TEXT, stage BIGINT, reconcile_at DOUBLE PRECISION) n;
+
+-- name: task_numbers
+-- The numbers that new tasks were given.
+SELECT packed(t.key, t.number) FROM rows(:keys, key TEXT) k CROSS JOIN ledger_tasks t
+WHERE t.key = k.key;
 
 -- name: change_tasks
 -- Tasks that have something new.
@@ -87,7 +92,7 @@ WHERE ledger_updates.task = n.task AND ledger_updates.seq = n.seq;
 
 -- name: runs_of_updates
 -- The runs that the answers to duplicates report on.
-SELECT r.task, r.seq, r.handler, r.state
+SELECT packed(r.task, r.seq, r.handler, r.state)
 FROM rows(:updates, task BIGINT, seq BIGINT) n CROSS JOIN ledger_runs r
 WHERE r.task = n.task AND r.seq = n.seq;
 
@@ -115,8 +120,8 @@ ON CONFLICT (minute, name, shard) DO UPDATE SET value = ledger_counts.value + ex
 
 -- name: add_refused
 -- Keep a body that nobody will send again.
-INSERT INTO ledger_refused (source, received_at, reason, sender_key, size, body)
-VALUES (:source, :now, :reason, :sender_key, :size, :body);
+INSERT INTO ledger_refused (source, received_at, reason, sender_key, ref, size, body)
+VALUES (:source, :now, :reason, :sender_key, :ref, :size, :body);
 
 -- name: trim_refused
 -- Drop the oldest refused bodies beyond either cap.

@@ -1,10 +1,12 @@
 -- name: open_runs
 -- For some tasks: the runs that are running or retrying, and each handler's first pending one.
-SELECT r.task, r.seq, r.handler, r.deferred, r.due_at, r.state, r.attempt, r.used, r.extra, r.ready
+SELECT packed(r.task, r.seq, r.handler, r.deferred, r.due_at, r.state, r.attempt, r.used, r.extra,
+    r.ready)
 FROM rows(:tasks, task BIGINT) t CROSS JOIN ledger_runs r INDEXED BY ledger_runs_by_state
 WHERE r.state <> 'succeeded' AND r.state IN ('running', 'retrying') AND r.task = t.task
 UNION ALL
-SELECT r.task, r.seq, r.handler, r.deferred, r.due_at, r.state, r.attempt, r.used, r.extra, r.ready
+SELECT packed(r.task, r.seq, r.handler, r.deferred, r.due_at, r.state, r.attempt, r.used, r.extra,
+    r.ready)
 FROM rows(:tasks, task BIGINT) t CROSS JOIN rows(:handlers, name TEXT) h CROSS JOIN ledger_runs r
 WHERE r.task = t.task AND r.handler = h.name AND r.seq = (
     SELECT min(p.seq) FROM ledger_runs p INDEXED BY ledger_runs_by_state
@@ -25,9 +27,10 @@ ORDER BY r.due_at LIMIT :limit;
 
 -- name: interrupted_runs
 -- The tasks that have a run to resume after a crash.
-SELECT r.task, (SELECT t.key FROM ledger_tasks t WHERE t.number = r.task)
+SELECT packed(r.task, t.key)
 FROM rows(:handlers, name TEXT) h CROSS JOIN ledger_runs r INDEXED BY ledger_runs_ready
-WHERE r.ready = 1 AND r.handler = h.name AND r.due_at = 0
+CROSS JOIN ledger_tasks t
+WHERE r.ready = 1 AND r.handler = h.name AND r.due_at = 0 AND t.number = r.task
   AND NOT EXISTS (
     SELECT 1 FROM ledger_runs b INDEXED BY ledger_runs_by_state
     WHERE b.state <> 'succeeded' AND b.state = 'running' AND b.task = r.task
@@ -81,8 +84,7 @@ SET state = n.state, used = n.used, due_at = n.due_at, extra = 0, changed_at = :
 FROM rows(:outcomes, task BIGINT, seq BIGINT, handler TEXT, attempt BIGINT, owner BIGINT,
     state TEXT, used BIGINT, due_at DOUBLE PRECISION) n
 WHERE ledger_runs.task = n.task AND ledger_runs.seq = n.seq AND ledger_runs.handler = n.handler
-  AND ledger_runs.attempt = n.attempt AND ledger_runs.owner = n.owner
-RETURNING ledger_runs.task, ledger_runs.seq, ledger_runs.handler;
+  AND ledger_runs.attempt = n.attempt AND ledger_runs.owner = n.owner;
 
 -- name: add_failures
 -- Keep what went wrong.
