@@ -150,7 +150,9 @@ class Writer:
         if outcomes and not await finish(tx, outcomes, now):
             outcomes = []
         if deliveries:
-            await recording.record(tx, await subscribed(tx, self._subscriptions))
+            sole = want is not None and not self._db.shared  # no other dispatcher can exist
+            own = self._subscriptions
+            await recording.record(tx, own if sole else await subscribed(tx, own))
         lines = recording.lines | {(each.run.task, each.run.handler) for each in outcomes}
         claim = await schedule(tx, lines, now, want, recording.runs)
         await count(tx, recording.totals, recording.traffic, now)
