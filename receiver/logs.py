@@ -8,7 +8,6 @@ import logging
 import os
 import sys
 import time
-from contextlib import suppress
 from functools import lru_cache
 
 import msgspec
@@ -42,8 +41,10 @@ def configure(level: str = "info") -> None:
 class _Stderr:
     def msg(self, line: str) -> None:
         # A full disk or a closed pipe must not fail the delivery that is being logged.
-        with suppress(OSError, ValueError):
+        try:
             sys.stderr.write(line)
+        except (OSError, ValueError):
+            return
 
     debug = info = warning = error = critical = msg
 

@@ -5,7 +5,8 @@ as one JSON parameter, which `rows(:name, column TYPE, ...)` turns into a table.
 size is one call of one prepared statement.
 
 `SELECT packed(a, b) FROM` is the same on the way back. SQLite then gives all rows as one JSON
-value, since Python gives up and retakes the GIL for each row. Floats keep 15 digits.
+value, since Python gives up and retakes the GIL for each row. Floats keep only 15 digits, so a
+time that must compare exactly, such as `due_at`, cannot go this way.
 """
 
 import re

@@ -43,7 +43,7 @@ def _reader(body: Fields) -> Callable[[Fields], Event] | None:
     elif body.has("status") and body.has("id") and not body.has("jsonrpc"):
         return _snapshot
     for name, read in _BY_WRAPPER.items():
-        if body.has(name):
+        if body.any(name) is not None:
             return lambda wrapper: read(wrapper.child(name))
     for name, read in _BY_FIELD.items():
         if body.has(name):

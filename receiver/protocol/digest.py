@@ -5,6 +5,7 @@ library writes them: its spelling of floats and escapes is fixed.
 """
 
 import json
+from functools import lru_cache
 from hashlib import blake2b
 from typing import Any
 
@@ -16,6 +17,7 @@ def digest(*values: Any) -> str:
     return blake2b(_canonical(values).encode(), digest_size=16).hexdigest()
 
 
+@lru_cache(maxsize=1024)
 def task_key(source: str, task_id: str) -> str:
     return digest("task", source, task_id)
 
@@ -23,7 +25,7 @@ def task_key(source: str, task_id: str) -> str:
 def as_doubles(value: Any) -> Any:
     """The value with every number a double, so that `3` is `3.0` and `true` is neither."""
     kind = type(value)
-    if kind is dict:
+    if value and kind is dict:
         return {key: as_doubles(item) for key, item in value.items()}
     if kind is list:
         return [as_doubles(item) for item in value]

@@ -28,6 +28,8 @@ _FURTHER_HEADERS = {
 
 NOT_OPEN = "The receiver is not running."
 CANNOT_COMMIT = "The ledger cannot commit."
+# Our own server puts this in the scope once the whole body is there.
+WHOLE_REQUEST = "receiver.whole_request"
 
 
 class Answer(NamedTuple):

@@ -10,12 +10,15 @@ from collections.abc import Sized
 import httptools
 from uvicorn import Config
 from uvicorn.protocols.http.flow_control import FlowControl
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import (
+    STATUS_LINE,
+    HttpToolsProtocol,
+    RequestResponseCycle,
+)
 from uvicorn.server import ServerState
 
 from receiver.settings import Settings
-from receiver.web.answers import Denied, problem
-from receiver.web.limits import BODY_ARRIVED
+from receiver.web.answers import WHOLE_REQUEST, Answer, Denied, problem
 
 _MAX_PIPELINED = 1024
 
@@ -35,7 +38,6 @@ class Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.flow = _Flow(transport, self.pipeline)
-        self._answers = _WholeAnswers(transport)
         self._start_timer(self._settings.header_timeout)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -101,7 +103,6 @@ class Connection(HttpToolsProtocol):
         if self.parser.should_upgrade():
             return self._keep_head_without_upgrade()
         super().on_headers_complete()
-        self.cycle.transport = self._answers  # type: ignore[assignment]
         self._in_head, self._in_body = False, True
         # Closing on unread bytes resets the connection, and the sender would never see a 401 or
         # 413. So the connection stays until the body has ended.
@@ -125,14 +126,13 @@ class Connection(HttpToolsProtocol):
             return
         self._in_body = False
         self._bytes_without_progress = 0
-        self.scope[BODY_ARRIVED] = True  # type: ignore[literal-required]
+        self.scope[WHOLE_REQUEST] = _WholeRequest(self.cycle)  # type: ignore[literal-required]
         super().on_message_complete()
         self._stop_timer()
         if self._last_request:
             self._close_after_answer()
 
     def on_response_complete(self) -> None:
-        self._answers.flush()
         super().on_response_complete()
         if self._in_body and not self._serving and not self.transport.is_closing():
             self._start_timer(self._settings.header_timeout)
@@ -195,28 +195,28 @@ class Connection(HttpToolsProtocol):
         self.transport.close()
 
 
-class _WholeAnswers:
-    """The transport as a response sees it. A head waits for its body, which saves a packet."""
+class _WholeRequest:
+    """A short cut past ASGI's messages, for a request whose last byte has come."""
 
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport = transport
-        self._head = b""
-        self.is_closing = transport.is_closing
+    __slots__ = ("_cycle",)
 
-    def write(self, data: bytes) -> None:
-        if not self._head and data.startswith(b"HTTP/1.1 2") and data.endswith(b"\r\n\r\n"):
-            self._head = data
-        else:
-            head, self._head = self._head, b""
-            self._transport.write(head + data)
+    def __init__(self, cycle: RequestResponseCycle) -> None:
+        self._cycle = cycle
 
-    def flush(self) -> None:
-        if self._head and not self.is_closing():
-            self.write(b"")
-
-    def close(self) -> None:
-        self.flush()
-        self._transport.close()
+    def answer(self, answer: Answer) -> bool:
+        """Write the answer in one piece. False if it needs uvicorn's own care."""
+        cycle = self._cycle
+        del cycle.scope[WHOLE_REQUEST]  # type: ignore[misc]
+        if cycle.disconnected or cycle.flow.write_paused or not cycle.keep_alive:
+            return False
+        status, headers, body = answer
+        lines = b"".join([b"%s: %s\r\n" % header for header in headers])
+        cycle.transport.write(
+            b"%s%scontent-length: %d\r\n\r\n%s" % (STATUS_LINE[status], lines, len(body), body)
+        )
+        cycle.response_started = cycle.response_complete = True
+        cycle.on_response()
+        return True
 
 
 class _Flow(FlowControl):

@@ -4,10 +4,7 @@ import asyncio
 import time
 
 from receiver.settings import Settings
-from receiver.web.answers import Denied, Headers, Receive, Scope
-
-# Our own server sets this in the scope once the whole body is there, which saves a timer.
-BODY_ARRIVED = "receiver.body_arrived"
+from receiver.web.answers import WHOLE_REQUEST, Denied, Headers, Receive, Scope
 
 
 class Rate:
@@ -47,7 +44,7 @@ class Bodies:
         if announced.isdecimal() and float(announced) > self._largest:
             raise self._too_large()
         room = self._room if proven else self._room_unproven
-        if BODY_ARRIVED in scope:
+        if WHOLE_REQUEST in scope:  # so it needs no timer
             return await self._collect(receive, room)
         try:
             async with asyncio.timeout(self._timeout):

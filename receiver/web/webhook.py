@@ -11,7 +11,17 @@ from litestar.exceptions import HTTPException
 from receiver.runtime import Runtime
 from receiver.settings import DEFAULT_SOURCE
 from receiver.web import policy
-from receiver.web.answers import CANNOT_COMMIT, NOT_OPEN, App, Denied, Receive, Scope, Send, problem
+from receiver.web.answers import (
+    CANNOT_COMMIT,
+    NOT_OPEN,
+    WHOLE_REQUEST,
+    App,
+    Denied,
+    Receive,
+    Scope,
+    Send,
+    problem,
+)
 from receiver.web.push import NO_SUCH_SOURCE, PushRoute
 
 log = structlog.get_logger()
@@ -37,12 +47,15 @@ def create_app(get_runtime: Callable[[], Runtime | None]) -> App:
             return await pages(scope | own, receive, send)
 
         if (runtime := get_runtime()) is None:
-            status, headers, body = problem(503, NOT_OPEN)
+            answer = problem(503, NOT_OPEN)
         else:
             if pushes is None or pushes.runtime is not runtime:
                 pushes = PushRoute(runtime)
             source = path[len("/push/") :] or DEFAULT_SOURCE
-            status, headers, body = await pushes.answer(source, scope, receive)
+            answer = await pushes.answer(source, scope, receive)
+        if WHOLE_REQUEST in scope and scope[WHOLE_REQUEST].answer(answer):
+            return
+        status, headers, body = answer
         headers = [*headers, (b"content-length", b"%d" % len(body))]
         await send({"type": "http.response.start", "status": status, "headers": headers})
         await send({"type": "http.response.body", "body": body})

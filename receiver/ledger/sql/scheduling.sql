@@ -1,12 +1,10 @@
 -- name: open_runs
 -- For some tasks: the runs that are running or retrying, and each handler's first pending one.
-SELECT packed(r.task, r.seq, r.handler, r.deferred, r.due_at, r.state, r.attempt, r.used, r.extra,
-    r.ready)
+SELECT r.task, r.seq, r.handler, r.deferred, r.due_at, r.state, r.attempt, r.used, r.extra, r.ready
 FROM rows(:tasks, task BIGINT) t CROSS JOIN ledger_runs r INDEXED BY ledger_runs_by_state
 WHERE r.state <> 'succeeded' AND r.state IN ('running', 'retrying') AND r.task = t.task
 UNION ALL
-SELECT packed(r.task, r.seq, r.handler, r.deferred, r.due_at, r.state, r.attempt, r.used, r.extra,
-    r.ready)
+SELECT r.task, r.seq, r.handler, r.deferred, r.due_at, r.state, r.attempt, r.used, r.extra, r.ready
 FROM rows(:tasks, task BIGINT) t CROSS JOIN rows(:handlers, name TEXT) h CROSS JOIN ledger_runs r
 WHERE r.task = t.task AND r.handler = h.name AND r.seq = (
     SELECT min(p.seq) FROM ledger_runs p INDEXED BY ledger_runs_by_state
