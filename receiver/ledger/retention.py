@@ -27,13 +27,13 @@ async def prune(ledger: Ledger, settings: Settings) -> Pruned:
     tasks = await _sweep(ledger, _PRUNED, old_keys, forget=True)
     tasks += await _sweep(ledger, _UNFINISHED, old_keys, forget=True)
     for statement in ("prune_unused_tokens", "prune_sends", "prune_traffic"):
-        while len(await ledger.db.write(partial(_expire, statement, old_keys))) == _STEP:
+        while await ledger.db.write(partial(_expire, statement, old_keys)) == _STEP:
             pass
     return Pruned(payloads, tasks)
 
 
-async def _expire(statement: str, before: float, tx: Transaction) -> Sequence[Row]:
-    return await tx.run(statement, before=before, limit=_STEP)
+async def _expire(statement: str, before: float, tx: Transaction) -> int:
+    return await tx.change(statement, before=before, limit=_STEP)
 
 
 async def _sweep(ledger: Ledger, stage: int, before: float, *, forget: bool) -> int:
@@ -53,8 +53,8 @@ async def _step(
     rows = await tx.run("prunable_tasks", tasks=[number for _, number, _ in old], before=before)
     tasks = [number for number, _ in rows]
     totals = {
-        "updates": -len(await tx.run("prune_updates", tasks=tasks)),
-        "runs": -len(await tx.run("prune_runs", tasks=tasks)),
+        "updates": -await tx.change("prune_updates", tasks=tasks),
+        "runs": -await tx.change("prune_runs", tasks=tasks),
         "tasks": -sum(is_task for _, is_task in rows) if forget else 0,
     }
     for statement in ("prune_details", "prune_failures", *(_KEYS if forget else ["mark_pruned"])):

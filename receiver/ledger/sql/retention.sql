@@ -16,12 +16,11 @@ WHERE t.number = n.number AND t.heard_at < :before AND NOT EXISTS (
 
 -- name: prune_updates
 -- Payloads.
-DELETE FROM ledger_updates WHERE task IN (SELECT n.task FROM rows(:tasks, task BIGINT) n)
-RETURNING 1;
+DELETE FROM ledger_updates WHERE task IN (SELECT n.task FROM rows(:tasks, task BIGINT) n);
 
 -- name: prune_runs
 -- Settled runs.
-DELETE FROM ledger_runs WHERE task IN (SELECT n.task FROM rows(:tasks, task BIGINT) n) RETURNING 1;
+DELETE FROM ledger_runs WHERE task IN (SELECT n.task FROM rows(:tasks, task BIGINT) n);
 
 -- name: prune_details
 -- History and metadata.
@@ -56,7 +55,7 @@ DELETE FROM ledger_tasks WHERE number IN (SELECT n.task FROM rows(:tasks, task B
 -- One-task tokens that never met a task.
 DELETE FROM ledger_tokens WHERE hash IN (
     SELECT hash FROM ledger_tokens WHERE task IS NULL AND created_at < :before LIMIT :limit
-) AND task IS NULL RETURNING 1;
+) AND task IS NULL;
 
 -- name: prune_traffic
 -- Old minutes of the traffic chart.
@@ -64,4 +63,4 @@ DELETE FROM ledger_counts WHERE (minute, name, shard) IN (
     SELECT minute, name, shard FROM ledger_counts
     WHERE minute > 0 AND minute < CAST(CAST(:before AS DOUBLE PRECISION) / 60 AS BIGINT) - 1
     LIMIT :limit
-) RETURNING 1;
+);

@@ -53,5 +53,4 @@ DELETE FROM ledger_sends WHERE key IN (
       AND NOT EXISTS (SELECT 1 FROM ledger_tasks t WHERE t.key = s.task_key)
       AND NOT EXISTS (SELECT 1 FROM ledger_tokens k WHERE k.send = s.key AND k.task IS NOT NULL)
     LIMIT :limit
-)
-RETURNING key;
+);
