@@ -93,23 +93,23 @@ class _TerminalLine:
         words = [
             self._paint("2", time.strftime("%H:%M:%S")),
             self._paint(_COLOURS[level], f"{level:7}"),
-            self._paint("1", f"{_printable(str(event.pop('event', ''))):20}"),
+            self._paint("1", f"{printable(str(event.pop('event', ''))):20}"),
         ]
         for key, value in event.items():
             if value is not None:
                 shown = str(value)
                 if not shown or " " in shown:
                     shown = repr(shown)
-                words.append(self._paint("36", f"{_printable(key)}=") + _printable(shown))
+                words.append(self._paint("36", f"{printable(key)}=") + printable(shown))
         # Indented, so that the text of an exception cannot pass for a log line.
-        lines = [f"    {_printable(line)}\n" for line in traceback.splitlines()]
+        lines = [f"    {printable(line)}\n" for line in traceback.splitlines()]
         return " ".join(words) + "\n" + "".join(lines)
 
     def _paint(self, code: str, text: str) -> str:
         return f"\x1b[{code}m{text}\x1b[0m" if self._colour else text
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

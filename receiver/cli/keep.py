@@ -13,6 +13,7 @@ from receiver.errors import SetupError
 from receiver.ledger import retention
 from receiver.ledger.export import recordings
 from receiver.settings import Settings, token_path
+from receiver.settings.values import is_postgres
 
 
 @click.command()
@@ -67,7 +68,7 @@ async def migrate(target: Target, url: str, as_json: bool) -> None:
     ledger = target.settings.ledger
     if "://" in ledger:
         raise SetupError("migrate reads a SQLite ledger. Name its file with --ledger")
-    if not url.startswith(("postgresql://", "postgres://")):
+    if not is_postgres(url):
         raise SetupError("--to must be a postgresql:// URL")
 
     from receiver.ledger.migrate import migrate as copy

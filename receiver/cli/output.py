@@ -9,6 +9,8 @@ from collections.abc import AsyncIterable, Iterable, Sequence
 import click
 import msgspec
 
+from receiver import logs
+
 _COLOURS = {
     **dict.fromkeys(["accepted", "succeeded", "completed"], "green"),
     **dict.fromkeys(["duplicate", "retrying", "input-required", "auth-required"], "yellow"),
@@ -20,9 +22,7 @@ def printable(text: str, limit: int | None = None) -> str:
     """One line without control characters, cut to about `limit` characters."""
     if limit is not None and len(text) > limit:
         text = text[: limit - 3] + "..."
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    return logs.printable(text)
 
 
 def word(name: str, width: int = 0) -> str:

@@ -84,10 +84,6 @@ class Database(ABC):
     async def close(self) -> None: ...
 
 
-def is_postgres(location: str) -> bool:
-    return location.startswith(("postgresql://", "postgres://"))
-
-
 def missing_migrations(version: int, dialect: Dialect, name: str) -> tuple[str, ...]:
     scripts = migrations(dialect)
     if version > len(scripts):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from receiver.clock import Clock
 from receiver.errors import LedgerUnavailable, SetupError
-from receiver.ledger.database import Database, Transaction, is_postgres
+from receiver.ledger.database import Database, Transaction
 from receiver.ledger.loading import TaskLoader
 from receiver.ledger.runs import Subscription
 from receiver.ledger.task_draft import read_memory
@@ -15,6 +15,7 @@ from receiver.ledger.writer import Writer
 from receiver.protocol.digest import task_key
 from receiver.protocol.identity.knowledge import Memory
 from receiver.protocol.model import Task
+from receiver.settings.values import is_postgres
 
 
 class Ledger:

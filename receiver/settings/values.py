@@ -5,6 +5,7 @@ Each returns the value in its working form, or raises a ValueError that complete
 """
 
 import base64
+import ipaddress
 import math
 import os
 import re
@@ -103,9 +104,20 @@ def base_url(value: object) -> str:
     return address
 
 
+def is_postgres(location: str) -> bool:
+    return location.startswith(("postgresql://", "postgres://"))
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
 def ledger(value: object) -> str:
     location = text(value)
-    if "://" in location and not location.startswith(("postgresql://", "postgres://")):
+    if "://" in location and not is_postgres(location):
         raise ValueError("the path of a SQLite file, or a postgresql:// URL")
     if location == ":memory:":
         raise ValueError("a file: a ledger in memory would forget what it has answered")

@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import ipaddress
 import resource
 import signal
 from collections.abc import Callable, Iterator
@@ -16,6 +15,7 @@ from receiver.errors import SetupError
 from receiver.runtime import Runtime
 from receiver.settings import Settings, source_tokens
 from receiver.settings.model import http_url
+from receiver.settings.values import is_loopback
 from receiver.web import admin, webhook
 from receiver.web.listener import bind, listening, tls_context
 from receiver.web.watchdog import watchdog
@@ -28,7 +28,7 @@ async def serve(
 ) -> None:
     """Serve until SIGTERM or Ctrl-C. `announce` gets the webhook's and the admin's base URL."""
     settings.require_secrets()
-    if settings.admin_token is None and not _is_loopback(settings.admin_host):
+    if settings.admin_token is None and not is_loopback(settings.admin_host):
         raise SetupError(
             f"admin_host {settings.admin_host} is not loopback, so the dashboard needs a token. "
             "Set RECEIVER_ADMIN_TOKEN, or admin_token in receiver.toml"
@@ -60,13 +60,6 @@ async def serve(
                 log.info("server.stopping")
                 grace = settings.request_grace
                 await asyncio.gather(first.drain(grace), second.drain(grace))
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _check_credentials(settings: Settings) -> None:

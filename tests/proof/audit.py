@@ -6,7 +6,7 @@ import sqlite3
 from collections import Counter, defaultdict, namedtuple
 from contextlib import closing, suppress
 
-from receiver.ledger.database import is_postgres
+from receiver.settings.values import is_postgres
 from tests.support import until
 
 Note = namedtuple("Note", "event handler task step update attempt key pid")

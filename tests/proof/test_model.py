@@ -17,8 +17,8 @@ from hypothesis.stateful import (
 
 from receiver import Receiver, Reject, RetryLater
 from receiver.ledger import mending, reports
-from receiver.ledger.database import is_postgres
 from receiver.ledger.retention import prune
+from receiver.settings.values import is_postgres
 from tests.core.rig import StillClock, rig
 from tests.proof.audit import rows
 from tests.proof.model import DAY, HANDLERS, MAX_ATTEMPTS, ModelTask

@@ -7,17 +7,18 @@ must come from our own pages, because a browser adds Basic credentials to any si
 
 import base64
 import hmac
-import ipaddress
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
 from litestar.exceptions import NotAuthorizedException, PermissionDeniedException
 
+from receiver.settings.values import is_loopback
+
 
 def check(method: str, path: str, headers: Mapping[str, str], admin_token: str | None) -> None:
     """Raise 401 or 403 unless the request may go on."""
     if not admin_token:
-        if not _is_loopback(headers.get("host", "")):
+        if not _names_loopback(headers.get("host", "")):
             raise PermissionDeniedException(
                 "The Host header does not name this machine. "
                 "Use localhost or 127.0.0.1, or set admin_token."
@@ -31,10 +32,9 @@ def check(method: str, path: str, headers: Mapping[str, str], admin_token: str |
         raise PermissionDeniedException("A change must come from the dashboard's own pages.")
 
 
-def _is_loopback(host: str) -> bool:
+def _names_loopback(host: str) -> bool:
     try:
-        name = urlsplit(f"//{host}").hostname or ""
-        return name == "localhost" or ipaddress.ip_address(name).is_loopback
+        return is_loopback(urlsplit(f"//{host}").hostname or "")
     except ValueError:
         return False
 
