@@ -43,19 +43,18 @@ class Bodies:
         announced = headers.get("content-length", "")
         if announced.isdecimal() and float(announced) > self._largest:
             raise self._too_large()
-        room = self._room if proven else self._room_unproven
         if WHOLE_REQUEST in scope:  # so it needs no timer
-            return await self._collect(receive, room)
+            return await self._collect(receive, proven)
         try:
             async with asyncio.timeout(self._timeout):
-                return await self._collect(receive, room)
+                return await self._collect(receive, proven)
         except TimeoutError:
             raise Denied(408, f"The body was unfinished after {self._timeout:g} s.") from None
 
     def release(self, body: bytes) -> None:
         self._held -= len(body)
 
-    async def _collect(self, receive: Receive, room: int) -> bytes:
+    async def _collect(self, receive: Receive, proven: bool) -> bytes:
         # Not a list of pieces: one byte at a time would cost many times the bytes counted.
         body = bytearray()
         try:
@@ -63,14 +62,16 @@ class Bodies:
                 message = await receive()
                 if message["type"] != "http.request":
                     raise Denied(400, "The connection closed before the body's end.")
-                piece = message.get("body", b"")
+                piece, last = message.get("body", b""), not message.get("more_body")
+                # After its last piece a body is proven or refused at once, so it cannot linger.
+                room = self._room if proven or last else self._room_unproven
                 if len(body) + len(piece) > self._largest:
                     raise self._too_large()
                 if self._held + len(piece) > room:
                     raise Denied(503, "Too many bodies are waiting to be committed.")
                 self._held += len(piece)
                 body += piece
-                if not message.get("more_body"):
+                if last:
                     return bytes(body)
         except BaseException:
             self._held -= len(body)

@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 
 from tests.support import Sidecar, artifact, encode, eventually, status
-from tests.web.wire import H2C, Wire, chunk, head, request
+from tests.web.wire import H2C, Wire, chunk, first_answered, head, request
 
 TIGHT = """
     max_body_bytes = 4000
@@ -170,12 +170,15 @@ def test_waiting_bodies_are_bounded_and_given_back(sidecar):
         """
     )
     body = encode(status()).ljust(4000)
-    with Wire(running.port) as announced:
-        announced.send(head(4000))
+    with Wire(running.port) as one, Wire(running.port) as other:
+        one.send(head(4000))
+        other.send(head(4000))
         assert running.push(body).status_code == 202
 
-        announced.send(body[:3000])
-        eventually(lambda: running.push(body).status_code == 503)
+        one.send(body[:3000])
+        other.send(body[:3000])
+        assert first_answered(one, other).reply().status == 503
+        assert running.push(body).status_code == 503
         assert running.push(status()).status_code == 200
     eventually(lambda: running.push(body).status_code == 200)
     assert [running.push(bytes(4000)).status_code for _ in range(3)] == [400] * 3

@@ -7,8 +7,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from standardwebhooks import Webhook
 
-from tests.support import Sidecar, eventually, status
-from tests.web.wire import Wire, head
+from tests.support import Sidecar, status
+from tests.web.wire import Wire, first_answered, head, request
 
 NEW, OLD, FOREIGN = (
     "whsec_" + base64.b64encode(word * 8).decode() for word in (b"new!", b"old", b"else")
@@ -106,10 +106,17 @@ def test_a_source_with_two_methods_needs_both(shared, task, body):
     assert push(shared, body, sign(body, task), "both", "both-token") == 202
 
 
-def test_unproven_bodies_leave_room_for_other_sources(shared, task, body):
+def test_unproven_bodies_leave_room_for_honest_senders(shared, task, body):
+    def headers(secret):
+        return [f"{name}: {value}" for name, value in sign(body, task, secret).items()]
+
     body = body.ljust(3900)
-    lines = [f"{name}: {value}" for name, value in sign("", task, FOREIGN).items()]
-    with Wire(shared.port) as stranger:
-        stranger.send(head(4000, *lines, path="/push/signed") + bytes(3999))
-        eventually(lambda: push(shared, body, sign(body, task)) == 503)
+    stalled = head(4000, *headers(FOREIGN), path="/push/signed") + bytes(3999)
+    with Wire(shared.port) as one, Wire(shared.port) as other, Wire(shared.port) as honest:
+        one.send(stalled)
+        other.send(stalled)
+        assert first_answered(one, other).reply().status == 503
+
+        signed = request(body.encode(), *headers(NEW), path="/push/signed")
+        assert honest.ask(signed).status == 202
         assert shared.push(body.encode()).status_code == 202

@@ -1,6 +1,7 @@
 """HTTP written by hand, for what a well-behaved client cannot send."""
 
 import json
+import select
 import socket
 from typing import NamedTuple
 
@@ -71,3 +72,10 @@ class Wire:
             return self._incoming.read(1) == b""
         except ConnectionResetError:
             return True
+
+
+def first_answered(*wires):
+    """Of requests that compete, the one that gets an answer. The server picks which."""
+    ready, _, _ = select.select([wire.socket for wire in wires], [], [], 30)
+    (answered,) = (wire for wire in wires if wire.socket in ready)
+    return answered
