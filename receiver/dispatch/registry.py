@@ -3,8 +3,8 @@
 import inspect
 import math
 import re
-from collections.abc import Callable, Iterable
-from typing import Any, TypedDict, TypeVar, Unpack
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Never, TypedDict, TypeVar, Unpack
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -53,20 +53,22 @@ class Router:
         self, *states: State | str, include_stale: bool = False, **options: Unpack[Options]
     ) -> Callable[[F], F]:
         """Handle status updates in these states, or in any if none is given."""
-        if states and callable(states[0]):
-            raise SetupError("on_status needs its parentheses: write @app.on_status()")
+        _refuse_arguments("on_status", [each for each in states if callable(each)])
         return self._decorator(("status",), _states(states), include_stale, options)
 
-    def on_artifact(self, **options: Unpack[Options]) -> Callable[[F], F]:
+    def on_artifact(self, *mistaken: Never, **options: Unpack[Options]) -> Callable[[F], F]:
         """Handle each artifact, and each chunk of a streamed one."""
+        _refuse_arguments("on_artifact", mistaken)
         return self._decorator(("artifact",), (), True, options)
 
-    def on_message(self, **options: Unpack[Options]) -> Callable[[F], F]:
+    def on_message(self, *mistaken: Never, **options: Unpack[Options]) -> Callable[[F], F]:
         """Handle messages that arrive by themselves, outside a status or a history."""
+        _refuse_arguments("on_message", mistaken)
         return self._decorator(("message",), (), True, options)
 
-    def on_update(self, **options: Unpack[Options]) -> Callable[[F], F]:
+    def on_update(self, *mistaken: Never, **options: Unpack[Options]) -> Callable[[F], F]:
         """Handle every distinct update, stale ones too."""
+        _refuse_arguments("on_update", mistaken)
         return self._decorator(("status", "artifact", "message"), (), True, options)
 
     def include(self, router: "Router", *, prefix: str | None = None) -> None:
@@ -130,6 +132,13 @@ def make_handler(
     if not (_is_number(handler.timeout) and handler.timeout > 0):
         raise SetupError(f"handler {name}: timeout must be a number of seconds, more than 0")
     return replace(handler, at_most_once=bool(handler.at_most_once))
+
+
+def _refuse_arguments(decorator: str, given: Sequence[object]) -> None:
+    if given and callable(given[0]):
+        raise SetupError(f"{decorator} needs its parentheses: write @app.{decorator}()")
+    if given:
+        raise SetupError(f"{decorator} takes options by name only, not {given[0]!r}")
 
 
 def _is_number(value: object) -> bool:

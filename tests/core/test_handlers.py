@@ -25,7 +25,11 @@ def generator():
     ("register", "cause"),
     [
         (lambda app: app.on_status("complete"), "'complete' is not a state"),
-        (lambda app: app.on_status(nothing), "parentheses"),
+        (lambda app: app.on_status(nothing), "on_status needs its parentheses"),
+        (lambda app: app.on_artifact(nothing), "on_artifact needs its parentheses"),
+        (lambda app: app.on_message(nothing), "on_message needs its parentheses"),
+        (lambda app: app.on_update(nothing), "on_update needs its parentheses"),
+        (lambda app: app.on_update("completed"), "by name only, not 'completed'"),
         (lambda app: app.on_update(name="x")(lambda tsak: None), "parameter tsak"),
         (lambda app: app.on_update()(lambda: None), "name="),
         (lambda app: app.on_update()(generator), "yields"),
