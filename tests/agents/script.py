@@ -120,4 +120,6 @@ class Front:
 def serve(front):
     listener = socket.create_server(("127.0.0.1", 0))
     print(listener.getsockname()[1], flush=True)
-    uvicorn.Server(uvicorn.Config(front, lifespan="off", log_level="warning")).run([listener])
+    # By default it closes an idle connection after 5 s, just when httpx may still reuse it.
+    config = uvicorn.Config(front, lifespan="off", log_level="warning", timeout_keep_alive=3600)
+    uvicorn.Server(config).run([listener])

@@ -15,13 +15,19 @@ TIGHT = """
     max_header_bytes = 2000
     max_depth = 10
     max_id_length = 40
-    header_timeout = "1s"
-    body_timeout = "1s"
-    idle_timeout = "1s"
 
     [sources.limited]
     tokens = ["sample-token"]
     rate_limit = 2
+"""
+
+# Only for the tests of these timeouts: they would close httpx's connection as it is being reused.
+# The two longer ones also run while a test is about to send, and must outlast a pause of ours.
+IMPATIENT = """
+    max_body_bytes = 4000
+    header_timeout = "4s"
+    body_timeout = "1s"
+    idle_timeout = "4s"
 """
 
 
@@ -35,6 +41,13 @@ def plain(tmp_path_factory):
 @pytest.fixture(scope="module")
 def tight(tmp_path_factory):
     with Sidecar(tmp_path_factory.mktemp("tight"), toml=TIGHT) as sidecar:
+        yield sidecar
+        assert "Traceback" not in sidecar.output
+
+
+@pytest.fixture(scope="module")
+def impatient(tmp_path_factory):
+    with Sidecar(tmp_path_factory.mktemp("impatient"), toml=IMPATIENT) as sidecar:
         yield sidecar
         assert "Traceback" not in sidecar.output
 
@@ -78,15 +91,15 @@ def test_a_sender_that_writes_before_it_reads_sees_its_refusal(plain, connection
             assert wire.ask(request(b"{}")).status == 400
 
 
-def test_an_endless_chunked_body_is_refused_and_cut_off(tight):
-    with Wire(tight.port) as wire:
+def test_an_endless_chunked_body_is_refused_and_cut_off(impatient):
+    with Wire(impatient.port) as wire:
         assert wire.ask(head() + chunk(bytes(3000)) * 2).status == 413
         trickle(wire, chunk(bytes(3000)))
         assert wire.closed()
 
 
-def test_a_slow_body_gets_408(tight):
-    with Wire(tight.port) as wire:
+def test_a_slow_body_gets_408(impatient):
+    with Wire(impatient.port) as wire:
         wire.send(head(4000))
         trickle(wire, b" ")
         assert wire.reply().status == 408
@@ -94,8 +107,8 @@ def test_a_slow_body_gets_408(tight):
 
 
 @pytest.mark.parametrize("earlier_requests", [0, 1])
-def test_slow_headers_get_408(tight, task, earlier_requests):
-    with Wire(tight.port) as wire:
+def test_slow_headers_get_408(impatient, task, earlier_requests):
+    with Wire(impatient.port) as wire:
         for _ in range(earlier_requests):
             assert wire.ask(request(status(task))).status == 202
         wire.send(b"POST /push HTTP/1.1\r\nX-Slow: ")
@@ -103,8 +116,9 @@ def test_slow_headers_get_408(tight, task, earlier_requests):
         assert wire.reply().status == 408
 
 
-def test_idle_connections_are_closed(tight, task):
-    with Wire(tight.port) as silent, Wire(tight.port) as used, Wire(tight.port) as blank:
+def test_idle_connections_are_closed(impatient, task):
+    port = impatient.port
+    with Wire(port) as silent, Wire(port) as used, Wire(port) as blank:
         assert used.ask(request(status(task))).status == 202
         assert blank.ask(request(status(task))).status == 200
         trickle(blank, b"\r\n")
