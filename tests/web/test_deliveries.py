@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 from tests.support import DATA, Sidecar, artifact, encode, eventually, status
-from tests.web.wire import Wire, request
+from tests.web.wire import Wire, first_answered, request
 
 HANDLERS = """
     import asyncio, json, os
@@ -188,18 +188,20 @@ def test_a_request_behind_one_with_its_key_gets_409(sidecar):
     data = request(status(), "Idempotency-Key: k")
     with (
         closing(sqlite3.connect(running.folder / "receiver.db", timeout=30)) as other_program,
-        Wire(running.port) as first,
+        Wire(running.port) as one,
+        Wire(running.port) as other,
     ):
         other_program.execute("BEGIN IMMEDIATE")
-        # Once the probe is answered, the first request has been read.
-        first.send(data)
-        assert running.http.get("/healthz").status_code == 200
-        with Wire(running.port) as second:
-            waited = second.ask(data)
-            assert (waited.status, waited.headers["retry-after"]) == (409, "1")
-            other_program.rollback()
-            assert first.reply().status == 202
-            assert second.ask(data).status == 200
+        one.send(data)
+        other.send(data)
+        behind = first_answered(one, other)
+        other_program.rollback()
+
+        waited = behind.reply()
+        assert (waited.status, waited.headers["retry-after"]) == (409, "1")
+        ahead = other if behind is one else one
+        assert ahead.reply().status == 202
+        assert behind.ask(data).status == 200
 
 
 def test_a_stalled_copy_does_not_hold_its_key(shared, task):
