@@ -13,6 +13,7 @@ import pytest
 from receiver import Receiver
 from receiver.ledger import reports
 from receiver.settings import Forward, Settings, Source
+from tests.core.rig import StillClock
 from tests.manual import examples
 from tests.support import ROOT, artifact, encode, eventually, free_port, message, status
 
@@ -58,7 +59,7 @@ async def forwarding(folder, **forward):
         sources={"default": Source(), "billing": Source()},
         forward={"orders": Forward(**forward)},
     )
-    async with Receiver().open(settings, dispatch=True) as runtime:
+    async with Receiver().open(settings, dispatch=True, clock=StillClock()) as runtime:
 
         async def push(*payloads, source="default", **options):
             for payload in payloads:

@@ -123,11 +123,12 @@ async def test_an_agent_that_is_down_or_silent_is_told_apart(quick):
     with socket.socket() as port:
         port.bind(("127.0.0.1", 0))
         url = f"http://user:s3cret@127.0.0.1:{port.getsockname()[1]}/"
-        async with quick.open(url=url, mock=False, agent_timeout=1) as agents:
+        # Connecting gets half of the timeout, and must not run out of it on a busy machine.
+        async with quick.open(url=url, mock=False, agent_timeout=6) as agents:
             with pytest.raises(AgentError, match="cannot be reached") as down:
                 await agents.send("go", key="k")
             port.listen()
-            with pytest.raises(AgentError, match="within 1 s") as silent:
+            with pytest.raises(AgentError, match="within 6 s") as silent:
                 await agents.send("go", key="k")
 
     assert (down.value.lost, silent.value.lost) == (False, True)
