@@ -81,12 +81,16 @@ def test_an_operator_finds_a_failure_reads_it_and_mends_it(sidecar, browser):
 
     page.get_by_role("link", name="Runs", exact=True).click()
     page.get_by_role("link", name="failed 1").click()
+    discard = page.get_by_role("button", name="Discard all failed")
+    expect(discard).to_be_visible()
+    page.wait_for_load_state()  # the button is there before the script that asks
     page.once("dialog", lambda dialog: dialog.dismiss())
-    page.get_by_role("button", name="Discard all failed").click()
+    discard.click()
     assert served.json("status")["runs"]["failed"] == 1
     page.once("dialog", lambda dialog: dialog.accept())
-    page.get_by_role("button", name="Discard all failed").click()
+    discard.click()
     expect(page.get_by_text("No run matches")).to_be_visible()
+    page.wait_for_load_state()  # its styles and its script are needed below
     assert eventually(lambda: served.lines("refunds")) == ["task-a"]
 
     backgrounds = set()

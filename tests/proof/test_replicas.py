@@ -60,15 +60,18 @@ async def test_three_replicas_get_every_delivery_and_each_update_runs_once(
 ):
     three = replicas(3, **WITNESS)
     load = Load([replica.port for replica in three])
+    pids = {replica.process.pid for replica in three}
     async with load.running():
         await more_answers(load, 300)
+        # Nothing shares out the runs: a replica gets one by being first.
+        await until(lambda: {note.pid for note in notes(tmp_path)} == pids)
     await settled(postgres_url)
 
     result = await asyncio.to_thread(audit, postgres_url, tmp_path, load)
     assert (result["attempts interrupted"], result["runs held"]) == (0, 0)
     assert load.codes.keys() == {200, 202}
     assert load.codes[202] == result["updates"]
-    assert {note.pid for note in notes(tmp_path)} == {replica.process.pid for replica in three}
+    assert {note.pid for note in notes(tmp_path)} == pids
 
 
 async def test_replicas_and_postgresql_crash_under_load(replicas, postgres, postgres_url, tmp_path):
