@@ -9,8 +9,8 @@ from typing import Any, Self, TypeVar
 
 from receiver.agents.sent import Sent
 from receiver.clock import Clock
-from receiver.dispatch.registry import Router
-from receiver.errors import ReceiverError
+from receiver.dispatch.registry import Handler, Router
+from receiver.errors import ReceiverError, SetupError
 from receiver.protocol.model import Content, Task
 from receiver.runtime import Lifespan, Runtime, dispatching, open_runtime
 from receiver.settings import DEFAULT_SOURCE, Settings, load_settings
@@ -40,6 +40,10 @@ class Receiver(Router):
         self._ledger = None if ledger is None else os.fspath(ledger)
         self._config = None if config is None else os.fspath(config)
         given: Any = lifespan or nullcontext
+        try:
+            inspect.signature(given).bind()
+        except TypeError:
+            raise SetupError("Receiver(lifespan=...) takes a function without parameters") from None
         self._lifespan: Lifespan = (
             asynccontextmanager(given) if inspect.isasyncgenfunction(given) else given
         )
@@ -140,6 +144,11 @@ class Receiver(Router):
                     dispatching(runtime, lifespan, background=background)
                 )
             yield runtime
+
+    def _add(self, handler: Handler) -> None:
+        if self.runtime is not None:
+            raise SetupError(f"handler {handler.name}: register it before the Receiver is running")
+        super()._add(handler)
 
     async def _use(self, work: Callable[[Runtime], Coroutine[Any, Any, T]]) -> T:
         if self.runtime is not None:

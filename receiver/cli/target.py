@@ -34,7 +34,14 @@ class Target:
         logs.configure(self.settings.log_level)
 
     def require_handlers(self) -> None:
-        if not self.has_module and not self.settings.forward:
+        if self.has_module:
+            return
+        if any(Path(_DEFAULT_MODULE).glob("*.py")):
+            raise SetupError(
+                "handlers/ has no __init__.py. Add one that has `app = Receiver()`, or name your "
+                "module with --app handlers.MODULE:app"
+            )
+        if not self.settings.forward:
             raise SetupError(
                 f"there is no handlers.py or handlers/ in {Path.cwd()}. Run `receiver init` for a "
                 "starter, name your module with --app MODULE:NAME, or add a [forward.NAME] table "

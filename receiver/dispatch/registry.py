@@ -4,6 +4,7 @@ import inspect
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, Never, TypedDict, TypeVar, Unpack
 
 from msgspec import Struct
@@ -48,6 +49,7 @@ class Router:
 
     def __init__(self) -> None:
         self.handlers: dict[str, Handler] = {}
+        self._included_in: list[tuple[Router, str | None]] = []
 
     def on_status(
         self, *states: State | str, include_stale: bool = False, **options: Unpack[Options]
@@ -72,10 +74,15 @@ class Router:
         return self._decorator(("status", "artifact", "message"), (), True, options)
 
     def include(self, router: "Router", *, prefix: str | None = None) -> None:
-        """Add the handlers that `router` has now. With a prefix, `refund` is `prefix.refund`."""
-        for handler in list(router.handlers.values()):
-            name = _name(f"{prefix}.{handler.name}") if prefix else handler.name
-            self._add(replace(handler, subscription=replace(handler.subscription, name=name)))
+        """Add the handlers of `router`, later ones too. A prefix makes `prefix.refund`."""
+        if self._is_within(router):
+            raise SetupError("a router cannot include itself, directly or through others")
+        for handler in router.handlers.values():
+            self._add(_prefixed(handler, prefix))
+        router._included_in.append((self, prefix))
+
+    def _is_within(self, router: "Router") -> bool:
+        return self is router or any(outer._is_within(router) for outer, _ in self._included_in)
 
     def _decorator(
         self, kinds: Iterable[str], states: Iterable[str], include_stale: bool, options: Options
@@ -93,6 +100,8 @@ class Router:
     def _add(self, handler: Handler) -> None:
         if handler.name in self.handlers:
             raise SetupError(f"two handlers are named {handler.name}; give one of them name=...")
+        for outer, prefix in self._included_in:
+            outer._add(_prefixed(handler, prefix))
         self.handlers[handler.name] = handler
 
 
@@ -134,6 +143,11 @@ def make_handler(
     return replace(handler, at_most_once=bool(handler.at_most_once))
 
 
+def _prefixed(handler: Handler, prefix: str | None) -> Handler:
+    name = _name(f"{prefix}.{handler.name}") if prefix else handler.name
+    return replace(handler, subscription=replace(handler.subscription, name=name))
+
+
 def _refuse_arguments(decorator: str, given: Sequence[object]) -> None:
     if given and callable(given[0]):
         raise SetupError(f"{decorator} needs its parentheses: write @app.{decorator}()")
@@ -161,12 +175,14 @@ def _states(states: Iterable[str]) -> frozenset[str]:
 
 
 def _parameters(name: str, function: Callable[..., Any]) -> frozenset[str]:
-    parameters = inspect.signature(function).parameters
-    for each in parameters.values():
-        by_name = each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
-        if each.name not in _PARAMETERS or not by_name:
+    bound = function.keywords if isinstance(function, partial) else {}
+    open_ones = [p for p in inspect.signature(function).parameters.values() if p.name not in bound]
+    for each in open_ones:
+        if each.name not in _PARAMETERS:
             raise SetupError(
-                f"handler {name}: cannot fill the parameter {each.name}; a handler may ask by "
-                f"name for {', '.join(_PARAMETERS)}"
+                f"handler {name}: cannot fill the parameter {each.name}; a handler may ask for "
+                f"{', '.join(_PARAMETERS)}. Bind any other with functools.partial"
             )
-    return frozenset(parameters)
+        if each.kind not in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY):
+            raise SetupError(f"handler {name}: {each.name} is passed by name, so drop its / or *")
+    return frozenset(each.name for each in open_ones)

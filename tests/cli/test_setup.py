@@ -117,3 +117,10 @@ def test_receiving_needs_a_module_or_a_forward(project):
 )
 def test_a_ledgers_name_has_no_password(url):
     assert ledger_name(url) == "postgresql://db:5/hooks"
+
+
+def test_a_handlers_folder_that_is_no_package_is_not_passed_over(project):
+    project.write("handlers/main.py", "import receiver\napp = receiver.Receiver()")
+    project.write("receiver.toml", "[forward.orders]\nurl = 'http://127.0.0.1:1/'")
+    assert "no __init__.py" in project.run("replay", "-", code=2).stderr
+    project.run("replay", "-", "--app", "handlers.main:app")

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from contextlib import asynccontextmanager
+from functools import partial
 
 import pytest
 
@@ -31,6 +32,10 @@ def generator():
         (lambda app: app.on_update(nothing), "on_update needs its parentheses"),
         (lambda app: app.on_update("completed"), "by name only, not 'completed'"),
         (lambda app: app.on_update(name="x")(lambda tsak: None), "parameter tsak"),
+        (lambda app: app.on_update(name="x")(lambda task, n=1: None), "n; .*functools.partial"),
+        (lambda app: app.on_update(name="x")(lambda task, /: None), "task is passed by name"),
+        (lambda app: app.include(app), "cannot include itself"),
+        (lambda app: Receiver(lifespan=lambda host: None), "without parameters"),
         (lambda app: app.on_update()(lambda: None), "name="),
         (lambda app: app.on_update()(generator), "yields"),
         (lambda app: app.on_update(max_attempts=0)(nothing), "max_attempts"),
@@ -216,3 +221,30 @@ async def test_a_failing_lifespan_is_named(tmp_path):
     with pytest.raises(ReceiverError, match=r"lifespan.*FileNotFoundError.*credentials"):
         async with rig(Receiver(lifespan=lifespan), str(tmp_path / "a.db")):
             pass
+
+
+async def test_a_router_brings_the_handlers_that_it_gets_after_it_is_included(tmp_path):
+    app, outer, inner = Receiver(), Router(), Router()
+    app.include(outer, prefix="shop")
+    outer.include(inner, prefix="billing")
+    inner.on_status()(nothing)
+    with pytest.raises(ReceiverError, match="cannot include itself"):
+        inner.include(app)
+    async with rig(app, str(tmp_path / "a.db")) as r:
+        await r.handle(status())
+        for router in (app, inner):
+            with pytest.raises(ReceiverError, match="before the Receiver is running"):
+                router.on_status(name="late")(nothing)
+    assert [each.handler for each in r.finished] == ["shop.billing.nothing"]
+
+
+async def test_a_partial_keeps_the_arguments_that_it_has_bound(tmp_path):
+    app, seen = Receiver(), []
+
+    async def greet(update, greeting, resources):
+        seen.append((update.task_id, greeting, resources))
+
+    app.on_status(name="greet")(partial(greet, greeting="hi", resources="own"))
+    async with rig(app, str(tmp_path / "a.db")) as r:
+        await r.handle(status())
+    assert seen == [("t1", "hi", "own")]
