@@ -7,9 +7,10 @@ import click
 from msgspec.structs import asdict
 
 from receiver.cli import output
+from receiver.cli.filters import source_filter
 from receiver.cli.narration import Narrator
 from receiver.cli.process import fail_if
-from receiver.cli.target import Target, always_json, json_option, source_filter, with_target
+from receiver.cli.target import Target, always_json, json_option, with_target
 from receiver.settings import DEFAULT_SOURCE
 
 source_option = click.option(

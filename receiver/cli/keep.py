@@ -7,8 +7,8 @@ import click
 from msgspec.structs import asdict, replace
 
 from receiver.cli import output
-from receiver.cli.filters import check_filters
-from receiver.cli.target import Target, always_json, json_option, source_filter, with_target
+from receiver.cli.filters import check_filters, source_filter
+from receiver.cli.target import Target, always_json, json_option, with_target
 from receiver.errors import SetupError
 from receiver.ledger import retention
 from receiver.ledger.export import recordings

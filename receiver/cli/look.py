@@ -11,12 +11,19 @@ import click
 from msgspec.structs import asdict
 
 from receiver.cli import output
-from receiver.cli.filters import check_filters
+from receiver.cli.filters import (
+    check_filters,
+    filter_option,
+    handler_option,
+    run_state_option,
+    source_filter,
+    task_option,
+)
 from receiver.cli.process import fail_if
-from receiver.cli.target import Target, json_option, source_filter, with_target
+from receiver.cli.target import Target, json_option, with_target
 from receiver.ledger import refusals, reports
 from receiver.ledger.report_rows import Page, RefusedRow, RunRow, TaskRow
-from receiver.ledger.runs import NEEDS_OPERATOR, RunState
+from receiver.ledger.runs import NEEDS_OPERATOR
 from receiver.protocol.model import State
 
 T = TypeVar("T")
@@ -31,11 +38,6 @@ limit_option = click.option(
     metavar="N",
     help=f"The most to list.  [default: {_SCREEN}; all with --json]",
 )
-run_state_option = click.option(
-    "--run-state", type=click.Choice([*map(str, RunState)]), help="Only runs in this state."
-)
-handler_option = click.option("--handler", metavar="NAME", help="Only this handler's runs.")
-task_option = click.option("--task", "task_id", metavar="ID", help="Only this task's runs.")
 
 
 @click.command()
@@ -83,7 +85,7 @@ def _by_state(counts: dict[str, int]) -> str:
 
 @click.command()
 @click.argument("search", required=False)
-@click.option("--state", type=click.Choice([*map(str, State)]), help="Only tasks in this state.")
+@filter_option("--state", type=click.Choice([*map(str, State)]), help="Only tasks in this state.")
 @click.option("--gone", is_flag=True, help="Only tasks that their agent no longer knows.")
 @source_filter
 @limit_option

@@ -9,10 +9,15 @@ import click
 from msgspec.structs import replace
 
 from receiver.cli import output
-from receiver.cli.filters import check_filters
-from receiver.cli.look import handler_option, run_state_option, task_option
+from receiver.cli.filters import (
+    check_filters,
+    handler_option,
+    run_state_option,
+    source_filter,
+    task_option,
+)
 from receiver.cli.process import fail_if
-from receiver.cli.target import Target, json_option, source_filter, with_target
+from receiver.cli.target import Target, json_option, with_target
 from receiver.errors import SetupError
 from receiver.ledger import mending
 from receiver.ledger.runs import RunId, RunState
@@ -49,7 +54,7 @@ async def _check(runtime: Runtime, selection: mending.Selection) -> None:
     )
 
 
-def _report(mended: mending.Mended, verb: str, *, by_id: bool, as_json: bool) -> None:
+def _report(mended: mending.Mended, verb: str, selection: mending.Selection, as_json: bool) -> None:
     missing = [str(run) for run in mended.missing]
     if as_json:
         output.print_json({verb: mended.changed, "skipped": mended.skipped, "missing": missing})
@@ -59,9 +64,10 @@ def _report(mended: mending.Mended, verb: str, *, by_id: bool, as_json: bool) ->
             needs_force = verb == "retried" and state == RunState.SUCCEEDED
             hint = " --force runs a success again." * needs_force
             print(f"{output.count(number, f'{state} run')} left alone.{hint}")
+    filtered = "" if selection == mending.Selection(ids=selection.ids) else " that fits the filters"
     for run in missing:
-        output.note(f"There is no run {output.printable(run)}.")
-    fail_if(missing or (by_id and mended.skipped))
+        output.note(f"There is no run {output.printable(run)}{filtered}.")
+    fail_if(missing or (selection.ids and mended.skipped))
 
 
 @click.command()
@@ -74,7 +80,7 @@ async def retry(target: Target, force: bool, as_json: bool, **choice: Any) -> No
     async with target.open() as runtime:
         await _check(runtime, selection)
         mended = await mending.retry(runtime.ledger, selection, force=force)
-    _report(mended, "retried", by_id=bool(selection.ids), as_json=as_json)
+    _report(mended, "retried", selection, as_json)
 
 
 @click.command()
@@ -86,7 +92,7 @@ async def discard(target: Target, as_json: bool, **choice: Any) -> None:
     async with target.open() as runtime:
         await _check(runtime, selection)
         mended = await mending.discard(runtime.ledger, selection)
-    _report(mended, "discarded", by_id=bool(selection.ids), as_json=as_json)
+    _report(mended, "discarded", selection, as_json)
 
 
 @click.command()

@@ -6,9 +6,10 @@ from collections.abc import AsyncIterator
 import click
 
 from receiver.cli import output
+from receiver.cli.filters import ambiguous_task
 from receiver.cli.output import printable
 from receiver.cli.target import Target, json_option, with_target
-from receiver.errors import ReceiverError, SetupError
+from receiver.errors import ReceiverError
 from receiver.ledger import reports
 from receiver.ledger.ledger import Ledger
 from receiver.ledger.report_rows import TaskRow, Timeline, TimelineRun, TimelineUpdate
@@ -55,8 +56,7 @@ async def _find(runtime: Runtime, task_id: str, source: str | None) -> Timeline:
     if not found:
         raise ReceiverError(f"there is no task {task_id!r}. `receiver tasks TEXT` searches")
     if len(found) > 1:
-        names = " and ".join(timeline.task.source for timeline in found)
-        raise SetupError(f"the sources {names} each have a task {task_id!r}. Choose with --source")
+        raise ambiguous_task(task_id, [timeline.task.source for timeline in found])
     return found[0]
 
 

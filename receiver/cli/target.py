@@ -71,7 +71,6 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 always_json = click.option(
     "--json", is_flag=True, expose_value=False, help="It prints JSON anyway."
 )
-source_filter = click.option("--source", metavar="NAME", help="Only this source.")
 
 
 def target_options(command: Callable[..., None]) -> Callable[..., None]:

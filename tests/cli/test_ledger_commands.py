@@ -253,3 +253,21 @@ def test_migrate_keeps_duplicates_runs_and_the_generated_token(project, postgres
     assert project.json("push-config")["token"] == token
     assert (project.folder / "receiver.token").stat().st_mode & 0o777 == 0o600
     assert "SQLite" in project.run("migrate", "--to", postgres_url, code=2).stderr
+
+
+def test_mending_acts_on_no_more_and_no_less_than_was_named(project):
+    project.handlers(BROKEN)
+    project.write("receiver.toml", "[sources.billing]")
+    project.replay(status("a"), {"source": "billing", "body": status("a")}, code=1)
+    for call in (
+        "retry --run-state held --run-state failed",
+        "discard --task b --task a",
+        "runs --handler other --handler refund",
+        "export --source billing --source default",
+        "tasks --state failed --state completed",
+    ):
+        assert "give it once" in project.run(*call.split(), code=2).stderr
+    assert "Choose with --source" in project.run("discard", "--task", "a", code=2).stderr
+    refused = project.run("discard", "1.1.refund", "--run-state", "held", code=1)
+    assert "no run 1.1.refund that fits the filters" in refused.stderr
+    assert project.runs() == {"failed": 2}
