@@ -1,5 +1,6 @@
 """The commands that concern agents."""
 
+import os
 import sys
 from contextlib import closing, redirect_stdout
 
@@ -11,7 +12,8 @@ from receiver.cli.filters import source_filter
 from receiver.cli.narration import Narrator
 from receiver.cli.process import fail_if
 from receiver.cli.target import Target, always_json, json_option, with_target
-from receiver.settings import DEFAULT_SOURCE
+from receiver.settings import DEFAULT_SOURCE, has_generated_token, token_path
+from receiver.settings.values import is_postgres
 
 source_option = click.option(
     "--source", default=DEFAULT_SOURCE, show_default=True, metavar="NAME", help="The source."
@@ -29,9 +31,20 @@ async def push_config(target: Target, one_task: bool, ref: str | None, source: s
     """Print the push config to give an agent: id, url and token."""
     if ref is not None and not one_task:
         raise click.UsageError("--ref needs --one-task.")
-    target.settings.source(source)
+    settings = target.settings
+    settings.source(source)
     async with target.open(create=True) as runtime:
         output.print_json(await runtime.push_config(source, one_task=one_task, ref=ref))
+    # Agents do not retry, so a token that the sidecar refuses loses every push.
+    if one_task:
+        ledger = settings.ledger
+        where = output.ledger_name(ledger if is_postgres(ledger) else os.path.abspath(ledger))
+        output.note(f"Only a sidecar on the ledger {where} accepts this token.")
+    elif has_generated_token(settings, source):
+        where = output.printable(os.path.abspath(token_path(settings)))
+        output.note(
+            f"This token is from {where}. If the sidecar has RECEIVER_TOKEN, set it here too."
+        )
 
 
 @click.command()

@@ -8,7 +8,14 @@ import httpx
 from receiver.errors import ReceiverError, SetupError
 from receiver.payload_files import Entry
 from receiver.replay import objection
-from receiver.settings import DEFAULT_SOURCE, Settings, source_tokens, values
+from receiver.settings import (
+    DEFAULT_SOURCE,
+    Settings,
+    has_generated_token,
+    source_tokens,
+    token_path,
+    values,
+)
 
 _SENDER_KEY_HEADERS = ("idempotency-key", "webhook-id")
 _BUSY = (409, 429, 503)
@@ -22,10 +29,12 @@ class Pusher:
             self._url = httpx.URL(values.url(url))
         except (ValueError, httpx.InvalidURL):
             raise SetupError("--to must be a URL, such as http://127.0.0.1:8080") from None
-        self._path = self._url.path.rstrip("/") or "/push"
-        folder, _, last = self._path.rpartition("/")
-        if folder.endswith("/push") and last in settings.sources:
-            self._path, source = folder, source or last
+        path = self._url.path.rstrip("/")
+        folder, _, last = path.rpartition("/")
+        if folder.endswith("/push"):
+            settings.source(last)
+            path, source = folder, source or last
+        self._path = path.removesuffix("/push") + "/push"
         self._settings = settings
         self._source = source
         self._tokens: dict[str, tuple[str, ...]] = {}
@@ -54,11 +63,18 @@ class Pusher:
             said = dict(answer.json())
         if answer.is_success and said.get("result") in ("accepted", "duplicate"):
             return said["result"], f"update {said.get('update')}"
-        return "refused", f"{answer.status_code} {said.get('detail', 'from no sidecar')}"
+        detail = said.get("detail", "and not in a sidecar's words: check the URL")
+        return "refused", f"{answer.status_code} {detail}"
+
+    def _known_tokens(self, source: str) -> tuple[str, ...]:
+        settings = self._settings
+        if has_generated_token(settings, source) and not token_path(settings).exists():
+            return ()  # no sidecar would know one that is generated now
+        return source_tokens(settings, source)
 
     async def _post(self, entry: Entry, source: str) -> httpx.Response:
         if source not in self._tokens:
-            self._tokens[source] = source_tokens(self._settings, source)
+            self._tokens[source] = self._known_tokens(source)
         # A recording's credentials stay behind: they were meant for another address.
         headers = {name: entry.headers.get(name, "") for name in _SENDER_KEY_HEADERS}
         headers["x-a2a-notification-token"] = next(iter(self._tokens[source]), "")

@@ -2,7 +2,7 @@
 
 from receiver.settings.loading import load_settings
 from receiver.settings.model import DEFAULT_SOURCE, Forward, Jwt, Settings, Source
-from receiver.settings.token_file import source_tokens, token_path
+from receiver.settings.token_file import has_generated_token, source_tokens, token_path
 
 __all__ = [
     "DEFAULT_SOURCE",
@@ -10,6 +10,7 @@ __all__ = [
     "Jwt",
     "Settings",
     "Source",
+    "has_generated_token",
     "load_settings",
     "source_tokens",
     "token_path",

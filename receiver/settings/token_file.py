@@ -15,11 +15,15 @@ def source_tokens(settings: Settings, source: str) -> tuple[str, ...]:
     """A source's standing tokens. The default source gets one if it has no other credential."""
     configured = settings.source(source)
     settings.require_secrets(f"sources.{source}.tokens")
-    if configured.expected_only:
-        return ()
-    if source != DEFAULT_SOURCE or configured.tokens or configured.jwt:
-        return configured.tokens
-    return () if configured.signing_secrets else (_kept_token(token_path(settings)),)
+    if has_generated_token(settings, source):
+        return (_kept_token(token_path(settings)),)
+    return () if configured.expected_only else configured.tokens
+
+
+def has_generated_token(settings: Settings, source: str) -> bool:
+    given = settings.source(source)
+    other = given.tokens or given.jwt or given.signing_secrets or given.expected_only
+    return source == DEFAULT_SOURCE and not other
 
 
 def token_path(settings: Settings) -> Path:

@@ -40,3 +40,9 @@ def test_an_agent_that_is_not_there_is_a_failure(project):
     project.replay(status(state="working"))
     assert "Traceback" not in project.run("send", "go", "--key", "k", code=1).stderr
     assert project.json("reconcile", code=1)["failed"] == 1
+
+
+def test_push_config_says_which_sidecar_will_accept_its_token(project):
+    assert "RECEIVER_TOKEN" in project.run("push-config").stderr
+    assert project.run("push-config", env={"RECEIVER_TOKEN": "given"}).stderr == ""
+    assert str(project.folder / "receiver.db") in project.run("push-config", "--one-task").stderr

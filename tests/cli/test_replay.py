@@ -2,7 +2,9 @@ import json
 import os
 import pty
 import re
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 from tests.cli.project import NOTE_ENDINGS, module, totals
 from tests.support import artifact, eventually, free_port, status
@@ -146,6 +148,10 @@ def test_to_pushes_with_the_configured_tokens_and_the_sender_keys(sidecar, proje
     wrong = {"RECEIVER_TOKEN": "wrong"}
     done = project.run("replay", "in.jsonl", "--to", f"{running.url}/push", env=wrong, code=1)
     assert "in.jsonl:1  401" in done.stderr
+    unset = {"RECEIVER_TOKEN": None}
+    done = project.run("replay", "in.jsonl", "--to", running.url, env=unset, code=1)
+    assert "401 Send a token" in done.stderr
+    assert not list(project.folder.glob("*.token"))
 
 
 def test_to_stops_where_nobody_listens(project):
@@ -187,3 +193,30 @@ def test_quiet_drops_info_logs_and_our_errors_go_by_their_bare_names(project):
     assert "chatter" not in done.stderr
     assert "trouble" in done.stderr
     assert "picky on b: Reject: no" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("given", "path"),
+    [
+        ("/a2a", "/a2a/push"),
+        ("/a2a/push/", "/a2a/push"),
+        ("/a2a/push/billing", "/a2a/push/billing"),
+    ],
+)
+def test_to_finds_the_route_below_a_prefix(project, given, path):
+    asked = []
+
+    class Host(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["content-length"]))
+            asked.append(self.path)
+            self.send_error(404)
+
+    project.write("receiver.toml", "[sources.billing]")
+    with HTTPServer(("127.0.0.1", 0), Host) as host, ThreadPoolExecutor() as pool:
+        host.timeout = 60
+        pool.submit(host.handle_request)
+        url = f"http://127.0.0.1:{host.server_port}{given}"
+        done = project.run("replay", project.payloads(status()), "--to", url, code=1)
+    assert asked == [path]
+    assert "404 and not in a sidecar's words" in done.stderr
