@@ -16,6 +16,7 @@ from receiver.cli import output
 from receiver.cli.narration import Narrator
 from receiver.cli.process import fail_if
 from receiver.cli.target import Target, json_option, with_target
+from receiver.errors import ReceiverError
 from receiver.payload_files import STANDARD_INPUT, Entry, find_files, read_paths
 
 _LONG_INPUT = 200_000  # bytes: about 500 deliveries
@@ -52,11 +53,16 @@ async def replay(
     # What handlers print must not spoil the JSON.
     with redirect_stdout(sys.stderr) if as_json else nullcontext(), _progress(files) as on_read:
         entries = read_paths(files, on_read)
-        with closing(narrator):
-            if url is None:
-                await _feed(target, entries, source, narrator)
-            else:
-                await _push(target, entries, source, url, narrator)
+        try:
+            with closing(narrator):
+                if url is None:
+                    await _feed(target, entries, source, narrator)
+                else:
+                    await _push(target, entries, source, url, narrator)
+        except BrokenPipeError:
+            raise ReceiverError(
+                "the replay stopped early, because its output was closed. Replay again to finish"
+            ) from None
     totals = _totals(narrator.fates)
     if as_json:
         output.print_json(totals)

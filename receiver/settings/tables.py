@@ -31,11 +31,12 @@ class TableReader:
 
     def _fields(self, kind: type[Struct], table: object, key: str) -> dict[str, Any]:
         fields = {field.name: field for field in structs.fields(kind) if field.name != "unset"}
+        keys = [name for name in fields if name != "no_auth"]  # which is only a flag
         prefix = f"{key}." if key else ""
         found = {}
         for name, value in self._table(table, key).items():
             if name not in fields:
-                raise self._error(f"unknown key {prefix + name!r}. {_advice(name, fields, key)}")
+                raise self._error(f"unknown key {prefix + name!r}. {_advice(name, keys, key)}")
             found[name] = self._value(fields[name].type, value, prefix + name)
         for name, field in fields.items():
             if field.required and name not in found:
@@ -50,6 +51,8 @@ class TableReader:
             return self._single(arguments[1], arguments[2:], value, key)
         if get_origin(kind) is tuple:
             items = value if isinstance(value, list | tuple) else [value]
+            if not items and key.endswith(".states"):
+                raise self._error(f"{key} is empty. Leave it out to forward every update")
             return tuple(self._value(arguments[0], item, key) for item in items)
         if get_origin(kind) is dict:
             return {
@@ -83,7 +86,9 @@ class TableReader:
 
     def _table(self, value: object, key: str) -> Mapping[str, object]:
         if not isinstance(value, Mapping):
-            raise self._error(f"{key} must be a table: write [{key}] and its keys below")
+            group, *rest = key.split(".")
+            heading = f"{group}.NAME" if len(rest) < 2 else key
+            raise self._error(f"{key} must be a table: write [{heading}] and its keys below")
         return value
 
     def _name(self, name: str, key: str) -> str:

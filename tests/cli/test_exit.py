@@ -50,7 +50,7 @@ def test_a_thread_that_outlives_its_timeout_does_not_hold_a_replay(project, hand
     assert "1 accepted" in done.stdout
 
 
-def test_a_closed_pipe_ends_a_command_quietly(project):
+def test_a_closed_pipe_ends_a_command_quietly_unless_work_is_left_undone(project):
     project.handlers("")
     name = project.payloads(*(artifact(f"task-{n}" * 20) for n in range(2000)))
     project.run("replay", name, "--quiet")
@@ -59,7 +59,8 @@ def test_a_closed_pipe_ends_a_command_quietly(project):
         process.stdout.read(1)
         process.stdout.close()
         assert process.wait(60) == 1, call
-        assert process.stderr.read() == b"", call
+        said = process.stderr.read().decode().splitlines()
+        assert ["stopped early" in line for line in said] == [True] * (call[0] == "replay"), said
 
 
 def test_ctrl_c_ends_a_command_stalled_on_a_full_pipe(project):
