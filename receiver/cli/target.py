@@ -39,7 +39,7 @@ class Target:
         if any(Path(_DEFAULT_MODULE).glob("*.py")):
             raise SetupError(
                 "handlers/ has no __init__.py. Add one that has `app = Receiver()`, or name your "
-                "module with --app handlers.MODULE:app"
+                "module with --app handlers/FILE.py:app"
             )
         if not self.settings.forward:
             raise SetupError(

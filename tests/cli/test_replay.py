@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import pytest
+
 from tests.cli.project import NOTE_ENDINGS, module, totals
 from tests.support import artifact, eventually, free_port, status
 

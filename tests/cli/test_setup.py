@@ -123,4 +123,4 @@ def test_a_handlers_folder_that_is_no_package_is_not_passed_over(project):
     project.write("handlers/main.py", "import receiver\napp = receiver.Receiver()")
     project.write("receiver.toml", "[forward.orders]\nurl = 'http://127.0.0.1:1/'")
     assert "no __init__.py" in project.run("replay", "-", code=2).stderr
-    project.run("replay", "-", "--app", "handlers.main:app")
+    project.run("replay", "-", "--app", "handlers/main.py:app")
