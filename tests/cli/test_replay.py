@@ -150,10 +150,9 @@ def test_to_pushes_with_the_configured_tokens_and_the_sender_keys(sidecar, proje
     wrong = {"RECEIVER_TOKEN": "wrong"}
     done = project.run("replay", "in.jsonl", "--to", f"{running.url}/push", env=wrong, code=1)
     assert "in.jsonl:1  401" in done.stderr
-    unset = {"RECEIVER_TOKEN": None}
-    done = project.run("replay", "in.jsonl", "--to", running.url, env=unset, code=1)
+    done = project.run("replay", "in.jsonl", "--to", running.url, "--ledger", "other.db", code=1)
     assert "401 Send a token" in done.stderr
-    assert not list(project.folder.glob("*.token"))
+    assert not list(project.folder.glob("other.db*"))
 
 
 def test_to_stops_where_nobody_listens(project):
