@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from receiver.protocol.digest import as_doubles, digest, task_key
 from receiver.protocol.events import ArtifactEvent, Event, MessageEvent, Snapshot, StatusEvent
-from receiver.protocol.model import TERMINAL, Artifact, Message, Part
+from receiver.protocol.model import QUESTIONS, TERMINAL, Artifact, Message, Part
 
 _EXPORT_KEY = re.compile("update:([0-9a-f]{32})(:replaces)?")
 
@@ -22,6 +22,7 @@ class StatusVersion(Struct, frozen=True):
     plain: str  # and generation
     full: str  # and the event's metadata
     bare: bool
+    question: str | None = None  # of a question with a timestamp: that, and its state
 
 
 class ArtifactVersion(Struct, frozen=True):
@@ -135,7 +136,8 @@ def _status_version(task: str, event: StatusEvent | Snapshot) -> tuple[StatusVer
         ending = digest(task, "ending", state)
         return StatusVersion(ending, ending, ending, False), full
     bare = not (stamp or event.generation or (message and message.id))
-    return StatusVersion(core, plain, full, bare), full
+    question = f"q{digest(state, stamp)}" if stamp and status.state in QUESTIONS else None
+    return StatusVersion(core, plain, full, bare, question), full
 
 
 def _history_key(message: Message) -> str:

@@ -33,12 +33,17 @@ class Script:
             return
         if len(heard) == 1:
             await agent.create()
+        if play == "draft" and len(heard) == 2:  # goes on without saying that it is working
+            await agent.updater.add_artifact([agent.part("draft")], artifact_id="answer")
+            await self.gate.wait()
+            await agent.updater.complete()
+            return
         await agent.updater.start_work()
         if play in ("wait", "crash"):
             await self.gate.wait()
         if play == "crash":
             raise RuntimeError("the executor broke")
-        if play == "ask" and len(heard) < 3:
+        if play in ("ask", "draft") and len(heard) < 3:
             question = agent.updater.new_agent_message([agent.part(f"Question {len(heard)}?")])
             await agent.ask(question)
             return

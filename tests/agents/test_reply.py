@@ -28,6 +28,13 @@ async def answer(update, run):
         note("replied", sent)
 """
 
+ANSWERS_EVERY_QUESTION = """
+@app.on_status("input-required")
+async def answer(update, run):
+    note("asked", update.text)
+    await run.reply("red")
+"""
+
 TWO_HANDLERS_ANSWER = """
 @app.on_status("input-required")
 async def quick(update, run):
@@ -125,3 +132,19 @@ async def test_a_task_that_asks_nothing_gets_no_reply(shop, agent):
         with pytest.raises(AgentError, match="knows 'typo'"):
             await app.reply("typo", "red", key="r3")
         assert agent.tasks == {purged: ["ask"], working: ["wait"]}
+
+
+async def test_an_agent_that_goes_on_with_an_artifact_gets_one_reply(shop, agent):
+    async with shop.open(ANSWERS_EVERY_QUESTION) as app:
+        task_id = (await app.send("draft", key="k")).task_id
+
+        async def drafted():
+            return (await app.get_task(task_id)).artifacts
+
+        await until(drafted)
+        await shop.runtime.agents.reconcile_now()
+        agent.steer(open_gate=True)
+        await shop.settled_notes("ended")
+
+        assert shop.notes("asked") == ["Question 1?"]
+        assert len(agent.calls("send")) == 2

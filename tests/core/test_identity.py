@@ -221,6 +221,15 @@ def test_the_ended_task_may_rename_an_artifact():
     assert Story(whole("x"), final).assembly.artifacts()[0].name == "final.pdf"
 
 
+def test_a_question_that_has_lost_its_message_is_not_asked_again():
+    def question(at, text=None):
+        return whole("draft", state="input-required", at=at, text=text)
+
+    story = Story(question(1, "Which?"), question(1), bare("working", at=2), question(1))
+    assert story.statuses == ["input-required", "working"]
+    assert len(story.hear(question(1, "And which?")) + story.hear(question(3))) == 2
+
+
 def test_a_message_is_known_by_its_id():
     assert len(Story(message("m1"), message("m1", "other words"), message("m2")).updates) == 2
 

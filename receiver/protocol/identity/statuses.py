@@ -31,6 +31,10 @@ def take_status(
         same = changes.fact(version.core, Seen)
         if same and not _has_come_back(current, event, version):
             return same
+        # When a reply arrives, the Python SDKs take the question's message out of the status.
+        emptied = version.question if event.status.message is None else None
+        if emptied and (asked := changes.fact(emptied, Seen)):
+            return asked
 
     newer = _is_newer(current, event, version)
     if newer is None and overtaken and current and (named := changes.fact(current.full, Seen)):
@@ -40,6 +44,8 @@ def take_status(
     for key in (version.core, version.plain):
         if not changes.fact(key, Seen):
             changes.facts[key] = seen
+    if version.question:
+        changes.facts[version.question] = seen
     if not stale:
         status = event.status
         changes.memory.current = Current(
