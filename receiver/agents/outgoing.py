@@ -5,25 +5,31 @@ before has surely failed, or has shown no trace for `send_wait`.
 """
 
 import asyncio
+import time
 from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import TypeVar
 
 import structlog
 
 from receiver.agents.agent import Agent
+from receiver.agents.requests import message_id
 from receiver.agents.sent import AgentError, Sent
 from receiver.errors import LedgerUnavailable
 from receiver.ledger import tokens
-from receiver.ledger.sends import SendKey, question_answered
+from receiver.ledger.sends import SendKey, tried_replies
 from receiver.protocol import jsontext
 from receiver.protocol.decode import decode_value
 from receiver.protocol.digest import task_key
 from receiver.protocol.events import MessageEvent, Snapshot
 from receiver.protocol.model import QUESTIONS, Json, present
 
+T = TypeVar("T")
 log = structlog.get_logger()
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
+_OUTAGE_PAUSE = 0.25
 
 
 class Outgoing(ABC):
@@ -94,7 +100,18 @@ class Outgoing(ABC):
         message = sent.message.to_dict() if sent.message else None
         answer = jsontext.dumps([sent.task_id, sent.context_id, message])
         task = None if sent.task_id is None else task_key(self._source, sent.task_id)
-        return _read_answer(await self._key.settle(answer, task))
+        return _read_answer(await self._keep(lambda: self._key.settle(answer, task)))
+
+    async def _keep(self, store: Callable[[], Awaitable[T]]) -> T:
+        """Sit out an outage of the ledger. It refuses pushes too, so an answer is the only trace."""
+        give_up = time.monotonic() + self._runtime.settings.agent_timeout
+        while True:
+            try:
+                return await store()
+            except LedgerUnavailable:
+                if time.monotonic() > give_up:
+                    raise
+            await asyncio.sleep(_OUTAGE_PAUSE)
 
 
 class Opening(Outgoing):
@@ -117,7 +134,8 @@ class Opening(Outgoing):
             "token": token,
         }
         answer = await self._agent.client.send_message(self._message, config)
-        await runtime.intake.feed(answer, source=source, as_of=0, token=tokens.token_hash(token))
+        hashed = tokens.token_hash(token)
+        await self._keep(lambda: runtime.intake.feed(answer, source=source, as_of=0, token=hashed))
         return _sent(answer)
 
 
@@ -131,14 +149,14 @@ class Reply(Outgoing):
         self._task_id = task_id
         self._by_run = by_run
         self._gone = False
+        self._history: set[str] = set()  # the ids of the messages that the agent has
 
     async def _trace(self) -> Sent | None:
         # Asked before the first try too: the push that ended the question may never have come.
         found = await self._agent.refresh(self._task_id)
         self._gone = found is None
-        if found and any(said.id == self._message["messageId"] for said in found[0].history):
-            return _sent(found[0])
-        return None
+        self._history = {said.id for said in found[0].history} if found else set()
+        return _sent(found[0]) if found and self._message["messageId"] in self._history else None
 
     async def _try(self) -> Sent | None:
         ledger, source, task_id = self._runtime.ledger, self._source, self._task_id
@@ -150,7 +168,8 @@ class Reply(Outgoing):
         asked = await self._key.pin(current) == current and task.state in QUESTIONS
         if asked and self._by_run:
             # An agent can take a while to withdraw a question that another handler has answered.
-            asked = not await question_answered(ledger, task_key(source, task_id), current)
+            replies = await tried_replies(ledger, task_key(source, task_id), current)
+            asked = not any(settled or message_id(key) in self._history for key, settled in replies)
         if self._gone or not asked:
             log.info("reply.not_sent", source=source, task=task_id)
             return None

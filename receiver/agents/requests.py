@@ -17,6 +17,10 @@ class Request(NamedTuple):
     params: Json
 
 
+def message_id(key: str) -> str:
+    return str(uuid.UUID(key))
+
+
 def user_message(key: str, parts: Content, **fields: object) -> Json:
     """A message in A2A 1.0 JSON, checked as one that arrives would be. Its id follows from `key`.
 
@@ -26,7 +30,7 @@ def user_message(key: str, parts: Content, **fields: object) -> Json:
     if isinstance(items, bytes) or not isinstance(items, Sequence) or not items:
         raise InvalidPayload("a message needs a text, or a list of one or more parts")
     message = {
-        "messageId": str(uuid.UUID(key)),
+        "messageId": message_id(key),
         "role": "ROLE_USER",
         "parts": [_part(item) for item in items],
         **{name: _plain(value) for name, value in fields.items()},

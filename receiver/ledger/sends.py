@@ -71,5 +71,7 @@ class SendKey:
         return await self._ledger.db.write(work)
 
 
-async def question_answered(ledger: Ledger, task_key: str, question: int) -> bool:
-    return bool(await ledger.db.query("question_answered", task_key=task_key, question=question))
+async def tried_replies(ledger: Ledger, task_key: str, question: int) -> list[tuple[str, bool]]:
+    """The key of each reply to a question, and whether it is known to have reached the agent."""
+    rows = await ledger.db.query("tried_replies", task_key=task_key, question=question)
+    return [(key, bool(settled)) for key, settled in rows]

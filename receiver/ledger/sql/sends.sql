@@ -31,11 +31,10 @@ RETURNING answer;
 -- Tie a reply to a status, unless it is tied to one already, and return that status.
 UPDATE ledger_sends SET question = coalesce(question, :question) WHERE key = :key RETURNING question;
 
--- name: question_answered
--- A reply that has reached the agent for this question.
-SELECT 1 FROM ledger_sends
-WHERE task_key = :task_key AND question = :question AND answer IS NOT NULL
-LIMIT 1;
+-- name: tried_replies
+-- The replies to a question that have reached the agent, or may have.
+SELECT key, answer IS NOT NULL FROM ledger_sends
+WHERE task_key = :task_key AND question = :question AND tries > 0;
 
 -- name: pushed_for_send
 -- The task that arrived with the token of the earliest try that was heard from.

@@ -1,0 +1,62 @@
+"""What falls into a gap: an outage of the ledger, a restart, or a lost answer."""
+
+import asyncio
+import sqlite3
+from contextlib import closing
+
+import httpx
+import pytest
+
+from receiver import AgentError
+from tests.agents.test_faults import Stand, result
+from tests.support import message, snapshot, status, until
+
+
+@pytest.fixture
+def quick(tmp_path):
+    return Stand(str(tmp_path / "receiver.db"))
+
+
+@pytest.fixture
+def other_program(quick):
+    with closing(sqlite3.connect(quick.ledger, isolation_level=None)) as connection:
+        yield connection
+
+
+@pytest.mark.parametrize(
+    ("answered", "task_id"), [(snapshot("first", "working", at=1), "first"), (message(), None)]
+)
+async def test_an_answer_outlives_an_outage_of_the_ledger(quick, other_program, answered, task_id):
+    async def answer(params):
+        other_program.execute("BEGIN IMMEDIATE")
+        return result(answered)
+
+    quick.answer = answer
+    async with quick.open() as agents:
+        sending = asyncio.create_task(agents.send("go", key="k"))
+        await until(lambda: quick.runtime.ledger.writer.trouble)
+        other_program.execute("ROLLBACK")
+
+        assert (await sending).task_id == (await agents.send("go", key="k")).task_id == task_id
+        assert len(quick.calls) == 1
+
+
+async def test_a_second_handler_does_not_reply_after_the_first_ones_answer_was_lost(ledger_url):
+    stand, history, outage = Stand(ledger_url), [], [httpx.Response(502)]
+
+    async def answer(params):
+        if "message" in params:
+            history.append(params["message"])
+            return httpx.Response(502)
+        if history and outage:
+            return outage.pop()
+        return result(snapshot("t", "input-required", at=1, text="Which?", history=history))
+
+    stand.answer = answer
+    async with stand.open() as agents:
+        await stand.push(status("t", "input-required", at=1, text="Which?"))
+        with pytest.raises(AgentError):
+            await agents.reply("t", "first", key="run 1", question=1)
+
+        assert await agents.reply("t", "second", key="run 2", question=1) is None
+        assert [each["parts"] for each in history] == [[{"text": "first"}]]
