@@ -33,7 +33,8 @@ class Intake:
         self.observers: list[Callable[[str, Receipt], None]] = []
         self._writer = ledger.writer
         self._settings = settings
-        self._reconciling = Reconciling(settings.reconcile_after, settings.reconcile_hold)
+        self._clock = ledger.clock
+        self._reconciling = self._listening_from_now()
         self._max_kept = (settings.max_refused, settings.max_refused_bytes)
 
     def receive(
@@ -95,10 +96,15 @@ class Intake:
             self._reconciling if rules.agent else None,
         )
 
+    def _listening_from_now(self) -> Reconciling:
+        settings = self._settings
+        return Reconciling(settings.reconcile_after, settings.reconcile_hold, self._clock.now())
+
     def _report(self, source: str, answer: asyncio.Future[Receipt]) -> None:
         if answer.cancelled():
             return
         if error := answer.exception():
+            self._reconciling = self._listening_from_now()
             unexpected = None if isinstance(error, LedgerUnavailable) else error
             log.error("delivery.failed", source=source, error=str(error), exc_info=unexpected)
             return

@@ -13,6 +13,7 @@ class Reconciling(Struct, frozen=True):
 
     after: float  # seconds of quiet before it is
     hold: float  # how long a doubtful ending's runs wait for its answer
+    listening_since: float  # a task that is older may lack pushes, sent while none could be taken
 
 
 class Body(Struct, frozen=True):

@@ -1,5 +1,6 @@
 """One task while a batch of deliveries changes it in memory."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,6 +14,8 @@ from receiver.protocol.identity import Changes, Known
 from receiver.protocol.identity.knowledge import Fact, Memory
 from receiver.protocol.jsontext import dumps
 from receiver.protocol.model import TERMINAL, Update
+
+_ROUNDING = 0.0001  # of a time that was read in a packed row
 
 read_memory = msgspec.json.Decoder(Memory).decode
 read_fact = msgspec.json.Decoder(Fact).decode
@@ -28,12 +31,14 @@ class TaskDraft:
         memory: str | None = None,
         reconcile_at: float | None = None,
         reconciles: int = 0,
+        created_at: float = math.inf,
     ) -> None:
         self.key = key
         self.number = number  # 0 until it has a row
         self.known = Known(read_memory(memory) if memory else Memory(), {}, complete=not memory)
         self.reconcile_at = reconcile_at
         self.reconciles = reconciles
+        self._created_at = created_at + _ROUNDING
         self.source: str | None = None  # set once a delivery is taken
         self.task_id: str | None = None
         self.context_id: str | None = None
@@ -105,9 +110,13 @@ class TaskDraft:
         if not memory.ended:
             overdue = self.reconcile_at is not None and self.reconcile_at <= now
             self.reconcile_at = now if pushed and (changes.gap or overdue) else now + rules.after
-        elif just_ended and pushed and (memory.doubtful or changes.gap):
-            self.reconcile_at = now
-            return rules.hold if memory.doubtful else 0
+        elif just_ended and pushed:
+            # A snapshot brings the artifacts itself, and a replay misses nothing of its files.
+            lacking = isinstance(event, StatusEvent) and entry.delivery.replay is None
+            doubtful = memory.doubtful or (lacking and self._created_at < rules.listening_since)
+            if doubtful or changes.gap:
+                self.reconcile_at = now
+                return rules.hold if doubtful else 0
         return 0
 
     def columns(self) -> tuple[Any, ...]:

@@ -60,3 +60,39 @@ async def test_a_second_handler_does_not_reply_after_the_first_ones_answer_was_l
 
         assert await agents.reply("t", "second", key="run 2", question=1) is None
         assert [each["parts"] for each in history] == [[{"text": "first"}]]
+
+
+async def text_once_it_has_ended(stand, agents):
+    """The chunk "b" was lost. The rest of the task comes before the agent is first asked."""
+    await stand.push(artifact("t", "c", append=True))
+    await stand.push(status("t", at=2))
+    stand.always(result(snapshot("t", artifacts={"a": "abc"}, at=2)))
+    loop = asyncio.create_task(agents.reconcile_forever())
+
+    async def text():
+        found = (await stand.runtime.ledger.load_task("default", "t")).artifacts[0].text
+        return found != "ac" and found
+
+    try:
+        return await until(text)
+    finally:
+        loop.cancel()
+        await asyncio.wait([loop])
+
+
+async def test_a_task_that_was_under_way_during_a_restart_is_fetched_when_it_ends(ledger_url):
+    stand = Stand(ledger_url)
+    async with stand.open():
+        await stand.push(artifact("t", "a"))
+    async with stand.open() as agents:
+        assert await text_once_it_has_ended(stand, agents) == "abc"
+
+
+async def test_so_is_one_that_was_under_way_when_a_push_was_refused(quick, other_program):
+    async with quick.open() as agents:
+        await quick.push(artifact("t", "a"))
+        other_program.execute("BEGIN IMMEDIATE")
+        with pytest.raises(LedgerUnavailable):
+            await quick.push(artifact("t", "b", append=True))
+        other_program.execute("ROLLBACK")
+        assert await text_once_it_has_ended(quick, agents) == "abc"

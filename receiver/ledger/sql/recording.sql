@@ -1,6 +1,6 @@
 -- name: known_tasks
 -- The tasks that a batch of deliveries is about.
-SELECT packed(t.key, t.number, t.memory, t.reconcile_at, t.reconciles)
+SELECT packed(t.key, t.number, t.memory, t.reconcile_at, t.reconciles, t.created_at)
 FROM rows(:keys, key TEXT) k CROSS JOIN ledger_tasks t WHERE t.key = k.key;
 
 -- name: some_facts
