@@ -1,5 +1,6 @@
 """Storing how attempts ended."""
 
+import time
 from collections.abc import Sequence
 
 from receiver.ledger.database import Transaction
@@ -7,6 +8,20 @@ from receiver.ledger.runs import Outcome
 from receiver.ledger.text import escape
 
 _FAILURES_KEPT = 50
+_TURN = 0.25  # seconds in which a transaction begins users' statements. Deliveries wait meanwhile.
+
+
+async def finish_some(tx: Transaction, outcomes: Sequence[Outcome], now: float) -> list[bool]:
+    """`finish` for each of the first outcomes: all, unless their statements take too long."""
+    if not any(outcome.writes for outcome in outcomes):
+        return [await finish(tx, outcomes, now)] * len(outcomes) if outcomes else []
+    stored: list[bool] = []
+    deadline = time.monotonic() + _TURN
+    for outcome in outcomes:
+        stored.append(await finish(tx, [outcome], now))
+        if time.monotonic() > deadline:
+            break
+    return stored
 
 
 async def finish(tx: Transaction, outcomes: Sequence[Outcome], now: float) -> bool:

@@ -12,7 +12,7 @@ from receiver.errors import LedgerUnavailable
 from receiver.ledger.counts import count
 from receiver.ledger.database import Database, Transaction
 from receiver.ledger.entries import Entry, Invalid, Receipt
-from receiver.ledger.finishing import finish
+from receiver.ledger.finishing import finish_some
 from receiver.ledger.recording import Recording
 from receiver.ledger.recovery import subscribed
 from receiver.ledger.runs import Outcome, Subscription, Want
@@ -112,7 +112,7 @@ class Writer:
         try:
             if not batch and not (want and want.scan):
                 return True
-            receipts, owner, claim = await self._db.write(lambda tx: self._write(tx, items, want))
+            receipts, stored, claim = await self._db.write(lambda tx: self._write(tx, items, want))
         except Exception as error:
             if isinstance(error, LedgerUnavailable):
                 self.trouble = str(error)
@@ -127,10 +127,14 @@ class Writer:
             if batch:
                 self.trouble = None
             in_order = iter(receipts)
+            left = []
             for item, future in batch:
-                result = item.owner == owner if isinstance(item, Outcome) else next(in_order)
-                if not future.done():
+                result = stored.get(id(item)) if isinstance(item, Outcome) else next(in_order)
+                if result is None:
+                    left.append((item, future))
+                elif not future.done():
                     future.set_result(result)
+            self._effects.extendleft(reversed(left))
         finally:
             if claimant and want:
                 claimant.claimed(want, claim)
@@ -138,8 +142,11 @@ class Writer:
 
     async def _write(
         self, tx: Transaction, items: list[Entry | Invalid | Outcome], want: Want | None
-    ) -> tuple[list[Receipt], int | None, Claim]:
-        """Returns the receipts, the owner whose outcomes were stored, and what was started."""
+    ) -> tuple[list[Receipt], dict[int, bool], Claim]:
+        """Returns the receipts, whether each outcome was stored, and what was started.
+
+        Outcomes go by their `id`. One that is missing has to wait for the next turn.
+        """
         now, owner = self._clock.now(), self._db.owner
         if want and want.owner != owner:
             want = None
@@ -147,8 +154,9 @@ class Writer:
         deliveries = [item for item in items if not isinstance(item, Outcome)]
         recording = Recording(deliveries, now)
         await tx.lock(recording.locks() | {outcome.task_key for outcome in outcomes})
-        if outcomes and not await finish(tx, outcomes, now):
-            outcomes = []
+        stored = {id(i): False for i in items if isinstance(i, Outcome) and i.owner != owner}
+        stored.update(zip(map(id, outcomes), await finish_some(tx, outcomes, now), strict=False))
+        outcomes = [outcome for outcome in outcomes if stored.get(id(outcome))]
         if deliveries:
             sole = want is not None and not self._db.shared  # no other dispatcher can exist
             own = self._subscriptions
@@ -156,7 +164,7 @@ class Writer:
         lines = recording.lines | {(each.run.task, each.run.handler) for each in outcomes}
         claim = await schedule(tx, lines, now, want, recording.runs)
         await count(tx, recording.totals, recording.traffic, now)
-        return recording.receipts, owner if outcomes else None, claim
+        return recording.receipts, stored, claim
 
 
 def _take(queue: deque[_Queued]) -> list[_Queued]:

@@ -9,7 +9,7 @@ from receiver.dispatch.outcomes import retry_delay
 from receiver.ledger import mending, reports
 from receiver.ledger.mending import Selection
 from tests.core.rig import rig
-from tests.support import status
+from tests.support import status, until
 
 
 def raising(*errors, **options):
@@ -183,3 +183,23 @@ async def test_a_bad_statement_fails_its_attempt_and_undoes_its_other_writes(
             raise next(each.error for each in r.finished if each.error)
         await r.advance(1)  # its first insert would now collide, had it been kept
         assert await r.counts() == {"succeeded": 3}
+
+
+async def test_a_delivery_waits_for_few_slow_effects(postgres_url):
+    app, go, started = Receiver(), asyncio.Event(), []
+
+    @app.on_status("working")
+    async def effect(run):
+        started.append(run)
+        await go.wait()
+        run.write_on_success("SELECT pg_sleep(0.3)")
+
+    async with rig(app, postgres_url) as r:
+        await asyncio.gather(*(r.push(status(f"t{n}", "working")) for n in range(8)))
+        await until(lambda: len(started) == 8)
+        go.set()
+        await until(lambda: r.finished)
+        await r.push(status("meanwhile"))
+        assert len(r.finished) < 8
+        await r.drain()
+        assert r.states() == ["succeeded"] * 8
