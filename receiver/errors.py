@@ -2,6 +2,8 @@
 
 import math
 
+_CENTURY = 100 * 365 * 86400.0  # a later time might not fit a date
+
 
 class ReceiverError(Exception):
     """The base of every error of this package."""
@@ -38,4 +40,4 @@ class RetryLater(ReceiverError):
         if not math.isfinite(seconds):
             raise ValueError(f"RetryLater needs a finite number of seconds, not {seconds}")
         super().__init__(f"postponed for {seconds:g} s")
-        self.seconds = max(0.0, seconds)
+        self.seconds = min(max(0.0, float(seconds)), _CENTURY)

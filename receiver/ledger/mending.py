@@ -80,10 +80,10 @@ async def _select(
         yield [row for row in rows if selection.state in (None, row[3])]
     if ids:
         return
-    # One task's runs are few enough to say of each why it was left alone.
-    wanted = (
-        [selection.state] if selection.state else list(RunState if selection.task_id else states)
-    )
+    # One task's runs, and the running ones, are few enough to say that they were left alone.
+    wanted = list(RunState) if selection.task_id else [*states, RunState.RUNNING]
+    if selection.state:
+        wanted = [selection.state]
     task, seq, handler = 0, 0, ""
     while rows := await ledger.db.query(
         "select_runs",

@@ -143,10 +143,16 @@ def _choose(due: list[OpenRun], want: Want, claim: Claim) -> dict[int, OpenRun]:
     """Each task's next run, for as many tasks as there are slots, the longest due first."""
     policies = want.policies
     ours = [run for run in due if run.handler in policies]
-    ours.sort(key=lambda run: (run.seq, policies[run.handler].rank), reverse=True)
+    ours.sort(key=lambda run: (run.seq, policies[run.handler].rank))
+    nexts: dict[int, OpenRun] = {}
+    for run in ours:
+        first = nexts.setdefault(run.task, run)
+        # Or a run that is always due again at once would keep its task's other handlers waiting.
+        if first.state == RunState.RETRYING and run.due_at < first.due_at:
+            nexts[run.task] = run
     chosen: dict[int, OpenRun] = {}
     slots, resume = want.slots, want.resume
-    for run in sorted({run.task: run for run in ours}.values(), key=attrgetter("due_at")):
+    for run in sorted(nexts.values(), key=attrgetter("due_at")):
         if run.due_at == INTERRUPTED:
             if resume:
                 chosen[run.task], resume, slots = run, False, slots - 1

@@ -34,6 +34,7 @@ _NOT_FOR_USERS = {
     sqlite3.SQLITE_SAVEPOINT,
     sqlite3.SQLITE_TRANSACTION,
 }
+_READ_BY_MODULES = ("data_version", "page_size")  # full-text and R-tree tables ask for these
 # The authorizer sees a statement only when it is compiled. The comment keeps a user's COMMIT
 # from finding ours in the cache.
 _OURS = " /* ledger */"
@@ -129,8 +130,9 @@ class Session:
         finally:
             self._guarded = False
 
-    def _authorize(self, action: int, *_: str | None) -> int:
-        refused = self._guarded and action in _NOT_FOR_USERS
+    def _authorize(self, action: int, name: str | None, value: str | None, *_: object) -> int:
+        harmless = action == sqlite3.SQLITE_PRAGMA and name in _READ_BY_MODULES and value is None
+        refused = self._guarded and action in _NOT_FOR_USERS and not harmless
         return sqlite3.SQLITE_DENY if refused else sqlite3.SQLITE_OK
 
 

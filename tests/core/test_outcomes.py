@@ -1,6 +1,8 @@
 """Each run state, and what a redelivery and an operator do to it."""
 
 import asyncio
+import time
+from decimal import Decimal
 
 import pytest
 
@@ -70,13 +72,34 @@ async def test_redeliveries_use_up_no_attempts_and_give_a_failed_run_one_more(le
 
 
 async def test_retry_later_waits_as_told_and_uses_no_attempt(ledger_url):
-    async with rig(raising(RetryLater(60), RetryLater(60), max_attempts=1), ledger_url) as r:
+    async with rig(
+        raising(RetryLater(60), RetryLater(Decimal(60)), max_attempts=1), ledger_url
+    ) as r:
         await r.handle(status())
         await r.advance(59)
         assert r.states() == ["retrying"]
         await r.advance(1)
         await r.advance(60)
         assert r.states() == ["retrying", "retrying", "succeeded"]
+
+
+def test_the_longest_postponement_is_still_a_date():
+    assert time.gmtime(RetryLater(1e300).seconds).tm_year == 2069
+
+
+async def test_a_run_that_is_due_again_at_once_lets_other_handlers_go(ledger_url):
+    app, done = Receiver(), []
+
+    @app.on_status()
+    async def waits_for_the_other(run):
+        r.runtime.clock.advance(0.001)
+        if not done and run.attempt < 5:
+            raise RetryLater(0)
+
+    app.on_status(name="other")(lambda: done.append(True))
+    async with rig(app, ledger_url) as r:
+        await r.handle(status())
+    assert r.states() == ["retrying", "succeeded", "succeeded"]
 
 
 def test_delays_double_up_to_an_hour():
@@ -203,3 +226,26 @@ async def test_a_delivery_waits_for_few_slow_effects(postgres_url):
         assert len(r.finished) < 8
         await r.drain()
         assert r.states() == ["succeeded"] * 8
+
+
+async def test_mending_reports_the_runs_that_are_under_way(ledger_url):
+    app, go = Receiver(), asyncio.Event()
+    app.on_status(name="slow")(go.wait)
+    async with rig(app, ledger_url) as r:
+        await r.push(status())
+        mended = await mending.discard(r.ledger, Selection(handler="slow"))
+        go.set()
+    assert (mended.changed, mended.skipped) == (0, {"running": 1})
+
+
+async def test_write_on_success_reaches_a_full_text_table(tmp_path):
+    app = Receiver(schema="CREATE VIRTUAL TABLE IF NOT EXISTS notes USING fts5(body)")
+
+    @app.on_status()
+    async def index(run):
+        run.write_on_success("INSERT INTO notes VALUES (?)", ["text"])
+
+    for task in ("first start", "second start"):
+        async with rig(app, str(tmp_path / "a.db")) as r:
+            await r.handle(status(task))
+        assert r.states() == ["succeeded"]
