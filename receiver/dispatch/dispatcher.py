@@ -195,7 +195,9 @@ class Dispatcher:
         if self._owner is not None and not self.leading:
             log.warning("dispatcher.lost")  # others may already be resuming these attempts
             self._owner = None
-            left = self._abandoned | self._attempts.abandon()
+            # An attempt that was abandoned earlier may still run, with its successor waiting.
+            earlier = {task: each for task, each in self._abandoned.items() if not each.done()}
+            left = self._attempts.abandon() | earlier
             self._abandoned = {task: each for task, each in left.items() if not each.done()}
         if self._owner is None:
             owner = await db.lead()

@@ -10,6 +10,7 @@ from typing import Self, TypeVar
 import asyncpg
 
 from receiver.errors import LedgerUnavailable, SetupError, StatementFailed
+from receiver.forks import keep_from_children
 from receiver.ledger.database import PATIENCE, Database, Transaction, Work, missing_migrations
 from receiver.ledger.postgres_session import (
     LEDGER_PLANS,
@@ -20,6 +21,7 @@ from receiver.ledger.postgres_session import (
     Session,
     is_outage,
     is_passing,
+    is_statements_fault,
 )
 
 T = TypeVar("T")
@@ -38,6 +40,7 @@ _SESSION = f"""
         false);
     SELECT set_config('synchronous_commit', 'on', false)
         WHERE current_setting('synchronous_commit') = 'off';
+    SELECT set_config(name, '0', false) FROM pg_settings WHERE name = 'idle_session_timeout';
     SET lock_timeout = '{PATIENCE:g}s';
     SET idle_in_transaction_session_timeout = '{_SILENCE}s';
     SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 2; SET tcp_keepalives_count = 3;
@@ -81,6 +84,11 @@ class Postgres(Database):
 
     async def _migrate(self, create: bool) -> None:
         connection = await self._connected_writer()
+        if (encoding := await connection.fetchval("SHOW server_encoding")) != "UTF8":
+            raise SetupError(
+                f"the database's encoding is {encoding}, which cannot hold every update. "
+                "Create one with ENCODING 'UTF8'"
+            )
 
         async def missing() -> tuple[int, tuple[str, ...]]:
             ((tables, versioned),) = await Session(connection).run("schema_tables", schema=_SCHEMA)
@@ -107,7 +115,7 @@ class Postgres(Database):
             )
 
         if (await missing())[1]:
-            await self.write(work)
+            await self._write(work)
 
     async def _connect(self) -> Connection:
         try:
@@ -134,6 +142,8 @@ class Postgres(Database):
             self._lost(self._writer)
             self._writer = await self._connect()
             self._writer.add_termination_listener(self._lost)
+            transport = self._writer._transport  # type: ignore[attr-defined]
+            keep_from_children(transport.get_extra_info("socket").fileno())
         return self._writer
 
     def _lost(self, connection: object) -> None:
@@ -146,6 +156,10 @@ class Postgres(Database):
             self.on_change()
 
     async def write(self, work: Work[T]) -> T:
+        # anyio cancels a ROLLBACK too, which would cost the connection and interrupt every run.
+        return await asyncio.shield(self._write(work))
+
+    async def _write(self, work: Work[T]) -> T:
         try:
             async with asyncio.timeout(PATIENCE * 2):
                 await self._writing.acquire()
@@ -216,9 +230,10 @@ class Postgres(Database):
 
     async def close(self) -> None:
         self.on_change = None
-        for connection in (*self._idle_readers, self._writer):
-            if connection is not None:
-                await _close(connection)
+        async with self._writing:  # after the writes whose callers were cancelled
+            for connection in (*self._idle_readers, self._writer):
+                if connection is not None:
+                    await _close(connection)
         self.owner = None
 
 
@@ -248,7 +263,7 @@ async def _transact(connection: Connection, work: Work[T], begin: str) -> T:
             await _roll_back(connection)
             raise
         except asyncpg.PostgresError as error:
-            if session.has_users_work and not (is_outage(error) or is_passing(error)):
+            if session.has_users_work and is_statements_fault(error, connection):
                 raise StatementFailed(f"the commit failed: {error}") from None
             raise
         return result

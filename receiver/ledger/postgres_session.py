@@ -52,6 +52,12 @@ def is_passing(error: BaseException) -> bool:
     )
 
 
+def is_statements_fault(error: BaseException, connection: Connection) -> bool:
+    """Whether to blame a user's statement. A connection error may be a foreign table's."""
+    lost = is_outage(error) and getattr(error, "severity_en", None) != "ERROR"
+    return not (lost or connection.is_closed() or isinstance(error, asyncpg.DiskFullError))
+
+
 class Session:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -98,8 +104,7 @@ class Session:
             numbered, arguments = _number_placeholders(sql, parameters)
             await self._connection.fetch(numbered, *arguments)
         except (asyncpg.PostgresError, asyncpg.InterfaceError, ValueError, KeyError) as error:
-            lost = is_outage(error) or self._connection.is_closed()
-            if lost or isinstance(error, asyncpg.DiskFullError):
+            if not is_statements_fault(error, self._connection):
                 raise
             cause = f"no value for {error}" if isinstance(error, KeyError) else error
             raise StatementFailed(f"{cause}, {where}") from None

@@ -6,6 +6,7 @@ body, and lets a sender that is still writing read an early refusal.
 
 import asyncio
 from collections.abc import Sized
+from contextlib import suppress
 
 import httptools
 from uvicorn import Config
@@ -17,6 +18,7 @@ from uvicorn.protocols.http.httptools_impl import (
 )
 from uvicorn.server import ServerState
 
+from receiver.forks import keep_from_children
 from receiver.settings import Settings
 from receiver.web.answers import WHOLE_REQUEST, Answer, Denied, problem
 
@@ -37,6 +39,8 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        with suppress(AttributeError, OSError):  # a TLS peer may be gone already
+            keep_from_children(transport.get_extra_info("socket").fileno())
         self.flow = _Flow(transport, self.pipeline)
         self._start_timer(self._settings.header_timeout)
 

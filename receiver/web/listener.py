@@ -12,6 +12,7 @@ from uvicorn import Config
 from uvicorn.server import ServerState
 
 from receiver.errors import SetupError
+from receiver.forks import keep_from_children
 from receiver.settings import Settings
 from receiver.web.answers import App
 from receiver.web.connection import Connection
@@ -25,7 +26,7 @@ def bind(host: str, port: int, *, flag: str) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         address = socket.getaddrinfo(host, port, family, socket.SOCK_STREAM)[0][4]
-        return socket.create_server(
+        sock = socket.create_server(
             address, family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::"
         )
     except (socket.gaierror, UnicodeError):
@@ -36,6 +37,8 @@ def bind(host: str, port: int, *, flag: str) -> socket.socket:
             f"cannot listen on {host}, port {port}: {os.strerror(error.errno or 0).lower()}. "
             f"Choose another with {flag}{option}"
         ) from None
+    keep_from_children(sock.fileno())
+    return sock
 
 
 def tls_context(settings: Settings) -> ssl.SSLContext | None:

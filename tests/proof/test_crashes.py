@@ -1,5 +1,6 @@
 """Processes that die, are told to stop, or have handlers that misbehave."""
 
+import os
 import signal
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from tests.crash import crash
 from tests.proof.audit import rows, run_states
 from tests.support import eventually, status
+from tests.web.wire import Wire, request
 
 PRELUDE = """
     import asyncio, os, signal, sys, time
@@ -202,25 +204,34 @@ def test_one_sidecar_dispatches_and_another_takes_over(forked, tmp_path, how):
     assert first.lines("ran") == [f"t1 1 {first.process.pid}", f"t1 2 {second.process.pid}"]
 
 
-def test_a_child_that_a_handler_forked_does_not_keep_a_dead_sidecar_dispatching(forked, tmp_path):
-    handlers = f"""{PRELUDE}
-    @app.on_status("working")
-    async def forks():
-        if os.fork() == 0:
-            deadline = time.monotonic() + 60
-            while not os.path.exists("go") and time.monotonic() < deadline:
-                time.sleep(0.02)
-            os._exit(0)
+def test_a_child_that_a_handler_forked_keeps_nothing_of_a_dead_sidecar(forked, ledger_url):
+    handlers = """
+    import asyncio, os, time
+    from receiver import Receiver
+
+    app = Receiver()
+
+    @app.on_status()
+    async def forks(run):
+        if run.attempt == 1:
+            if os.fork() == 0:
+                with open("child", "a") as file:
+                    print(os.getpid(), file=file)
+                time.sleep(120)
+                os._exit(0)
+            await asyncio.sleep(120)
     """
-    first = forked(handlers)
-    try:
-        first.push(status("t1", "working"))
-        eventually(lambda: first.events("run.succeeded"))
-        first.process.send_signal(signal.SIGKILL)
-        second = forked(None)
-        eventually(lambda: second.events("dispatcher.leading"))
-    finally:
-        (tmp_path / "go").touch()
+    dead = forked(handlers, ledger=ledger_url)
+    with Wire(dead.port) as sender:
+        assert sender.ask(request(status())).status == 202
+        (child,) = eventually(lambda: dead.lines("child"))
+        try:
+            dead.kill()
+            assert sender.closed()
+            dead.start()
+            eventually(lambda: run_states(ledger_url) == {"succeeded": 1})
+        finally:
+            os.kill(int(child), signal.SIGKILL)
 
 
 def test_an_idle_sidecar_notices_a_commands_change(forked, ledger_url):
