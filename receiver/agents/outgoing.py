@@ -103,7 +103,7 @@ class Outgoing(ABC):
         return _read_answer(await self._keep(lambda: self._key.settle(answer, task)))
 
     async def _keep(self, store: Callable[[], Awaitable[T]]) -> T:
-        """Sit out an outage of the ledger. It refuses pushes too, so an answer is the only trace."""
+        """Sit out an outage of the ledger. It refuses pushes too, so they leave no trace."""
         give_up = time.monotonic() + self._runtime.settings.agent_timeout
         while True:
             try:

@@ -7,9 +7,9 @@ from contextlib import closing
 import httpx
 import pytest
 
-from receiver import AgentError
+from receiver import AgentError, LedgerUnavailable
 from tests.agents.test_faults import Stand, result
-from tests.support import message, snapshot, status, until
+from tests.support import artifact, message, snapshot, status, until
 
 
 @pytest.fixture

@@ -133,8 +133,8 @@ def test_a_thread_past_its_timeout_overlaps_nothing_of_its_task(forked, tmp_path
     assert sidecar.lines("ran") == ["start 1", "completed t2"]
 
     (tmp_path / "go").touch()
-    eventually(lambda: "completed t1" in sidecar.lines("ran"))
-    assert sidecar.lines("ran")[2:] == ["end 1", "start 2", "end 2", "completed t1"]
+    eventually(lambda: "end 2" in sidecar.lines("ran"))
+    assert sidecar.lines("ran")[2:] == ["end 1", "completed t1", "start 2", "end 2"]
     assert "TimeoutError" in sidecar.events("run.retrying")[0]["error"]
 
 
