@@ -4,16 +4,14 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 
-import structlog
-
 from receiver.errors import LedgerUnavailable
 from receiver.ledger.database import Database
 from receiver.ledger.ledger import Ledger
 from receiver.ledger.retention import prune
+from receiver.logs import log
 from receiver.settings import Settings
 
 Job = Callable[[], Awaitable[object]]
-log = structlog.get_logger()
 
 
 @asynccontextmanager
@@ -59,8 +57,8 @@ async def _keep_up(job: Job) -> None:
             await job()
         except LedgerUnavailable as error:
             log.warning("background.waiting", error=str(error))
-        except Exception:
-            log.exception("background.failed")
+        except Exception as error:
+            log.error("background.failed", cause=error)
         await asyncio.sleep(5)
 
 

@@ -4,11 +4,10 @@ import asyncio
 from collections.abc import Callable, Mapping
 from functools import partial
 
-import structlog
-
 from receiver.errors import InvalidPayload, LedgerUnavailable
 from receiver.ledger.entries import Body, Entry, Invalid, Receipt, Reconciling
 from receiver.ledger.ledger import Ledger
+from receiver.logs import log
 from receiver.protocol.decode import decode
 from receiver.protocol.events import Event
 from receiver.protocol.identity import Delivery
@@ -16,8 +15,6 @@ from receiver.protocol.versions import identify, sender_key_digest
 from receiver.settings import Settings
 
 __all__ = ["Intake", "Receipt", "sender_key"]
-
-log = structlog.get_logger()
 
 
 def sender_key(headers: Mapping[str, str]) -> str | None:
@@ -106,7 +103,7 @@ class Intake:
         if error := answer.exception():
             self._reconciling = self._listening_from_now()
             unexpected = None if isinstance(error, LedgerUnavailable) else error
-            log.error("delivery.failed", source=source, error=str(error), exc_info=unexpected)
+            log.error("delivery.failed", source=source, error=str(error), cause=unexpected)
             return
         receipt = answer.result()
         if receipt.reason is None:

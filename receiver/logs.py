@@ -9,16 +9,62 @@ import os
 import sys
 import time
 from functools import lru_cache
+from traceback import format_exception
+from typing import cast
 
 import msgspec
 import structlog
-from structlog.typing import EventDict, Processor
+from structlog.typing import EventDict, FilteringBoundLogger, Processor
 
 # Below warning, these log URLs and SQL parameters, which may hold credentials and payloads.
 _LIBRARIES = ("aiosqlite", "asyncio", "httpcore", "httpx", "uvicorn", "watchfiles")
 _COLOURS = {"debug": "2", "info": "32", "warning": "33", "error": "31", "critical": "1;31"}
 
 _encode = msgspec.json.Encoder(enc_hook=repr).encode
+
+
+class _Log:
+    """The package's own events, safe under whatever logging a host has or lacks.
+
+    A call never raises. A traceback goes as text, since a renderer that gets the exception may
+    show its frames' variables, and those hold credentials.
+    """
+
+    def __init__(self) -> None:
+        self._logger = structlog.get_logger()
+
+    def info(self, event: str, **fields: object) -> None:
+        self._emit("info", event, fields)
+
+    def warning(self, event: str, **fields: object) -> None:
+        self._emit("warning", event, fields)
+
+    def error(self, event: str, *, cause: BaseException | None = None, **fields: object) -> None:
+        if cause is not None:
+            fields["exception"] = "".join(format_exception(cause)).rstrip()
+        self._emit("error", event, fields)
+
+    def bind(self, **fields: object) -> FilteringBoundLogger:
+        return cast(FilteringBoundLogger, structlog.get_logger().bind(**_fit_to_print(fields)))
+
+    def _emit(self, level: str, event: str, fields: dict[str, object]) -> None:
+        try:
+            getattr(self._logger, level)(event, **_fit_to_print(fields))
+        except Exception:
+            return
+
+
+log = _Log()
+
+
+def _fit_to_print(fields: dict[str, object]) -> dict[str, object]:
+    """Unconfigured, structlog prints a sender's text as it is."""
+    if structlog.is_configured():
+        return fields
+    return {
+        name: printable(value) if isinstance(value, str) and name != "exception" else value
+        for name, value in fields.items()
+    }
 
 
 def configure(level: str = "info") -> None:

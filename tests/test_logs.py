@@ -80,3 +80,47 @@ def test_a_log_that_cannot_be_written_raises_nothing():
     with open(theirs, "wb") as broken:
         # 120 is Python's own code for a last flush that failed. An exception would give 1.
         assert run(broken).returncode in (0, 120)
+
+
+UNCONFIGURED_HOST = """
+import asyncio, os, httpx
+from receiver import Receiver
+
+app = Receiver()
+
+@app.on_status()
+async def handle(run):
+    run.log.info("handled")
+
+async def broken_middleware(scope, receive, send):
+    async def fail():
+        raise RuntimeError("too large for the host")
+    await app.asgi(scope, fail, send)
+
+async def main():
+    async with app.running():
+        for asgi in (broken_middleware, app.asgi):
+            async with httpx.AsyncClient(transport=httpx.ASGITransport(asgi)) as http:
+                await http.post(
+                    "http://localhost/push",
+                    content=rb'{"taskId": "t\\ud83d\\u001b[2J", "status": {"state": 3}}',
+                    headers={"X-A2A-Notification-Token": os.environ["RECEIVER_TOKEN"]},
+                )
+
+asyncio.run(main())
+"""
+
+
+def test_a_host_without_logging_shows_no_credential_and_no_raw_id(tmp_path):
+    done = subprocess.run(
+        [sys.executable, "-c", UNCONFIGURED_HOST],
+        cwd=tmp_path,
+        env=environment({"RECEIVER_TOKEN": "hunter2"}),
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+    assert done.stderr == ""
+    for shown in ("RuntimeError: too large", "handled", "run.succeeded", r"t\ud83d\x1b[2J"):
+        assert shown in done.stdout
+    assert "hunter2" not in done.stdout

@@ -2,19 +2,16 @@
 
 from typing import TYPE_CHECKING
 
-import structlog
-
 from receiver.agents.client import TASK_NOT_FOUND, Client
 from receiver.agents.sent import AgentError
 from receiver.intake import Receipt
 from receiver.ledger import reconciling
+from receiver.logs import log
 from receiver.protocol.events import Snapshot
 from receiver.protocol.model import TERMINAL
 
 if TYPE_CHECKING:
     from receiver.runtime import Runtime
-
-log = structlog.get_logger()
 
 
 class Agent:

@@ -4,8 +4,6 @@ import asyncio
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-import structlog
-
 from receiver.agents import requests
 from receiver.agents.agent import Agent
 from receiver.agents.outgoing import Opening, Reply
@@ -13,14 +11,13 @@ from receiver.agents.reconciler import Reconciler
 from receiver.agents.sent import Reconciled, Sent
 from receiver.errors import InvalidPayload, KeyConflict, SetupError
 from receiver.ledger.sends import Send, SendKey
+from receiver.logs import log
 from receiver.protocol.digest import digest, task_key
 from receiver.protocol.model import QUESTIONS, Content, Json
 from receiver.settings import DEFAULT_SOURCE
 
 if TYPE_CHECKING:
     from receiver.runtime import Runtime
-
-log = structlog.get_logger()
 
 
 class Agents:

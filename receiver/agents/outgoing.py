@@ -11,14 +11,13 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TypeVar
 
-import structlog
-
 from receiver.agents.agent import Agent
 from receiver.agents.requests import message_id
 from receiver.agents.sent import AgentError, Sent
 from receiver.errors import LedgerUnavailable
 from receiver.ledger import tokens
 from receiver.ledger.sends import SendKey, tried_replies
+from receiver.logs import log
 from receiver.protocol import jsontext
 from receiver.protocol.decode import decode_value
 from receiver.protocol.digest import task_key
@@ -26,7 +25,6 @@ from receiver.protocol.events import MessageEvent, Snapshot
 from receiver.protocol.model import QUESTIONS, Json, present
 
 T = TypeVar("T")
-log = structlog.get_logger()
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
 _OUTAGE_PAUSE = 0.25

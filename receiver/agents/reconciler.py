@@ -3,16 +3,13 @@
 import asyncio
 from contextlib import suppress
 
-import structlog
-
 from receiver.agents.agent import Agent
 from receiver.agents.sent import AgentError, Reconciled
 from receiver.errors import LedgerUnavailable
 from receiver.intake import Receipt
 from receiver.ledger import reconciling
+from receiver.logs import log
 from receiver.protocol.model import TERMINAL, StatusUpdate
-
-log = structlog.get_logger()
 
 _POLL = 0.5  # how soon a turn that another process has set is noticed
 _REST = 1.0  # after a call that failed on the way, so that a dead agent costs next to nothing
@@ -139,8 +136,8 @@ class Reconciler:
                     await reconciling.postpone(self._ledger, self._source, task_id, until)
             elif isinstance(error, LedgerUnavailable) or error.code is None:
                 self._keep_silent(_REST)
-        except Exception:  # one task's trouble must not end the asking for all others
-            log.exception("reconcile.failed", source=self._source, task=task_id)
+        except Exception as error:  # one task's trouble must not end the asking for all others
+            log.error("reconcile.failed", cause=error, source=self._source, task=task_id)
 
     async def _ask(self, task_id: str) -> int | None:
         """The number of updates found. None: the agent does not know the task."""

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-import structlog
 from msgspec import Struct
 
 from receiver.dispatch.calling import Call
@@ -17,10 +16,10 @@ from receiver.errors import LedgerUnavailable
 from receiver.ledger.database import Parameters
 from receiver.ledger.ledger import Ledger
 from receiver.ledger.runs import Attempt, Outcome, RunId, RunState
+from receiver.logs import log
 from receiver.protocol.model import Task
 
 _PAUSE = 0.25  # between tries while the ledger is unavailable
-log = structlog.get_logger()
 
 
 class Finished(Struct, frozen=True):
@@ -153,7 +152,7 @@ class Attempts:
         else:
             # The handler has done its work, so the outcome waits for as long as it takes.
             if not isinstance(error, LedgerUnavailable):
-                log.error("run.not_stored", exc_info=error, **log_fields(work.attempt))
+                log.error("run.not_stored", cause=error, **log_fields(work.attempt))
             self._loop.call_later(_PAUSE, self._store, work, outcome)
 
     def _settle(self, work: _Work, outcome: Outcome | None) -> None:

@@ -6,8 +6,6 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-import structlog
-
 from receiver.dispatch.attempts import Attempts, Finished
 from receiver.dispatch.registry import Handler
 from receiver.dispatch.run import Replier
@@ -17,13 +15,13 @@ from receiver.ledger.ledger import Ledger
 from receiver.ledger.recovery import announce, recover
 from receiver.ledger.runs import Attempt, Policy, RunState, Want
 from receiver.ledger.scheduling import Claim, Waiting, waiting
+from receiver.logs import log
 
 __all__ = ["Dispatcher", "Finished"]
 
 # After a crash, interrupted runs have the process to themselves for up to this many seconds.
 # One of them may be what killed it, and would take fresh attempts down with it again.
 _CALM = 1.0
-log = structlog.get_logger()
 
 
 class Dispatcher:
@@ -186,7 +184,7 @@ class Dispatcher:
             except Exception as error:
                 if str(error) != trouble:
                     unexpected = None if isinstance(error, LedgerUnavailable) else error
-                    log.error("dispatcher.waiting", error=str(error), exc_info=unexpected)
+                    log.error("dispatcher.waiting", error=str(error), cause=unexpected)
                 trouble = str(error)
             await _wait(self._look_now, min(delay, interval) if delay > 0 else interval)
 

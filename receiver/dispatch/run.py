@@ -4,14 +4,14 @@ import inspect
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from copy import deepcopy
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
-import structlog
 from structlog.typing import FilteringBoundLogger
 
 from receiver.errors import ReceiverError
 from receiver.ledger.database import Parameters
 from receiver.ledger.runs import Attempt
+from receiver.logs import log
 from receiver.protocol.model import Content
 from receiver.protocol.versions import run_key
 
@@ -41,7 +41,7 @@ class Run:
     @cached_property
     def log(self) -> FilteringBoundLogger:
         """A logger that names the source, task, update, handler and attempt."""
-        return cast(FilteringBoundLogger, structlog.get_logger().bind(**log_fields(self._attempt)))
+        return log.bind(**log_fields(self._attempt))
 
     def write_on_success(self, sql: str, params: Sequence[Any] | Mapping[str, Any] = ()) -> None:
         """Have one statement committed together with this run's success, so exactly once."""

@@ -6,17 +6,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import aiosqlite
-import structlog
 
 from receiver.errors import ReceiverError, SetupError
 from receiver.ledger.ledger import open_database
+from receiver.logs import log
 
 if TYPE_CHECKING:
     from receiver.ledger.postgres_session import Connection
 
 _SCHEMA = "a2a_receiver"
 _PAGE = 32  # rows in memory at once. One may hold a whole body.
-log = structlog.get_logger()
 
 
 async def migrate(source_path: Path, url: str) -> dict[str, int]:

@@ -5,8 +5,6 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-import structlog
-
 from receiver.clock import Clock
 from receiver.errors import LedgerUnavailable
 from receiver.ledger.counts import count
@@ -17,6 +15,7 @@ from receiver.ledger.recording import Recording
 from receiver.ledger.recovery import subscribed
 from receiver.ledger.runs import Outcome, Subscription, Want
 from receiver.ledger.scheduling import Claim, schedule
+from receiver.logs import log
 
 _MAX_ITEMS = 256
 _MAX_BYTES = 16 * 2**20
@@ -25,7 +24,6 @@ _MAX_BYTES = 16 * 2**20
 _LINGER = 0.002
 
 _Queued = tuple[Entry | Invalid | Outcome, asyncio.Future[Any]]
-log = structlog.get_logger()
 
 
 class Claimant(Protocol):
@@ -119,7 +117,7 @@ class Writer:
             elif len(batch) > 1:
                 return False
             elif not batch:
-                log.exception("ledger.claim_failed")
+                log.error("ledger.claim_failed", cause=error)
             for _, future in batch:
                 if not future.done():
                     future.set_exception(error)

@@ -8,13 +8,11 @@ from typing import Any, NamedTuple
 
 import httpx
 import jwt
-import structlog
 
+from receiver.logs import log
 from receiver.settings import Jwt
 from receiver.web.answers import Denied
 from receiver.web.limits import Rate
-
-log = structlog.get_logger()
 
 _FETCH_TIMEOUT = 3.0  # a push waits for it, and senders give up after 5 s
 _MAX_BYTES = 2**20

@@ -8,16 +8,14 @@ import time
 from collections.abc import Callable
 
 import msgspec
-import structlog
 
 from receiver.errors import LedgerUnavailable
 from receiver.intake import Receipt, sender_key
+from receiver.logs import log
 from receiver.runtime import Runtime
 from receiver.web.answers import CANNOT_COMMIT, JSON, Answer, Denied, Receive, Scope, problem
 from receiver.web.credentials import Credentials
 from receiver.web.limits import Bodies, Rate
-
-log = structlog.get_logger()
 
 NO_SUCH_SOURCE = "There is no such source."
 _REFUSALS = {"invalid": 400, "forbidden": 403, "conflict": 422}
@@ -46,8 +44,8 @@ class PushRoute:
             answer = self._deny(source, scope, denied)
         except LedgerUnavailable as error:
             answer = self._deny(source, scope, Denied(503, CANNOT_COMMIT, cause=str(error)))
-        except Exception:
-            log.exception("server.error", source=source)
+        except Exception as error:
+            log.error("server.error", cause=error, source=source)
             answer = problem(500, "The receiver failed. Its log has the cause.")
         for observe in self.runtime.answer_observers:
             observe(answer.status, time.perf_counter() - started)

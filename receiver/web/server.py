@@ -7,11 +7,11 @@ import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-import structlog
 from msgspec.structs import replace
 
 from receiver.app import Receiver
 from receiver.errors import SetupError
+from receiver.logs import log
 from receiver.runtime import Runtime
 from receiver.settings import Settings, source_tokens
 from receiver.settings.model import http_url
@@ -19,8 +19,6 @@ from receiver.settings.values import is_loopback
 from receiver.web import admin, webhook
 from receiver.web.listener import bind, listening, tls_context
 from receiver.web.watchdog import watchdog
-
-log = structlog.get_logger()
 
 
 async def serve(

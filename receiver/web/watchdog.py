@@ -8,9 +8,7 @@ import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 
-import structlog
-
-log = structlog.get_logger()
+from receiver.logs import log
 
 _SILENCE = 3.0  # seconds without an answer after which the loop counts as blocked
 

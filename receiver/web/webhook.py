@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-import structlog
 from litestar import Litestar, Request, Response, get, route
 from litestar.exceptions import HTTPException
 
+from receiver.logs import log
 from receiver.runtime import Runtime
 from receiver.settings import DEFAULT_SOURCE
 from receiver.web import policy
@@ -23,8 +23,6 @@ from receiver.web.answers import (
     problem,
 )
 from receiver.web.push import NO_SUCH_SOURCE, PushRoute
-
-log = structlog.get_logger()
 
 _PROBE_TIMEOUT = 3.0
 

@@ -5,19 +5,17 @@ from importlib.resources import files
 from typing import Literal
 
 import msgspec
-import structlog
 from litestar import Litestar, MediaType, Response, get, post
 from litestar.datastructures import State
 from litestar.exceptions import HTTPException, NotFoundException, ValidationException
 
 from receiver.errors import LedgerUnavailable, SetupError
+from receiver.logs import log
 from receiver.runtime import Runtime
 from receiver.web.admin import guard, pages
 from receiver.web.admin.metrics import Metrics
 from receiver.web.admin.pages import AnyRequest, runtime_of
 from receiver.web.admin.rendering import render
-
-log = structlog.get_logger()
 
 _HEADERS = {
     "Content-Security-Policy": (
@@ -92,7 +90,7 @@ def _error(request: AnyRequest, error: Exception) -> Response[object]:
         status, detail = 503, str(error)
         headers["Retry-After"] = "5"
     else:
-        log.error("admin.failed", exc_info=error)
+        log.error("admin.failed", cause=error)
         status, detail = 500, "The log has the traceback, under admin.failed."
     title = HTTPStatus(status).phrase
     if MediaType.HTML in request.headers.get("accept", ""):
