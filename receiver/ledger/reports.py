@@ -28,7 +28,6 @@ from receiver.protocol.digest import task_key
 from receiver.protocol.jsontext import parse
 
 _END = 2**63 - 1
-_PRUNED = 2
 _LONGEST_SEARCH = 4096  # SQLite refuses a LIKE pattern of more than 50,000 bytes
 
 
@@ -233,9 +232,9 @@ async def _find(ledger: Ledger, source: str | None, task_id: str) -> list[Any]:
 
 
 def _task_row(row: Any) -> TaskRow:
-    number, source, task_id, context_id, ref, state, stage, *times_and_updates = row
+    number, source, task_id, context_id, ref, state, pruned_at, *times_and_updates = row
     texts = unescape(task_id), unescape(context_id), unescape(ref)
-    return TaskRow(number, source, *texts, state, stage == _PRUNED, *times_and_updates)
+    return TaskRow(number, source, *texts, state, pruned_at is not None, *times_and_updates)
 
 
 def _run_row(row: Any) -> RunRow:

@@ -21,6 +21,7 @@ from uvicorn.server import ServerState
 from receiver.forks import keep_from_children
 from receiver.settings import Settings
 from receiver.web.answers import WHOLE_REQUEST, Answer, Denied, problem
+from receiver.web.limits import log_denial
 
 _MAX_PIPELINED = 1024
 
@@ -188,6 +189,7 @@ class Connection(HttpToolsProtocol):
         return Denied(431, f"The headers are larger than {self._settings.max_header_bytes} bytes.")
 
     def _hang_up(self, denied: Denied) -> None:
+        log_denial(denied, source=None, client=self.client)
         # Behind an unanswered request, ours would be taken for the answer to that one.
         if not self.transport.is_closing() and not (self._serving and self._in_head):
             status, _, body = problem(denied.status, denied.detail)
@@ -206,6 +208,10 @@ class _WholeRequest:
 
     def __init__(self, cycle: RequestResponseCycle) -> None:
         self._cycle = cycle
+
+    def unread(self) -> bytes:
+        rest, self._cycle.body = self._cycle.body, bytearray()
+        return bytes(rest)
 
     def answer(self, answer: Answer) -> bool:
         """Write the answer in one piece. False if it needs uvicorn's own care."""

@@ -46,10 +46,8 @@ class Jwts:
     def _decode(self, token: str, header: dict[str, Any], keys: list[Key]) -> dict[str, Any] | None:
         """None if no key fits."""
         for key in keys:
-            if header.get("kid") not in (None, key.id) or key.algorithm not in (
-                None,
-                header["alg"],
-            ):
+            named = key.id is None or header.get("kid") in (None, key.id)
+            if not named or key.algorithm not in (None, header["alg"]):
                 continue
             try:
                 return self._verified(token, key)

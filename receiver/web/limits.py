@@ -2,7 +2,9 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 
+from receiver.logs import log
 from receiver.settings import Settings
 from receiver.web.answers import WHOLE_REQUEST, Denied, Headers, Receive, Scope
 
@@ -25,6 +27,20 @@ class Rate:
         return True
 
 
+_denials_logged = Rate(10, burst=100)  # strangers must not fill the disk
+
+
+def log_denial(denied: Denied, *, source: str | None, client: Sequence[object] | None) -> None:
+    if _denials_logged.allows():
+        log.warning(
+            "delivery.denied",
+            source=source,
+            status=denied.status,
+            reason=denied.cause or denied.detail,
+            client=client[0] if client else None,
+        )
+
+
 class Bodies:
     """Reads bodies, and counts the bytes held until `release`.
 
@@ -44,25 +60,22 @@ class Bodies:
         if announced.isdecimal() and float(announced) > self._largest:
             raise self._too_large()
         if WHOLE_REQUEST in scope:  # so it needs no timer
-            return await self._collect(receive, proven)
+            return await self._collect(scope, receive, proven)
         try:
             async with asyncio.timeout(self._timeout):
-                return await self._collect(receive, proven)
+                return await self._collect(scope, receive, proven)
         except TimeoutError:
             raise Denied(408, f"The body was unfinished after {self._timeout:g} s.") from None
 
     def release(self, body: bytes) -> None:
         self._held -= len(body)
 
-    async def _collect(self, receive: Receive, proven: bool) -> bytes:
+    async def _collect(self, scope: Scope, receive: Receive, proven: bool) -> bytes:
         # Not a list of pieces: one byte at a time would cost many times the bytes counted.
         body = bytearray()
         try:
             while True:
-                message = await receive()
-                if message["type"] != "http.request":
-                    raise Denied(400, "The connection closed before the body's end.")
-                piece, last = message.get("body", b""), not message.get("more_body")
+                piece, last = await _next_piece(scope, receive)
                 # After its last piece a body is proven or refused at once, so it cannot linger.
                 room = self._room if proven or last else self._room_unproven
                 if len(body) + len(piece) > self._largest:
@@ -79,3 +92,14 @@ class Bodies:
 
     def _too_large(self) -> Denied:
         return Denied(413, f"The body is larger than {self._largest} bytes.")
+
+
+async def _next_piece(scope: Scope, receive: Receive) -> tuple[bytes, bool]:
+    """And whether it is the last. A body that has arrived counts even if its sender has gone."""
+    if WHOLE_REQUEST not in scope:
+        message = await receive()
+        if message["type"] == "http.request":
+            return message.get("body", b""), not message.get("more_body")
+        if WHOLE_REQUEST not in scope:
+            raise Denied(400, "The connection closed before the body's end.")
+    return scope[WHOLE_REQUEST].unread(), True

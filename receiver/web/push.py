@@ -15,7 +15,7 @@ from receiver.logs import log
 from receiver.runtime import Runtime
 from receiver.web.answers import CANNOT_COMMIT, JSON, Answer, Denied, Receive, Scope, problem
 from receiver.web.credentials import Credentials
-from receiver.web.limits import Bodies, Rate
+from receiver.web.limits import Bodies, Rate, log_denial
 
 NO_SUCH_SOURCE = "There is no such source."
 _REFUSALS = {"invalid": 400, "forbidden": 403, "conflict": 422}
@@ -34,7 +34,6 @@ class PushRoute:
             self._sources[name] = Credentials(runtime, name), Rate(limit, burst=limit)
         self._bodies = Bodies(settings)
         self._keys_in_flight: dict[tuple[str, str], asyncio.Future[Receipt]] = {}
-        self._denials_logged = Rate(10, burst=100)  # strangers must not fill the disk
 
     async def answer(self, source: str, scope: Scope, receive: Receive) -> Answer:
         started = time.perf_counter()
@@ -98,15 +97,9 @@ class PushRoute:
             del self._keys_in_flight[key]
 
     def _deny(self, source: str, scope: Scope, denied: Denied) -> Answer:
-        if self._denials_logged.allows():
-            log.warning(
-                "delivery.denied",
-                # A mistaken URL may have a token where the source should be.
-                source=source if source in self._sources else None,
-                status=denied.status,
-                reason=denied.cause or denied.detail,
-                client=(scope.get("client") or [None])[0],
-            )
+        # A mistaken URL may have a token where the source should be.
+        known = source if source in self._sources else None
+        log_denial(denied, source=known, client=scope.get("client"))
         return problem(denied.status, denied.detail)
 
 

@@ -180,6 +180,8 @@ def test_a_pruned_task_still_recognises_its_duplicates(either):
     assert "Pruned" in shown
     assert "secret" not in shown
     assert either.replay(artifact(text="secret"), status()) == totals(duplicates=2)
+    assert either.replay(status(state="working")) == totals(accepted=1)
+    assert either.json("show", "t1")["pruned"]
 
 
 def test_a_backup_taken_under_load_opens_whole(sidecar, project):

@@ -139,6 +139,7 @@ def test_large_headers_get_431(tight, data):
     with Wire(tight.port) as wire:
         assert wire.ask(data).json()["status"] == 431
         assert wire.closed()
+    assert 431 in [event["status"] for event in tight.events("delivery.denied")]
 
 
 def test_an_endless_trailer_gets_431(tight):

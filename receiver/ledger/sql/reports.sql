@@ -17,7 +17,7 @@ SELECT
 
 -- name: report_tasks
 -- A page of tasks, newest first.
-SELECT number, source, task_id, context_id, ref, state, stage, created_at, heard_at, gone_at,
+SELECT number, source, task_id, context_id, ref, state, pruned_at, created_at, heard_at, gone_at,
     (SELECT coalesce(max(seq), 0) FROM ledger_updates WHERE task = t.number)
 FROM ledger_tasks t
 WHERE number < :before AND task_id IS NOT NULL
@@ -31,7 +31,7 @@ ORDER BY number DESC LIMIT :limit;
 
 -- name: report_task
 -- One task, with the columns of report_tasks.
-SELECT number, source, task_id, context_id, ref, state, stage, created_at, heard_at, gone_at,
+SELECT number, source, task_id, context_id, ref, state, pruned_at, created_at, heard_at, gone_at,
     (SELECT coalesce(max(seq), 0) FROM ledger_updates WHERE task = t.number)
 FROM ledger_tasks t WHERE number = :task;
 

@@ -30,6 +30,7 @@ from receiver.runtime import Runtime
 _ANSWER_BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0)
 _HANDLER_BOUNDS = (0.001, 0.005, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 30.0, 60.0, 300.0)
 _RESULTS = ("accepted", "duplicate", "invalid", "forbidden", "conflict")
+_STATUSES = (200, 202, 400, 401, 403, 404, 408, 409, 413, 422, 429, 500, 503)
 _OUTCOMES = ("succeeded", "retrying", "failed", "rejected", "held")
 
 
@@ -62,7 +63,7 @@ class Metrics(Collector):
         self._runs = defaultdict(
             int, {(handler, outcome): 0 for handler in runtime.handlers for outcome in _OUTCOMES}
         )
-        self._answers = defaultdict(int, dict.fromkeys((200, 202, 400, 401, 429, 503), 0))
+        self._answers = defaultdict(int, dict.fromkeys(_STATUSES, 0))
         self._answer_times = _Times(_ANSWER_BOUNDS)
         self._handler_times: dict[str, _Times] = defaultdict(lambda: _Times(_HANDLER_BOUNDS))
         self._ledger: list[Metric] = []
