@@ -48,6 +48,7 @@ class Receiver(Router):
             asynccontextmanager(given) if inspect.isasyncgenfunction(given) else given
         )
         self._schema = schema
+        self._is_open = False  # already while `runtime` is being made
         self.runtime: Runtime | None = None
 
     @cached_property
@@ -60,7 +61,10 @@ class Receiver(Router):
     @asynccontextmanager
     async def running(self, *, dispatch: bool = True) -> AsyncIterator[Self]:
         """Hold the ledger open. With `dispatch`, also run handlers, prune and reconcile."""
-        async with self.open(dispatch=dispatch, background=dispatch):
+        settings = self.settings()
+        if "asgi" in vars(self):  # mounted, so every push would fail. A mere caller needs none.
+            settings.require_secrets("sources")
+        async with self.open(settings, dispatch=dispatch, background=dispatch):
             yield self
 
     async def get_task(self, task_id: str, *, source: str = DEFAULT_SOURCE) -> Task | None:
@@ -122,13 +126,15 @@ class Receiver(Router):
         clock: Clock | None = None,
         resources: Any = _FROM_LIFESPAN,
     ) -> AsyncIterator[Runtime]:
-        if self.runtime is not None:
+        if self._is_open:
             raise ReceiverError("this Receiver is already running")
         schema = self._schema if dispatch else None
         lifespan = (
             self._lifespan if resources is _FROM_LIFESPAN else partial(nullcontext, resources)
         )
         async with AsyncExitStack() as stack:
+            self._is_open = True
+            stack.callback(setattr, self, "_is_open", False)
             runtime = self.runtime = await stack.enter_async_context(
                 open_runtime(
                     settings or self.settings(),
@@ -146,7 +152,7 @@ class Receiver(Router):
             yield runtime
 
     def _add(self, handler: Handler) -> None:
-        if self.runtime is not None:
+        if self._is_open:
             raise SetupError(f"handler {handler.name}: register it before the Receiver is running")
         super()._add(handler)
 

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, TypeVar
 
-from receiver.errors import SetupError
+from receiver.errors import LedgerUnavailable, SetupError
 from receiver.ledger.statements import Dialect, migrations
 
 T = TypeVar("T")
@@ -53,6 +53,12 @@ class Database(ABC):
     owner: int | None = None
     # Called when another process has left work, and when `owner` is lost.
     on_change: Callable[[], None] | None = None
+
+    _closed = False
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise LedgerUnavailable("the ledger is closed")
 
     @abstractmethod
     async def write(self, work: Work[T]) -> T:

@@ -118,6 +118,7 @@ class Postgres(Database):
             await self._write(work)
 
     async def _connect(self) -> Connection:
+        self._require_open()
         try:
             connection = await asyncpg.connect(
                 self._url,
@@ -180,6 +181,8 @@ class Postgres(Database):
                 return await _transact(reader, work, begin)
             finally:
                 self._idle_readers.append(reader)
+                if self._closed:
+                    reader.terminate()
 
     async def lead(self) -> int | None:
         if self.owner is None:
@@ -229,7 +232,7 @@ class Postgres(Database):
         )
 
     async def close(self) -> None:
-        self.on_change = None
+        self.on_change, self._closed = None, True
         async with self._writing:  # after the writes whose callers were cancelled
             for connection in (*self._idle_readers, self._writer):
                 if connection is not None:

@@ -124,6 +124,7 @@ class Sqlite(Database):
             finally:
                 self._write_lock.release()
 
+        self._require_open()
         return await self._writer.call(locked)
 
     async def write(self, work: Work[T]) -> T:
@@ -133,6 +134,7 @@ class Sqlite(Database):
 
     async def read(self, work: Work[T]) -> T:
         async with self._readers:
+            self._require_open()
             reader = self._idle_readers.pop() if self._idle_readers else await self._new_reader()
             try:
                 return await reader.call(
@@ -196,7 +198,10 @@ class Sqlite(Database):
         await self._writer.close()
 
     async def close(self) -> None:
-        await self._resources.aclose()
+        self._closed = True
+        async with self._resources:
+            for _ in range(_READERS):  # wait for the reads under way
+                await self._resources.enter_async_context(self._readers)
         self.owner = None
 
 

@@ -65,6 +65,8 @@ def _own_path(scope: Scope) -> str:
     """Starlette leaves a mount's prefix on the path. Litestar removes it, and adds a slash."""
     path: str = scope["path"]
     root = scope.get("root_path", "").rstrip("/")
+    if not path.startswith(f"{root}/"):  # a proxy has taken the host's own prefix off
+        root = root.removeprefix(scope.get("app_root_path", "").rstrip("/"))
     if root and path.startswith(f"{root}/"):
         path = path[len(root) :]
     return path.rstrip("/")
