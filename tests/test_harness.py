@@ -1,7 +1,9 @@
 import asyncio
 import json
 import sys
+import threading
 from contextlib import asynccontextmanager
+from datetime import UTC, datetime
 
 import pytest
 
@@ -189,3 +191,21 @@ async def test_builders_take_text_timestamps_and_parts_in_a2a_json(app):
         task_snapshot("working", timestamp="noon")
     with pytest.raises(InvalidPayload, match="needs one of text"):
         message([{"txet": "a"}])
+
+
+async def test_a_default_timestamp_follows_one_of_the_present():
+    async with Harness(Receiver()) as harness:
+        await harness.push(status_update("working", timestamp=datetime.now(UTC)))
+        (asked,) = (await harness.push(status_update("input-required"))).new
+    assert not asked.stale
+
+
+async def test_a_plain_handler_that_never_returns_does_not_hang_the_test():
+    app, release = Receiver(), threading.Event()
+    app.on_status(name="hangs", timeout=0.05, max_attempts=1)(lambda: release.wait())
+    async with Harness(app, raise_errors=False) as harness:
+        try:
+            with pytest.raises(TimeoutError, match="after its timeout"):
+                await harness.push(status_update("completed"))
+        finally:
+            release.set()

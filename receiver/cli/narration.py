@@ -11,7 +11,7 @@ import structlog
 from structlog.typing import EventDict
 
 from receiver.cli import output
-from receiver.dispatch.dispatcher import Dispatcher, Finished
+from receiver.dispatch.dispatcher import Finished
 from receiver.intake import Receipt
 from receiver.ledger import reports
 from receiver.ledger.runs import NEEDS_OPERATOR, RunState
@@ -19,7 +19,6 @@ from receiver.protocol.model import ArtifactUpdate, StatusUpdate, Update
 from receiver.runtime import Runtime
 from receiver.settings import Settings
 
-_GLANCE = 0.25
 _TOLD = ("delivery.", "dispatcher.leading", *(f"run.{state}" for state in RunState))
 
 
@@ -47,7 +46,7 @@ class Narrator:
         assert dispatcher is not None
         dispatcher.observers.append(self._attempted)
         yield
-        self._stuck = not await _drain(dispatcher, runtime.settings.shutdown_grace)
+        self._stuck = not await dispatcher.drain(patience=runtime.settings.shutdown_grace)
         self._elsewhere = not dispatcher.leading
         self._waiting = (await reports.summary(runtime.ledger)).runs[RunState.RETRYING]
 
@@ -116,22 +115,6 @@ class Narrator:
         if not self._lines:
             asyncio.get_running_loop().call_soon(self._flush)
         self._lines.append(f"{output.word(word, 9)}  {output.printable(text, 2000)}\n")
-
-
-async def _drain(dispatcher: Dispatcher, patience: float) -> bool:
-    """False if for `patience` seconds nothing ran but threads that had already timed out."""
-    draining = asyncio.create_task(dispatcher.drain())
-    waited = 0.0
-    try:
-        while waited <= patience:
-            await asyncio.wait([draining], timeout=_GLANCE)
-            if draining.done():
-                draining.result()
-                return True
-            waited = waited + _GLANCE if dispatcher.only_stuck_left else 0.0
-        return False
-    finally:
-        draining.cancel()
 
 
 def _drop_what_is_told(_logger: object, _level: str, event: EventDict) -> EventDict:

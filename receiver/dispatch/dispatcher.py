@@ -1,6 +1,7 @@
 """Deciding when to ask the ledger for attempts, and how many."""
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -22,6 +23,7 @@ __all__ = ["Dispatcher", "Finished"]
 # After a crash, interrupted runs have the process to themselves for up to this many seconds.
 # One of them may be what killed it, and would take fresh attempts down with it again.
 _CALM = 1.0
+_GLANCE = 0.25
 
 
 class Dispatcher:
@@ -67,8 +69,7 @@ class Dispatcher:
         """Whether this process dispatches. On SQLite only one does."""
         return self._owner is not None and self._owner == self._ledger.db.owner
 
-    @property
-    def only_stuck_left(self) -> bool:
+    def _only_stuck_left(self) -> bool:
         """Whether all that `drain` waits for is threads that have outlived their timeouts."""
         left = self._attempts.unsettled
         return (
@@ -101,15 +102,25 @@ class Dispatcher:
                 watcher.cancel()
                 await asyncio.wait([watcher])
 
-    async def drain(self) -> None:
-        """Return once no run is due or running."""
+    async def drain(self, *, patience: float = math.inf) -> bool:
+        """Return once no run is due or running.
+
+        False if for `patience` seconds nothing ran but threads that had already timed out.
+        """
+        waited = 0.0
         while self.leading:
-            await self._until_idle(None)
+            await self._until_idle(_GLANCE)
+            if not self._is_idle():
+                waited = waited + _GLANCE if self._only_stuck_left() else 0.0
+                if waited > patience:
+                    return False
+                continue
             started = self._started
             if await self._look(0) <= 0:
                 await _wait(self._progress, 0.05)
             elif started == self._started and self._is_idle():
-                return
+                break
+        return True
 
     def want(self) -> Want | None:
         if self._owner is None or self._stopping:
@@ -163,7 +174,7 @@ class Dispatcher:
     def _is_idle(self) -> bool:
         return not (self._claiming or self._attempts.unsettled)
 
-    async def _until_idle(self, timeout: float | None) -> None:
+    async def _until_idle(self, timeout: float) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 while not self._is_idle():

@@ -28,6 +28,7 @@ from receiver.testing.agent import Agent, AgentCall, agent_url
 
 _FROM_LIFESPAN: Any = object()
 _ALL = 2**31
+_PATIENCE = 5.0
 
 
 class _StillClock(Clock):
@@ -137,7 +138,8 @@ class Harness:
     async def drain(self) -> None:
         """Wait until no run is due or running."""
         assert self._runtime.dispatcher
-        await self._runtime.dispatcher.drain()
+        if not await self._runtime.dispatcher.drain(patience=_PATIENCE):
+            raise TimeoutError(f"a plain handler still runs {_PATIENCE:g} s after its timeout")
         self._raise_new_errors()
 
     async def advance(self, seconds: float) -> None:

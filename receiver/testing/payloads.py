@@ -15,7 +15,7 @@ from receiver.protocol.events import MessageEvent
 from receiver.protocol.jsontext import dumps
 from receiver.protocol.model import Artifact, Content, Json, Message, Part, State, Status, present
 
-_START = datetime.now(UTC)
+_last_time = datetime.now(UTC)
 _serials = count(1)
 
 
@@ -28,7 +28,7 @@ def status_update(
     timestamp: datetime | str | None = None,
     metadata: Mapping[str, Any] | None = None,
 ) -> Json:
-    """A status, with `content` as its message. By default it is later than all built before."""
+    """A status, with `content` as its message. Its timestamp is by default the present."""
     status = _status(state, content, timestamp)
     update = present(taskId=task_id, contextId=context_id, status=status, metadata=metadata)
     return {"statusUpdate": update}
@@ -93,9 +93,16 @@ def _status(state: str, content: Content | None, timestamp: datetime | str | Non
         timestamp = _time(timestamp)
     return Status(
         state=State(state),
-        timestamp=timestamp or _START + timedelta(milliseconds=next(_serials)),
+        timestamp=timestamp or _now(),
         message=None if content is None else _message(content),
     ).to_dict()
+
+
+def _now() -> datetime:
+    """Never the same twice."""
+    global _last_time
+    _last_time = max(datetime.now(UTC), _last_time + timedelta(microseconds=1))
+    return _last_time
 
 
 def _time(text: str) -> datetime:
