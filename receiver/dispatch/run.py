@@ -74,7 +74,7 @@ def require_replies_sent(run: Run) -> None:
         )
 
 
-def log_fields(attempt: Attempt) -> dict[str, object]:
+def log_fields(attempt: Attempt) -> dict[str, Any]:
     return {
         "source": attempt.source,
         "task": attempt.task_id,

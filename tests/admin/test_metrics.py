@@ -89,3 +89,9 @@ async def test_without_the_database_metrics_answer_and_pages_say_why(postgres, p
         assert ("receiver_backlog_runs",) not in found
         assert page.status_code == 503
         assert "Service Unavailable" in page.text
+
+
+def test_each_refusal_has_a_series_for_an_alert_to_start_from(sidecar):
+    found = samples(httpx.get(f"{sidecar().admin_url}/metrics", trust_env=False))
+    for code in (400, 401, 403, 404, 408, 409, 413, 422, 429, 500, 503):
+        assert found["receiver_answers_total", str(code)] == 0

@@ -31,6 +31,7 @@ SOURCES = {
     "brief": 'keep_keys = "1ms", refetch_after = "1ms"',
     "down": 'refetch_after = "1ms"',
     "slow": "leeway = 60",
+    "nameless": "leeway = 60",
 }
 
 
@@ -229,3 +230,11 @@ def test_a_slow_jwks_is_fetched_once_and_blocks_nobody_else(shared, jwks, task):
         jwks.go_on.set()
         assert sorted(future.result() for future in waiting) == [200] * 4 + [202]
     assert jwks.fetches.count("slow") == 1
+
+
+def test_a_key_without_an_id_fits_a_token_that_names_one(shared, jwks, task):
+    nameless = jwk(RSA, "RS256", None)
+    del nameless["kid"]
+    jwks.documents["nameless"] = {"keys": [nameless]}
+    assert push(shared, "nameless", status(task), signed(key=FOREIGN)) == 401
+    assert push(shared, "nameless", status(task), signed()) == 202

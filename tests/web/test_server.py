@@ -13,7 +13,7 @@ from tests.support import NO_HANDLERS, TOKEN, Sidecar, cli, eventually, status
 from tests.web.wire import Wire, request
 
 WAITING = """
-    import asyncio, pathlib
+    import asyncio, pathlib, time
     from receiver import Receiver
 
     app = Receiver()
@@ -80,7 +80,8 @@ def test_a_bad_certificate_is_named(tmp_path, content, said):
     assert "None" not in message
 
 
-def test_tls(tmp_path):
+def with_tls(tmp_path, handlers=NO_HANDLERS):
+    """A sidecar that is yet to start, and a client context that trusts it."""
     authority = trustme.CA()
     certificate = authority.issue_cert("127.0.0.1")
     certificate.cert_chain_pems[0].write_to_path(tmp_path / "cert.pem")
@@ -88,9 +89,28 @@ def test_tls(tmp_path):
     trust = ssl.create_default_context()
     authority.configure_trust(trust)
 
-    sidecar = Sidecar(tmp_path, toml='tls_cert = "cert.pem"\ntls_key = "key.pem"')
+    sidecar = Sidecar(tmp_path, handlers, toml='tls_cert = "cert.pem"\ntls_key = "key.pem"')
+    sidecar.http.base_url = f"https://127.0.0.1:{sidecar.port}"
+    return sidecar, trust
+
+
+def test_a_whole_push_is_recorded_although_its_sender_gave_up(tmp_path):
+    stalling = WAITING.replace("await asyncio.sleep", "time.sleep")
+    sidecar, trust = with_tls(tmp_path, stalling)
+    with sidecar, Wire(sidecar.port, tls=trust) as other:
+        token = sidecar.json("push-config", "--one-task")["token"]  # which takes a lookup
+        with Wire(sidecar.port, tls=trust) as agent:
+            assert agent.ask(request(status("early", "working"))).status == 202
+            other.send(request(status("stalls-the-loop")))
+            eventually((tmp_path / "started").exists)
+            agent.send(request(status("late", "working"), token=token))
+        (tmp_path / "go").touch()
+        eventually(lambda: "late" in [each["task"] for each in sidecar.events("delivery.accepted")])
+
+
+def test_tls(tmp_path):
+    sidecar, trust = with_tls(tmp_path)
     url = f"https://127.0.0.1:{sidecar.port}"
-    sidecar.http.base_url = url
     with sidecar, httpx.Client(verify=trust, trust_env=False) as client:
         headers = {"Authorization": f"Bearer {TOKEN}"}
         assert client.post(f"{url}/push", json=status(), headers=headers).status_code == 202

@@ -39,9 +39,11 @@ def chunk(data):
 class Wire:
     """One connection to a loopback port."""
 
-    def __init__(self, port, timeout=30):
+    def __init__(self, port, timeout=30, tls=None):
         self.socket = socket.create_connection(("127.0.0.1", port), timeout)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_hostname="127.0.0.1")
         self._incoming = self.socket.makefile("rb")
         self.send = self.socket.sendall
 
