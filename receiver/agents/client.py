@@ -10,7 +10,7 @@ import httpx
 
 from receiver.agents import requests
 from receiver.agents.requests import Request
-from receiver.agents.sent import AgentError
+from receiver.agents.sent import AgentError, AgentSilent
 from receiver.clock import Clock
 from receiver.errors import InvalidPayload, SetupError
 from receiver.protocol import jsontext
@@ -149,7 +149,7 @@ class Client:
                         )
         except TimeoutError:
             waited = f"{self._settings.agent_timeout:g} s (agent_timeout)"
-            raise AgentError(f"{who} did not answer within {waited}", lost=True) from None
+            raise AgentSilent(f"{who} did not answer within {waited}", lost=True) from None
         except _NOT_SENT as error:
             # The text of a LocalProtocolError quotes the offending header.
             cause = "" if isinstance(error, httpx.LocalProtocolError) else str(error)

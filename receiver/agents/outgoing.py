@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from receiver.agents.agent import Agent
 from receiver.agents.requests import message_id
-from receiver.agents.sent import AgentError, Sent
+from receiver.agents.sent import AgentError, AgentSilent, Sent
 from receiver.errors import LedgerUnavailable
 from receiver.ledger import tokens
 from receiver.ledger.sends import SendKey, tried_replies
@@ -28,6 +28,7 @@ T = TypeVar("T")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
 _OUTAGE_PAUSE = 0.25
+_THINKING = 8  # agent timeouts: by default 4 minutes, which ends within a handler's own timeout
 
 
 class Outgoing(ABC):
@@ -45,6 +46,10 @@ class Outgoing(ABC):
     @abstractmethod
     async def _try(self) -> Sent | None:
         """Call the agent and record its answer. None: the message is no longer wanted."""
+
+    def _doubt(self, error: BaseException) -> float:
+        """The seconds in which a try that was cut short by `error` may yet show a trace."""
+        return self._runtime.settings.send_wait
 
     async def deliver(self) -> Sent | None:
         settings = self._runtime.settings
@@ -76,17 +81,16 @@ class Outgoing(ABC):
                     pause, own_failure = _FIRST_PAUSE, error
 
     async def _try_claimed(self, tries: int) -> Sent | None:
-        doubt = self._runtime.settings.send_wait
         try:
             sent = await self._try()
         except AgentError as error:
             event = "send.unanswered" if error.lost else "send.failed"
             log.warning(event, source=self._source, tries=tries, error=str(error))
-            await self._key.release(tries, after=doubt if error.lost else 0)
+            await self._key.release(tries, after=self._doubt(error) if error.lost else 0)
             raise
-        except asyncio.CancelledError:
+        except asyncio.CancelledError as error:
             with suppress(LedgerUnavailable):
-                await self._key.release(tries, after=doubt)
+                await self._key.release(tries, after=self._doubt(error))
             raise
         if sent is None:
             await self._key.release(tries, after=0)
@@ -148,6 +152,11 @@ class Reply(Outgoing):
         self._by_run = by_run
         self._gone = False
         self._history: set[str] = set()  # the ids of the messages that the agent has
+
+    def _doubt(self, error: BaseException) -> float:
+        # Until its executor's first event, the Python SDK 1.4 neither answers nor shows a reply.
+        silent = isinstance(error, AgentSilent)
+        return super()._doubt(error) + silent * _THINKING * self._runtime.settings.agent_timeout
 
     async def _trace(self) -> Sent | None:
         # Asked before the first try too: the push that ended the question may never have come.

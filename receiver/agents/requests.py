@@ -77,7 +77,10 @@ def send_message(protocol: str, message: Json, push_config: Json | None = None) 
 
 
 def get_task(protocol: str, task_id: str) -> Request:
-    return Request("GetTask" if protocol == "1.0" else "tasks/get", {"id": task_id})
+    if protocol == "1.0":
+        return Request("GetTask", {"id": task_id})
+    # Unasked, the JavaScript SDK 0.3 leaves out the history, where a reply is looked for.
+    return Request("tasks/get", {"id": task_id, "historyLength": 2**31 - 1})
 
 
 def cancel_task(protocol: str, task_id: str) -> Request:

@@ -43,3 +43,7 @@ class AgentError(ReceiverError):
         self.code = code
         self.retry_after = retry_after
         self.lost = lost
+
+
+class AgentSilent(AgentError):
+    """The agent took the call, and has not answered in time."""

@@ -96,3 +96,28 @@ async def test_so_is_one_that_was_under_way_when_a_push_was_refused(quick, other
             await quick.push(artifact("t", "b", append=True))
         other_program.execute("ROLLBACK")
         assert await text_once_it_has_ended(quick, agents) == "abc"
+
+
+async def test_an_old_agent_is_asked_for_its_history(quick):
+    async with quick.open(protocol="0.3") as agents:
+        await quick.push(status("t", "working", at=1))
+        await agents.reconcile_now()
+    assert quick.calls == [{"id": "t", "historyLength": 2**31 - 1}]
+
+
+async def test_an_agent_that_thinks_in_silence_gets_one_reply(quick):
+    replies, looks = [], []
+
+    async def answer(params):
+        if "message" in params:
+            replies.append(params["message"])
+            await asyncio.Event().wait()
+        looks.extend([None] * len(replies))
+        shown = replies if len(looks) > 2 else []
+        return result(snapshot("t", "input-required", at=1, text="Which?", history=shown))
+
+    quick.answer = answer
+    async with quick.open(agent_timeout=2) as agents:
+        await quick.push(status("t", "input-required", at=1, text="Which?"))
+        assert (await agents.reply("t", "red", key="k")).task_id == "t"
+    assert len(replies) == 1
