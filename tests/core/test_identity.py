@@ -230,6 +230,42 @@ def test_a_question_that_has_lost_its_message_is_not_asked_again():
     assert len(story.hear(question(1, "And which?")) + story.hear(question(3))) == 2
 
 
+def said(*texts):
+    return [message(text, text, role="ROLE_USER")["message"] for text in texts]
+
+
+def test_nor_is_one_that_never_had_a_timestamp():
+    story = Story(snapshot(state="input-required", text="Which?", history=said("go")))
+    story.hear(snapshot(state="input-required", history=said("go", "red")))
+    assert story.statuses == ["input-required"]
+
+
+@pytest.mark.parametrize(
+    ("at", "late"),
+    [
+        (1, bare("working", at=1)),
+        (1, snapshot(state="working", at=1, history=said("go"))),
+        (None, snapshot(state="working", history=said("go"))),
+    ],
+)
+def test_a_push_that_an_answer_overtook_does_not_displace_its_question(at, late):
+    question = snapshot(state="input-required", text="Which?", at=at, history=said("go"))
+    story = Story(question, as_of=0)
+    story.hear(late)
+    assert story.statuses == ["input-required", "working-"]
+
+    caught_up = Story(question, as_of=0)
+    caught_up.hear(question)
+    caught_up.hear(late)
+    assert caught_up.statuses == ["input-required", "working"]
+
+
+def test_but_the_push_that_follows_the_reply_does():
+    story = Story(snapshot(state="input-required", at=1, history=said("go")), as_of=0)
+    story.hear(snapshot(state="working", at=1, history=said("go", "red")))
+    assert story.statuses == ["input-required", "working"]
+
+
 def test_a_message_is_known_by_its_id():
     assert len(Story(message("m1"), message("m1", "other words"), message("m2")).updates) == 2
 

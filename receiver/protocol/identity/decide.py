@@ -76,6 +76,7 @@ def _take(changes: Changes, delivery: Delivery) -> Seen:
 def _take_snapshot(changes: Changes, delivery: Delivery, snapshot: Snapshot, keyed: bool) -> Seen:
     versions, memory = delivery.versions, changes.memory
     assert versions.status
+    answer = delivery.as_of is not None
     overtaken = delivery.as_of is not None and memory.seq > delivery.as_of
     older = is_older(changes, snapshot, versions.status, overtaken)
 
@@ -98,7 +99,7 @@ def _take_snapshot(changes: Changes, delivery: Delivery, snapshot: Snapshot, key
         snapshot.task_id, snapshot.context_id, {}, snapshot.generation, snapshot.status
     )
     return take_status(
-        changes, status, versions.status, keyed=keyed, turn=turn, overtaken=overtaken
+        changes, status, versions.status, keyed=keyed, turn=turn, answer=answer, overtaken=overtaken
     )
 
 

@@ -26,6 +26,7 @@ class Current(Struct, frozen=True, array_like=True):
     generation: int
     # From a snapshot: the position of its history's last user message. Otherwise None.
     turn: int | None
+    ahead: bool = False  # a question that an agent's answer has brought, and no push has yet
 
 
 class Memory(Struct, array_like=True):
@@ -35,6 +36,7 @@ class Memory(Struct, array_like=True):
     history: int = 0  # messages stored
     metadata: str = ""  # digest
     doubtful: bool = False  # a chunk was kept or dropped on a guess
+    resumed: int = 0  # the seq of the last status with which the task went on after a question
 
     @property
     def ended(self) -> bool:

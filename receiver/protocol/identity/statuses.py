@@ -1,5 +1,7 @@
 """The rules for statuses."""
 
+from msgspec.structs import replace
+
 from receiver.protocol.events import Snapshot, StatusEvent
 from receiver.protocol.identity.knowledge import Changes, Current, Seen
 from receiver.protocol.model import QUESTIONS, TERMINAL, State
@@ -13,15 +15,20 @@ def take_status(
     *,
     keyed: bool,
     turn: int | None = None,
+    answer: bool = False,
     overtaken: bool = False,
 ) -> Seen:
     """Record a status unless it is a duplicate. `turn` is given for a snapshot's (see `Current`).
 
-    `keyed`: the delivery has a new sender key. `overtaken`: it is an agent's answer, and a push
-    arrived while that was on its way.
+    `keyed`: the delivery has a new sender key. `answer`: it is an agent's answer. `overtaken`: and
+    a push arrived while that was on its way.
     """
     current = changes.memory.current
+    if current and current.ahead and not answer and current.core == version.core:
+        current = changes.memory.current = replace(current, ahead=False)
     earlier = changes.fact(version.full, Seen)
+    if turn is not None and (asked := _emptied_question(changes, event, version)):
+        return asked
     if version.bare:
         if earlier and (overtaken or not _is_new_turn(changes, event, version, keyed, turn)):
             return earlier
@@ -31,15 +38,11 @@ def take_status(
         same = changes.fact(version.core, Seen)
         if same and not _has_come_back(current, event, version):
             return same
-        # When a reply arrives, the Python SDKs take the question's message out of the status.
-        emptied = version.question if event.status.message is None else None
-        if emptied and (asked := changes.fact(emptied, Seen)):
-            return asked
 
     newer = _is_newer(current, event, version)
     if newer is None and overtaken and current and (named := changes.fact(current.full, Seen)):
         return named  # recorded as stale, it would turn its own push into a duplicate
-    stale = newer is False
+    stale = newer is False or (newer is None and _led_up_to(current, event, turn))
     seen = changes.add(event, version.full, stale=stale, ambiguous=bool(earlier) and not keyed)
     for key in (version.core, version.plain):
         if not changes.fact(key, Seen):
@@ -48,6 +51,8 @@ def take_status(
         changes.facts[version.question] = seen
     if not stale:
         status = event.status
+        if current and current.state in QUESTIONS and status.state not in QUESTIONS:
+            changes.memory.resumed = seen.seq
         changes.memory.current = Current(
             status.state,
             seen.seq,
@@ -56,6 +61,7 @@ def take_status(
             status.timestamp,
             event.generation,
             turn,
+            answer and status.state in QUESTIONS,
         )
     return seen
 
@@ -78,6 +84,29 @@ def is_older(changes: Changes, snapshot: Snapshot, version: StatusVersion, overt
     if version.bare:
         return overtaken or status.state is State.SUBMITTED
     return overtaken or changes.fact(version.core, Seen) is not None
+
+
+def _emptied_question(changes: Changes, event: StatusEvent, version: StatusVersion) -> Seen | None:
+    """When a reply arrives, the Python SDKs take the question's message out of the status."""
+    current, status = changes.memory.current, event.status
+    if status.message or status.state not in QUESTIONS:
+        return None
+    if version.question:
+        return changes.fact(version.question, Seen)
+    had_words = current and current.timestamp is None and current.core != version.core
+    if version.bare and current and had_words and current.state is status.state:
+        return changes.fact(current.full, Seen)
+    return None
+
+
+def _led_up_to(current: Current | None, event: StatusEvent, turn: int | None) -> bool:
+    """Whether a push is from before the question that an agent's answer has brought ahead of it."""
+    status = event.status
+    if not (current and current.ahead) or status.state in QUESTIONS:
+        return False
+    if turn and current.turn:
+        return turn <= current.turn
+    return status.timestamp is not None and status.timestamp == current.timestamp
 
 
 def _is_new_turn(
