@@ -167,6 +167,36 @@ def test_artifacts(payloads, expected):
     assert Story(*payloads).text == expected
 
 
+@pytest.mark.parametrize(
+    ("second_turn", "text"),
+    [
+        ([artifact(text="Dear "), chunk("Ann"), chunk(".", last=True)], "Dear Ann."),
+        ([chunk(" Bye"), chunk(".", last=True)], "Dear Bob. Bye."),
+    ],
+)
+def test_a_second_turn_may_repeat_chunks_of_the_first(second_turn, text):
+    draft = [artifact(text="Dear "), chunk("Bob"), chunk(".", last=True)]
+    story = Story(*draft, bare("input-required", at=1), *draft)
+    assert story.text == "Dear Bob."
+    for payload in (bare("working", at=2), *second_turn):
+        story.hear(payload)
+    assert story.text == text
+
+
+@pytest.mark.parametrize(
+    ("payloads", "doubtful"),
+    [
+        ([artifact(text="a"), chunk("b")], False),
+        ([artifact(text="a"), artifact(text="a")], False),
+        ([artifact(text="a"), chunk("b"), artifact(text="a")], True),
+        ([artifact(text="a"), chunk("b", last=True), chunk("b", last=True)], True),
+        ([chunk("b")], True),
+    ],
+)
+def test_a_guess_or_a_missing_first_chunk_leaves_the_task_in_doubt(payloads, doubtful):
+    assert Story(*payloads).known.memory.doubtful == doubtful
+
+
 def test_collapse_drops_only_a_chunk_equal_to_the_one_before():
     chunks = [artifact(text="a"), chunk("b"), chunk("b"), chunk("c"), chunk("b")]
     assert Story(*chunks, collapse=True).text == "abcb"

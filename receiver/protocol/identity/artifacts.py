@@ -42,10 +42,14 @@ def take_chunk(changes: Changes, delivery: Delivery, event: ArtifactEvent) -> Se
             changes.facts[version.content] = earlier = replace(stream.last, count=0)
         return earlier
 
+    if _is_of_an_earlier_turn(changes, stream):
+        stream.closed = False
     if earlier and not exported and _is_redelivery(changes, delivery, stream, event, version):
+        # It may as well begin the artifact anew, or go on after `lastChunk`.
+        changes.memory.doubtful |= not changes.memory.ended and stream.end - stream.first > 1
         return earlier
     ambiguous = bool(earlier or brought) and not keyed
-    changes.memory.doubtful |= ambiguous
+    changes.memory.doubtful |= ambiguous or (event.append and stream.head is None)
 
     # What a later first chunk or snapshot has superseded is still an update, but not content.
     if stream.final or 0 < generation <= max(stream.covered, (stream.head or 0) - 1):
@@ -112,11 +116,17 @@ def _is_redelivery(
     if delivery.sender_key is not None and not ended:
         return False
     if not event.append:
-        return ended or _begins_with(changes, stream, version)
+        anew = _is_of_an_earlier_turn(changes, stream) and stream.end - stream.first > 1
+        return ended or (not anew and _begins_with(changes, stream, version))
     # The same text with another `lastChunk` or other metadata is a chunk that the end overtook.
     if not stream.final and changes.fact(delivery.versions.arrivals, Arrivals) is None:
         return False
     return ended or stream.closed or (delivery.collapse and stream.previous == version.content)
+
+
+def _is_of_an_earlier_turn(changes: Changes, stream: Stream) -> bool:
+    """Whether the task has gone on after a question since the artifact's last chunk."""
+    return stream.last is not None and stream.last.seq < changes.memory.resumed
 
 
 def _open(changes: Changes, version: ArtifactVersion) -> Stream:

@@ -35,7 +35,7 @@ class Memory(Struct, array_like=True):
     generation: int = 0  # the highest seen
     history: int = 0  # messages stored
     metadata: str = ""  # digest
-    doubtful: bool = False  # a chunk was kept or dropped on a guess
+    doubtful: bool = False  # a chunk was kept or dropped on a guess, or came without its first
     resumed: int = 0  # the seq of the last status with which the task went on after a question
 
     @property
