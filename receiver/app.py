@@ -16,7 +16,7 @@ from receiver.runtime import Lifespan, Runtime, dispatching, open_runtime
 from receiver.settings import DEFAULT_SOURCE, Settings, load_settings
 
 T = TypeVar("T")
-_FROM_LIFESPAN: Any = object()
+FROM_LIFESPAN: Any = object()
 
 
 class Receiver(Router):
@@ -124,14 +124,12 @@ class Receiver(Router):
         background: bool = False,
         create: bool = True,
         clock: Clock | None = None,
-        resources: Any = _FROM_LIFESPAN,
+        resources: Any = FROM_LIFESPAN,
     ) -> AsyncIterator[Runtime]:
         if self._is_open:
             raise ReceiverError("this Receiver is already running")
         schema = self._schema if dispatch else None
-        lifespan = (
-            self._lifespan if resources is _FROM_LIFESPAN else partial(nullcontext, resources)
-        )
+        lifespan = self._lifespan if resources is FROM_LIFESPAN else partial(nullcontext, resources)
         async with AsyncExitStack() as stack:
             self._is_open = True
             stack.callback(setattr, self, "_is_open", False)

@@ -13,6 +13,7 @@ from receiver.agents.requests import Request
 from receiver.agents.sent import AgentError, AgentSilent
 from receiver.clock import Clock
 from receiver.errors import InvalidPayload, SetupError
+from receiver.masking import masked
 from receiver.protocol import jsontext
 from receiver.protocol.decode import decode_value
 from receiver.protocol.events import MessageEvent, Snapshot
@@ -48,10 +49,7 @@ class Client:
         self._url = configured.agent
         self._settings = settings
         self._clock = clock
-        # Of "Bearer abc", an agent would quote either the whole or the last word.
-        self._secrets = [
-            word for value in configured.agent_headers.values() for word in value.split()[-1:]
-        ]
+        self._secrets = list(configured.agent_headers.values())
         headers = httpx.Headers(
             {
                 "A2A-Version": self.protocol,
@@ -106,9 +104,7 @@ class Client:
         fields = document if isinstance(document, dict) else {}
 
         if isinstance(refusal := fields.get("error"), dict) and type(refusal.get("code")) is int:
-            code, words = refusal["code"], str(refusal.get("message", ""))
-            for secret in secrets:
-                words = words.replace(secret, "***")
+            code, words = refusal["code"], masked(str(refusal.get("message", "")), secrets)
             if code < 0 or response.is_success:  # else it is a gateway's, with an HTTP status
                 raise AgentError(
                     f"{who} answered with error {code}: {words[:300]!r}",

@@ -58,13 +58,17 @@ async def check_filters(
     if task_id is not None:
         found = await reports.sources_of(ledger, task_id)
         if not found:
-            raise ReceiverError(f"there is no task {task_id!r}. `receiver tasks TEXT` searches")
+            raise unknown_task(task_id)
         if source is None and len(found) > 1:
             raise ambiguous_task(task_id, found)
         if source is not None and source not in found:
             raise ReceiverError(
                 f"the source {source} has no task {task_id!r}; it is in {' and '.join(found)}"
             )
+
+
+def unknown_task(task_id: str) -> ReceiverError:
+    return ReceiverError(f"there is no task {task_id!r}. `receiver tasks TEXT` searches")
 
 
 def ambiguous_task(task_id: str, sources: list[str]) -> SetupError:

@@ -6,10 +6,9 @@ from collections.abc import AsyncIterator
 import click
 
 from receiver.cli import output
-from receiver.cli.filters import ambiguous_task
+from receiver.cli.filters import ambiguous_task, unknown_task
 from receiver.cli.output import printable
 from receiver.cli.target import Target, json_option, with_target
-from receiver.errors import ReceiverError
 from receiver.ledger import reports
 from receiver.ledger.ledger import Ledger
 from receiver.ledger.report_rows import TaskRow, Timeline, TimelineRun, TimelineUpdate
@@ -54,7 +53,7 @@ async def _find(runtime: Runtime, task_id: str, source: str | None) -> Timeline:
     if not found and not source:  # The ledger may know sources that these settings do not.
         found = await among(await reports.sources_of(runtime.ledger, task_id))
     if not found:
-        raise ReceiverError(f"there is no task {task_id!r}. `receiver tasks TEXT` searches")
+        raise unknown_task(task_id)
     if len(found) > 1:
         raise ambiguous_task(task_id, [timeline.task.source for timeline in found])
     return found[0]

@@ -205,9 +205,8 @@ class Dispatcher:
             log.warning("dispatcher.lost")  # others may already be resuming these attempts
             self._owner = None
             # An attempt that was abandoned earlier may still run, with its successor waiting.
-            earlier = {task: each for task, each in self._abandoned.items() if not each.done()}
-            left = self._attempts.abandon() | earlier
-            self._abandoned = {task: each for task, each in left.items() if not each.done()}
+            left = [*self._attempts.abandon().items(), *self._abandoned.items()]
+            self._abandoned = {task: each for task, each in left if not each.done()}
         if self._owner is None:
             owner = await db.lead()
             if owner is not None:

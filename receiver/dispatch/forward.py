@@ -10,6 +10,7 @@ from receiver.dispatch.outcomes import RetryAfter
 from receiver.dispatch.registry import Handler, make_handler
 from receiver.dispatch.run import Run
 from receiver.errors import ReceiverError, Reject
+from receiver.masking import masked
 from receiver.protocol.jsontext import dumps
 from receiver.protocol.model import StatusUpdate, Task, Update
 from receiver.retry_after import seconds_to_wait
@@ -92,9 +93,5 @@ class _Endpoint:
                     body += chunk
                     if len(body) > 64 * 1024:
                         break
-        text = body.decode(errors="replace")
-        for value in self._forward.headers.values():
-            # Of "Bearer abc", an endpoint would quote either the whole or the last word.
-            for secret in value.split()[-1:]:
-                text = text.replace(secret, "***")
+        text = masked(body.decode(errors="replace"), self._forward.headers.values())
         return " ".join(text[:_EXCERPT].split())

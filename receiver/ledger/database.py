@@ -14,6 +14,7 @@ Parameters = Sequence[Any] | Mapping[str, Any]
 
 # Senders give up after 5 s, and a delivery may wait for the transaction before its own.
 PATIENCE = 2.0
+SCHEMA = "a2a_receiver"  # where the tables are on PostgreSQL
 
 
 class Transaction(Protocol):

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 import aiosqlite
 
 from receiver.errors import ReceiverError, SetupError
+from receiver.ledger.database import SCHEMA
 from receiver.ledger.ledger import open_database
 from receiver.logs import log
 
 if TYPE_CHECKING:
     from receiver.ledger.postgres_session import Connection
 
-_SCHEMA = "a2a_receiver"
 _PAGE = 32  # rows in memory at once. One may hold a whole body.
 
 
@@ -55,7 +55,7 @@ async def _copy(source: aiosqlite.Connection, target: "Connection") -> dict[str,
         async with source.execute(f"SELECT * FROM {table}") as rows:
             columns = [column[0] for column in rows.description]
             status = await target.copy_records_to_table(
-                table, records=rows, columns=columns, schema_name=_SCHEMA
+                table, records=rows, columns=columns, schema_name=SCHEMA
             )
         copied[table] = int(status.removeprefix("COPY "))
         await target.execute(f"ANALYZE {table}")
@@ -79,13 +79,13 @@ async def _copy(source: aiosqlite.Connection, target: "Connection") -> dict[str,
 
 async def _lock_empty_tables(target: "Connection") -> list[str]:
     await target.execute(
-        f"SET LOCAL search_path = {_SCHEMA}; SET LOCAL synchronous_commit = on;"
+        f"SET LOCAL search_path = {SCHEMA}; SET LOCAL synchronous_commit = on;"
         "SET LOCAL statement_timeout = 0; SET LOCAL lock_timeout = '10s'"
     )
     found = await target.fetch(
         "SELECT tablename FROM pg_tables WHERE schemaname = $1 AND tablename ~ '^ledger_'"
         " AND tablename <> 'ledger_version' ORDER BY tablename",
-        _SCHEMA,
+        SCHEMA,
     )
     tables = [name for (name,) in found]
     await _require_empty(target, tables)  # before the lock, which would stall a ledger in use

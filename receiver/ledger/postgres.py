@@ -11,7 +11,14 @@ import asyncpg
 
 from receiver.errors import LedgerUnavailable, SetupError, StatementFailed
 from receiver.forks import keep_from_children
-from receiver.ledger.database import PATIENCE, Database, Transaction, Work, missing_migrations
+from receiver.ledger.database import (
+    PATIENCE,
+    SCHEMA,
+    Database,
+    Transaction,
+    Work,
+    missing_migrations,
+)
 from receiver.ledger.postgres_session import (
     LEDGER_PLANS,
     OWNERS,
@@ -26,7 +33,6 @@ from receiver.ledger.postgres_session import (
 
 T = TypeVar("T")
 
-_SCHEMA = "a2a_receiver"
 _READERS = 4
 _MIGRATOR, _MAINTAINER = 1, 2
 _SILENCE = 10  # seconds without an answer, after which a connection counts as lost
@@ -36,7 +42,7 @@ _POOLED = (asyncpg.DuplicatePreparedStatementError, asyncpg.InvalidSQLStatementN
 # The keepalives let the server free the locks of a replica whose machine has vanished.
 _SESSION = f"""
     SELECT set_config('search_path',
-        concat_ws(', ', nullif(nullif(current_setting('search_path'), ''), '""'), '{_SCHEMA}'),
+        concat_ws(', ', nullif(nullif(current_setting('search_path'), ''), '""'), '{SCHEMA}'),
         false);
     SELECT set_config('synchronous_commit', 'on', false)
         WHERE current_setting('synchronous_commit') = 'off';
@@ -91,22 +97,22 @@ class Postgres(Database):
             )
 
         async def missing() -> tuple[int, tuple[str, ...]]:
-            ((tables, versioned),) = await Session(connection).run("schema_tables", schema=_SCHEMA)
+            ((tables, versioned),) = await Session(connection).run("schema_tables", schema=SCHEMA)
             if tables and not versioned:
-                raise SetupError(f"the schema {_SCHEMA} is not an a2a-receiver ledger")
+                raise SetupError(f"the schema {SCHEMA} is not an a2a-receiver ledger")
             if not (tables or create):
                 raise SetupError("there is no ledger in that database; name one with --ledger")
-            query = f"SELECT version FROM {_SCHEMA}.ledger_version"
+            query = f"SELECT version FROM {SCHEMA}.ledger_version"
             version = await connection.fetchval(query) if tables else 0
             return version, missing_migrations(version, "postgresql", "the ledger")
 
         async def work(_: Transaction) -> None:
             await connection.execute(_UNHURRIED, timeout=3600)
             version, scripts = await missing()  # another replica may have been first
-            if not await connection.fetchval("SELECT to_regnamespace($1) IS NOT NULL", _SCHEMA):
-                await connection.execute(f"CREATE SCHEMA {_SCHEMA}")
+            if not await connection.fetchval("SELECT to_regnamespace($1) IS NOT NULL", SCHEMA):
+                await connection.execute(f"CREATE SCHEMA {SCHEMA}")
             await connection.execute(
-                f"""SET LOCAL search_path = {_SCHEMA};
+                f"""SET LOCAL search_path = {SCHEMA};
                 {"".join(scripts)};
                 CREATE TABLE IF NOT EXISTS ledger_version (version BIGINT NOT NULL);
                 DELETE FROM ledger_version;
@@ -196,7 +202,7 @@ class Postgres(Database):
 
                 owner = secrets.randbits(31)
                 with _translated(connection):
-                    await connection.add_listener(_SCHEMA, notified)
+                    await connection.add_listener(SCHEMA, notified)
                     if await _hold(connection, OWNERS, owner):
                         self.owner = owner
         return self.owner
@@ -227,7 +233,7 @@ class Postgres(Database):
 
     async def backup(self, path: Path) -> None:
         raise SetupError(
-            f"back up a PostgreSQL ledger with: pg_dump --schema={_SCHEMA} --format=custom "
+            f"back up a PostgreSQL ledger with: pg_dump --schema={SCHEMA} --format=custom "
             f"--file={path} URL (leave out --schema to include the tables of write_on_success)"
         )
 

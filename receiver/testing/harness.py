@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import httpx
 
-from receiver.app import Receiver
+from receiver.app import FROM_LIFESPAN, Receiver
 from receiver.clock import Clock
 from receiver.dispatch.attempts import Finished
 from receiver.errors import InvalidPayload, Reject, RetryLater, SetupError
@@ -26,7 +26,6 @@ from receiver.runtime import Runtime
 from receiver.settings import Settings, Source
 from receiver.testing.agent import Agent, AgentCall, agent_url
 
-_FROM_LIFESPAN: Any = object()
 _ALL = 2**31
 _PATIENCE = 5.0
 
@@ -54,13 +53,13 @@ class Harness:
         self,
         app: Receiver,
         *,
-        resources: Any = _FROM_LIFESPAN,
+        resources: Any = FROM_LIFESPAN,
         sources: Iterable[str] = (),
         raise_errors: bool = True,
     ) -> None:
         self.errors: list[BaseException] = []
         self._app = app
-        self._options = {} if resources is _FROM_LIFESPAN else {"resources": resources}
+        self._resources = resources
         self._sources = [sources] if isinstance(sources, str) else list(sources)
         self._raise_errors = raise_errors
         self._unraised: list[BaseException] = []
@@ -81,7 +80,9 @@ class Harness:
                 shutdown_grace=1,
             )
             runtime = await stack.enter_async_context(
-                self._app.open(settings, dispatch=True, clock=_StillClock(), **self._options)
+                self._app.open(
+                    settings, dispatch=True, clock=_StillClock(), resources=self._resources
+                )
             )
             runtime.agent_transport = httpx.MockTransport(self._agent.answer)
             assert runtime.dispatcher

@@ -2,6 +2,7 @@ import sys
 
 import pytest
 
+from tests.agents.stand import Stand
 from tests.agents.support import OLD_SDK, SdkAgent, Shop
 from tests.support import unavailable
 
@@ -34,3 +35,14 @@ def shop(tmp_path, ledger_url, agent):
     shop = Shop(tmp_path, ledger_url, agent)
     yield shop
     shop.close()
+
+
+@pytest.fixture
+def stand(ledger_url):
+    return Stand(ledger_url)
+
+
+@pytest.fixture
+def quick(tmp_path):
+    """For what does not depend on the database."""
+    return Stand(str(tmp_path / "receiver.db"))

@@ -8,13 +8,8 @@ import httpx
 import pytest
 
 from receiver import AgentError, LedgerUnavailable
-from tests.agents.test_faults import Stand, result
+from tests.agents.stand import result
 from tests.support import artifact, message, snapshot, status, until
-
-
-@pytest.fixture
-def quick(tmp_path):
-    return Stand(str(tmp_path / "receiver.db"))
 
 
 @pytest.fixture
@@ -41,8 +36,8 @@ async def test_an_answer_outlives_an_outage_of_the_ledger(quick, other_program, 
         assert len(quick.calls) == 1
 
 
-async def test_a_second_handler_does_not_reply_after_the_first_ones_answer_was_lost(ledger_url):
-    stand, history, outage = Stand(ledger_url), [], [httpx.Response(502)]
+async def test_a_second_handler_does_not_reply_after_the_first_ones_answer_was_lost(stand):
+    history, outage = [], [httpx.Response(502)]
 
     async def answer(params):
         if "message" in params:
@@ -80,8 +75,7 @@ async def text_once_it_has_ended(stand, agents):
         await asyncio.wait([loop])
 
 
-async def test_a_task_that_was_under_way_during_a_restart_is_fetched_when_it_ends(ledger_url):
-    stand = Stand(ledger_url)
+async def test_a_task_that_was_under_way_during_a_restart_is_fetched_when_it_ends(stand):
     async with stand.open():
         await stand.push(artifact("t", "a"))
     async with stand.open() as agents:

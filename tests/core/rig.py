@@ -2,14 +2,11 @@
 
 import json
 from contextlib import asynccontextmanager
-from pathlib import Path
 
 from receiver.clock import Clock
 from receiver.ledger import reports
 from receiver.settings import Settings
-from tests.support import encode
-
-DATA = Path(__file__).parents[1] / "data"
+from tests.support import DATA, encode
 
 
 class StillClock(Clock):

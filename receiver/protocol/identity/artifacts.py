@@ -46,7 +46,7 @@ def take_chunk(changes: Changes, delivery: Delivery, event: ArtifactEvent) -> Se
         stream.closed = False
     if earlier and not exported and _is_redelivery(changes, delivery, stream, event, version):
         # It may as well begin the artifact anew, or go on after `lastChunk`.
-        changes.memory.doubtful |= not changes.memory.ended and stream.end - stream.first > 1
+        changes.memory.doubtful |= not changes.memory.ended and stream.chunks > 1
         return earlier
     ambiguous = bool(earlier or brought) and not keyed
     changes.memory.doubtful |= ambiguous or (event.append and stream.head is None)
@@ -81,7 +81,7 @@ def take_artifact(
     known, given = _content(changes, stream, version), version.parts
     event = ArtifactEvent(snapshot.task_id, snapshot.context_id, {}, generation, artifact)
     # The ended task may give an artifact that came whole another name or other metadata.
-    came_whole = stream.head == 0 and stream.end - stream.first == 1
+    came_whole = stream.head == 0 and stream.chunks == 1
     relabelled = truth and given == known and came_whole and stream.whole != version.content
     if stream.last and given[: len(known)] == known and not relabelled:
         if len(given) > len(known):
@@ -116,7 +116,7 @@ def _is_redelivery(
     if delivery.sender_key is not None and not ended:
         return False
     if not event.append:
-        anew = _is_of_an_earlier_turn(changes, stream) and stream.end - stream.first > 1
+        anew = _is_of_an_earlier_turn(changes, stream) and stream.chunks > 1
         return ended or (not anew and _begins_with(changes, stream, version))
     # The same text with another `lastChunk` or other metadata is a chunk that the end overtook.
     if not stream.final and changes.fact(delivery.versions.arrivals, Arrivals) is None:

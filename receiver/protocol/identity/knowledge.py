@@ -67,6 +67,10 @@ class Stream(Struct, array_like=True, tag="a"):
     top: int = 0  # highest generation of any chunk
     covered: int = 0  # generation of the last snapshot that gave all of its content
 
+    @property
+    def chunks(self) -> int:
+        return self.end - self.first
+
 
 class Chunk(Struct, frozen=True, array_like=True, tag="c"):
     parts: tuple[str, ...]
