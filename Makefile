@@ -12,7 +12,7 @@ BENCH_PYTHON ?= $(shell for python in python3.14 python3.13 python3.12 \
 	$$(ls -dr "$${PYENV_ROOT:-$$HOME/.pyenv}"/versions/3.1[2-9]*/bin/python 2>/dev/null) $(PYTHON); \
 	do "$$python" -c "import ensurepip" 2>/dev/null && echo "$$python" && break; done)
 
-.PHONY: serve demo example test lint fuzz crash bench
+.PHONY: serve demo example test lint fuzz crash bench interop
 
 serve: .venv/.runtime
 	exec $(BIN)/receiver serve $(ARGS)
@@ -34,12 +34,16 @@ lint: .venv/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 fuzz: .venv/.test
 	$(BIN)/python -m tests.fuzz $(or $(ARGS),100000)
 
 crash: .venv/.test
 	$(BIN)/python -m tests.crash $(or $(ARGS),1000)
+
+interop: .venv/.test
+	$(BIN)/python -m tests.interop $(ARGS)
 
 bench: .venv-bench/.ready
 	.venv-bench/bin/python -m tests.bench $(ARGS)
@@ -52,7 +56,7 @@ bench: .venv-bench/.ready
 	touch $@
 
 .venv/.test .venv/.lint: .venv/.%: .venv/.runtime
-	$(BIN)/python $(PINNED) --editable ".[postgres]" --group $*
+	$(BIN)/python $(PINNED) --editable ".[postgres,otel]" --group $*
 	touch $@
 
 # The tests' A2A 0.3 agent runs on the SDK of that time.

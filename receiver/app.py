@@ -7,13 +7,14 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontext
 from functools import cached_property, partial
 from typing import Any, Self, TypeVar
 
+from receiver.agents.push_config import push_config
 from receiver.agents.sent import Sent
 from receiver.clock import Clock
 from receiver.dispatch.registry import Handler, Router
 from receiver.errors import ReceiverError, SetupError
 from receiver.protocol.model import Content, Task
-from receiver.runtime import Lifespan, Runtime, dispatching, open_runtime
 from receiver.settings import DEFAULT_SOURCE, Settings, load_settings
+from receiver.wiring import Components, Lifespan, dispatching, open_components
 
 T = TypeVar("T")
 FROM_LIFESPAN: Any = object()
@@ -48,15 +49,15 @@ class Receiver(Router):
             asynccontextmanager(given) if inspect.isasyncgenfunction(given) else given
         )
         self._schema = schema
-        self._is_open = False  # already while `runtime` is being made
-        self.runtime: Runtime | None = None
+        self._is_open = False  # already while `components` is being made
+        self._components: Components | None = None
 
     @cached_property
     def asgi(self) -> Any:
         """The webhook, to mount in another ASGI app. It answers 503 outside `running`."""
-        from receiver.web.webhook import create_app
+        from receiver.webhook.app import create_app
 
-        return create_app(lambda: self.runtime)
+        return create_app(lambda: self._components.push_route if self._components else None)
 
     @asynccontextmanager
     async def running(self, *, dispatch: bool = True) -> AsyncIterator[Self]:
@@ -70,9 +71,9 @@ class Receiver(Router):
     async def get_task(self, task_id: str, *, source: str = DEFAULT_SOURCE) -> Task | None:
         """The task as the ledger knows it, or None."""
 
-        async def load(runtime: Runtime) -> Task | None:
-            runtime.settings.source(source)  # a misspelt one is an error, not an unknown task
-            return await runtime.ledger.load_task(source, task_id)
+        async def load(components: Components) -> Task | None:
+            components.settings.source(source)  # a misspelt one is an error, not an unknown task
+            return await components.ledger.tasks.load(source, task_id)
 
         return await self._use(load)
 
@@ -80,7 +81,11 @@ class Receiver(Router):
         self, *, source: str = DEFAULT_SOURCE, one_task: bool = False, ref: str | None = None
     ) -> dict[str, str]:
         """The `id`, `url` and `token` to give an agent."""
-        return await self._use(lambda runtime: runtime.push_config(source, one_task, ref))
+        return await self._use(
+            lambda components: push_config(
+                components.settings, components.ledger, source=source, one_task=one_task, ref=ref
+            )
+        )
 
     async def send(
         self,
@@ -95,7 +100,7 @@ class Receiver(Router):
     ) -> Sent:
         """Start a task at the source's agent, once for each key."""
         return await self._use(
-            lambda runtime: runtime.agents.send(
+            lambda components: components.agents.send(
                 content, key=key, source=source, ref=ref, context_id=context_id, metadata=metadata
             )
         )
@@ -105,12 +110,12 @@ class Receiver(Router):
     ) -> Sent | None:
         """Answer a task's question, once for each key. None if it has no current question."""
         return await self._use(
-            lambda runtime: runtime.agents.reply(task_id, content, key=key, source=source)
+            lambda components: components.agents.reply(task_id, content, key=key, source=source)
         )
 
     async def cancel(self, task_id: str, *, source: str = DEFAULT_SOURCE) -> None:
         """Ask the agent to cancel a task. It is safe to repeat."""
-        await self._use(lambda runtime: runtime.agents.cancel(task_id, source=source))
+        await self._use(lambda components: components.agents.cancel(task_id, source=source))
 
     def settings(self, **flags: object) -> Settings:
         return load_settings(flags=flags, arguments={"ledger": self._ledger}, config=self._config)
@@ -125,7 +130,7 @@ class Receiver(Router):
         create: bool = True,
         clock: Clock | None = None,
         resources: Any = FROM_LIFESPAN,
-    ) -> AsyncIterator[Runtime]:
+    ) -> AsyncIterator[Components]:
         if self._is_open:
             raise ReceiverError("this Receiver is already running")
         schema = self._schema if dispatch else None
@@ -133,8 +138,8 @@ class Receiver(Router):
         async with AsyncExitStack() as stack:
             self._is_open = True
             stack.callback(setattr, self, "_is_open", False)
-            runtime = self.runtime = await stack.enter_async_context(
-                open_runtime(
+            components = self._components = await stack.enter_async_context(
+                open_components(
                     settings or self.settings(),
                     self.handlers,
                     clock or Clock(),
@@ -142,22 +147,22 @@ class Receiver(Router):
                     create=create,
                 )
             )
-            stack.callback(setattr, self, "runtime", None)
+            stack.callback(setattr, self, "components", None)
             if dispatch:
                 await stack.enter_async_context(
-                    dispatching(runtime, lifespan, background=background)
+                    dispatching(components, lifespan, background=background)
                 )
-            yield runtime
+            yield components
 
     def _add(self, handler: Handler) -> None:
         if self._is_open:
             raise SetupError(f"handler {handler.name}: register it before the Receiver is running")
         super()._add(handler)
 
-    async def _use(self, work: Callable[[Runtime], Coroutine[Any, Any, T]]) -> T:
-        if self.runtime is not None:
-            return await self.runtime.at_home(work(self.runtime))
-        async with open_runtime(
+    async def _use(self, work: Callable[[Components], Coroutine[Any, Any, T]]) -> T:
+        if self._components is not None:
+            return await self._components.run_on_ledger_loop(work(self._components))
+        async with open_components(
             self.settings(), self.handlers, Clock(), None, create=True
-        ) as runtime:
-            return await work(runtime)
+        ) as components:
+            return await work(components)

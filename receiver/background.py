@@ -4,10 +4,9 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 
+from receiver.db.database import Roles
 from receiver.errors import LedgerUnavailable
-from receiver.ledger.database import Database
 from receiver.ledger.ledger import Ledger
-from receiver.ledger.retention import prune
 from receiver.logs import log
 from receiver.settings import Settings
 
@@ -15,8 +14,8 @@ Job = Callable[[], Awaitable[object]]
 
 
 @asynccontextmanager
-async def in_background(db: Database, jobs: Sequence[Job]) -> AsyncIterator[None]:
-    task = asyncio.create_task(_supervise(db, jobs), name="receiver.background")
+async def in_background(roles: Roles, role: str, jobs: Sequence[Job]) -> AsyncIterator[None]:
+    task = asyncio.create_task(_supervise(roles, role, jobs), name="receiver.background")
     try:
         yield
     finally:
@@ -26,19 +25,19 @@ async def in_background(db: Database, jobs: Sequence[Job]) -> AsyncIterator[None
 async def prune_forever(ledger: Ledger, settings: Settings) -> None:
     interval = min(60.0, max(1.0, settings.keep_payloads / 10))
     while True:
-        pruned = await prune(ledger, settings)
+        pruned = await ledger.retention.prune(settings)
         if pruned.payloads or pruned.tasks:
             log.info("ledger.pruned", payloads=pruned.payloads, tasks=pruned.tasks)
         await asyncio.sleep(interval)
 
 
-async def _supervise(db: Database, jobs: Sequence[Job]) -> None:
+async def _supervise(roles: Roles, role: str, jobs: Sequence[Job]) -> None:
     """Run the jobs for as long as this process is the one."""
     tasks: list[asyncio.Task[None]] = []
     try:
         while True:
             try:
-                chosen = await db.maintain()
+                chosen = await roles.hold(role)
             except LedgerUnavailable:
                 chosen = False
             if chosen and not tasks:

@@ -7,7 +7,9 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.cli.project import Project
 from tests.postgres import Cluster, find_programs
+from tests.server.forked import Forked
 from tests.support import Sidecar, unavailable
 
 
@@ -80,3 +82,30 @@ def ledger_url(request, tmp_path):
     if request.param == "sqlite":
         return str(tmp_path / "receiver.db")
     return request.getfixturevalue("postgres_url")
+
+
+@pytest.fixture
+def forked(tmp_path):
+    """Like `sidecar`, but quick to start. With `wait=False` it may not be answering yet."""
+    with ExitStack() as stack:
+
+        def start(*args, wait=True, **options):
+            sidecar = Forked(tmp_path, *args, **options)
+            stack.callback(sidecar.close)
+            return sidecar.start(wait=wait)
+
+        yield start
+
+
+@pytest.fixture
+def project(tmp_path):
+    """On the default ledger."""
+    with Project(tmp_path) as made:
+        yield made
+
+
+@pytest.fixture
+def either(tmp_path, ledger_url):
+    """On each database in turn."""
+    with Project(tmp_path, RECEIVER_LEDGER=ledger_url) as made:
+        yield made

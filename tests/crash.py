@@ -8,12 +8,15 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.proof.audit import audit, settled
-from tests.proof.forked import Forked
-from tests.proof.load import Load
+from tests.server.audit import audit, settled
+from tests.server.forked import Forked
+from tests.server.load import Load
 from tests.support import until
 
-WITNESS = {"args": ["--app", "tests.proof.witness:app"], "env": {"RECEIVER_LOG_LEVEL": "warning"}}
+WITNESS = {
+    "args": ["--app", "tests.server.audited_app:app"],
+    "env": {"RECEIVER_LOG_LEVEL": "warning"},
+}
 
 
 async def crash(folder, kills, seed, progress=lambda done: None):

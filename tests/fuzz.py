@@ -13,7 +13,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.support import DATA, Sidecar, eventually, status
-from tests.web.wire import Wire, request
+from tests.webhook.wire import Wire, request
 
 CONNECTIONS = 16
 

@@ -2,7 +2,9 @@
 
 import asyncio
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import httpx
 
 from receiver.agents import requests
 from receiver.agents.agent import Agent
@@ -10,19 +12,27 @@ from receiver.agents.outgoing import Opening, Reply
 from receiver.agents.reconciler import Reconciler
 from receiver.agents.sent import Reconciled, Sent
 from receiver.errors import InvalidPayload, KeyConflict, SetupError
+from receiver.intake.intake import Intake
+from receiver.ledger.ledger import Ledger
 from receiver.ledger.sends import Send, SendKey
 from receiver.logs import log
 from receiver.protocol.digest import digest, task_key
 from receiver.protocol.model import QUESTIONS, Content, Json
-from receiver.settings import DEFAULT_SOURCE
-
-if TYPE_CHECKING:
-    from receiver.runtime import Runtime
+from receiver.settings import DEFAULT_SOURCE, Settings
 
 
 class Agents:
-    def __init__(self, runtime: "Runtime") -> None:
-        self._runtime = runtime
+    def __init__(
+        self,
+        settings: Settings,
+        ledger: Ledger,
+        intake: Intake,
+        transport: httpx.AsyncBaseTransport | None = None,
+    ) -> None:
+        self._settings = settings
+        self._ledger = ledger
+        self._intake = intake
+        self._transport = transport
         self._agents: dict[str, Agent] = {}
 
     async def aclose(self) -> None:
@@ -65,15 +75,15 @@ class Agents:
         A run names its `question` by the seq of its update. Other callers answer the one that the
         task is asking when the key is first used.
         """
-        agent, ledger = self._agent(source), self._runtime.ledger
+        agent, ledger = self._agent(source), self._ledger
         _require_text("task_id", task_id)
         stored = self._key("reply", source, key)
         message = _message(agent, stored, parts, taskId=task_id)
         by_run = question is not None
         # A handler may word its answer differently on each attempt, and it is the same reply.
         content = digest(task_id if by_run else message)
-        current = await ledger.current_status_seq(source, task_id)
-        if not by_run and (task := await ledger.load_task(source, task_id)):
+        current = await ledger.tasks.current_status_seq(source, task_id)
+        if not by_run and (task := await ledger.tasks.load(source, task_id)):
             question = current if task.state in QUESTIONS else None
         send = await stored.open(content, task_key=task_key(source, task_id), question=question)
         _check_content(send, content, key)
@@ -109,16 +119,18 @@ class Agents:
                     log.error("reconcile.off", source=source, error=str(error))
 
     def _sources(self) -> list[str]:
-        return [name for name, source in self._runtime.settings.sources.items() if source.agent]
+        return [name for name, source in self._settings.sources.items() if source.agent]
 
     def _agent(self, source: str) -> Agent:
         if source not in self._agents:
-            self._agents[source] = Agent(self._runtime, source)
+            self._agents[source] = Agent(
+                source, self._settings, self._ledger, self._intake, self._transport
+            )
         return self._agents[source]
 
     def _key(self, kind: str, source: str, key: str) -> SendKey:
         _require_text("key", key)
-        return SendKey(self._runtime.ledger, digest(source, kind, key))
+        return self._ledger.sends.key(digest(source, kind, key))
 
 
 def _message(agent: Agent, key: SendKey, parts: Content, **fields: object) -> Json:

@@ -16,7 +16,7 @@ from receiver.agents.requests import message_id
 from receiver.agents.sent import AgentError, AgentSilent, Sent
 from receiver.errors import LedgerUnavailable
 from receiver.ledger import tokens
-from receiver.ledger.sends import SendKey, tried_replies
+from receiver.ledger.sends import SendKey
 from receiver.logs import log
 from receiver.protocol import jsontext
 from receiver.protocol.decode import decode_value
@@ -34,7 +34,9 @@ _THINKING = 8  # agent timeouts: by default 4 minutes, which ends within a handl
 class Outgoing(ABC):
     def __init__(self, agent: Agent, key: SendKey, message: Json) -> None:
         self._agent = agent
-        self._runtime = agent.runtime
+        self._settings = agent.settings
+        self._ledger = agent.ledger
+        self._intake = agent.intake
         self._source = agent.source
         self._key = key
         self._message = message
@@ -49,17 +51,17 @@ class Outgoing(ABC):
 
     def _doubt(self, error: BaseException) -> float:
         """The seconds in which a try that was cut short by `error` may yet show a trace."""
-        return self._runtime.settings.send_wait
+        return self._settings.send_wait
 
     async def deliver(self) -> Sent | None:
-        settings = self._runtime.settings
+        settings = self._settings
         pause, own_failure = _FIRST_PAUSE, None
         while True:
             send = await self._key.read()
             if send.answer is not None:
                 return _read_answer(send.answer)
             # Decided before looking, so that a trace is sought after the wait has run out.
-            busy = send.busy_until - self._runtime.clock.now()
+            busy = send.busy_until - self._ledger.clock.now()
             try:
                 if sent := await self._trace():
                     return await self._settle(sent)
@@ -106,7 +108,7 @@ class Outgoing(ABC):
 
     async def _keep(self, store: Callable[[], Awaitable[T]]) -> T:
         """Sit out an outage of the ledger. It refuses pushes too, so they leave no trace."""
-        give_up = time.monotonic() + self._runtime.settings.agent_timeout
+        give_up = time.monotonic() + self._settings.agent_timeout
         while True:
             try:
                 return await store()
@@ -128,16 +130,16 @@ class Opening(Outgoing):
         return Sent(*pushed) if pushed else None
 
     async def _try(self) -> Sent:
-        runtime, source = self._runtime, self._source
-        token = await tokens.issue(runtime.ledger, source, ref=self._ref, send=self._key.key)
+        source = self._source
+        token = await self._ledger.tokens.issue(source, ref=self._ref, send=self._key.key)
         config = {
             "id": self._message["messageId"],
-            "url": runtime.settings.push_url(source),
+            "url": self._settings.push_url(source),
             "token": token,
         }
         answer = await self._agent.client.send_message(self._message, config)
         hashed = tokens.token_hash(token)
-        await self._keep(lambda: runtime.intake.feed(answer, source=source, as_of=0, token=hashed))
+        await self._keep(lambda: self._intake.feed(answer, source=source, as_of=0, token=hashed))
         return _sent(answer)
 
 
@@ -156,7 +158,7 @@ class Reply(Outgoing):
     def _doubt(self, error: BaseException) -> float:
         # Until its executor's first event, the Python SDK 1.4 neither answers nor shows a reply.
         silent = isinstance(error, AgentSilent)
-        return super()._doubt(error) + silent * _THINKING * self._runtime.settings.agent_timeout
+        return super()._doubt(error) + silent * _THINKING * self._settings.agent_timeout
 
     async def _trace(self) -> Sent | None:
         # Asked before the first try too: the push that ended the question may never have come.
@@ -166,23 +168,23 @@ class Reply(Outgoing):
         return _sent(found[0]) if found and self._message["messageId"] in self._history else None
 
     async def _try(self) -> Sent | None:
-        ledger, source, task_id = self._runtime.ledger, self._source, self._task_id
-        as_of = await ledger.update_count(source, task_id)
-        current = await ledger.current_status_seq(source, task_id)
-        task = await ledger.load_task(source, task_id)
+        ledger, source, task_id = self._ledger, self._source, self._task_id
+        as_of = await ledger.tasks.update_count(source, task_id)
+        current = await ledger.tasks.current_status_seq(source, task_id)
+        task = await ledger.tasks.load(source, task_id)
         if task is None or current is None:
             raise AgentError(f"neither the ledger nor the agent of {source!r} knows {task_id!r}")
         asked = await self._key.pin(current) == current and task.state in QUESTIONS
         if asked and self._by_run:
             # An agent can take a while to withdraw a question that another handler has answered.
-            replies = await tried_replies(ledger, task_key(source, task_id), current)
+            replies = await ledger.sends.tried_replies(task_key(source, task_id), current)
             asked = not any(settled or message_id(key) in self._history for key, settled in replies)
         if self._gone or not asked:
             log.info("reply.not_sent", source=source, task=task_id)
             return None
         message = self._message | present(contextId=task.context_id)
         answer = await self._agent.client.send_message(message)
-        await self._runtime.intake.feed(answer, source=source, as_of=as_of)
+        await self._intake.feed(answer, source=source, as_of=as_of)
         await self._agent.expect_news(task_id)
         return Sent(task_id, task.context_id, _sent(answer).message)
 

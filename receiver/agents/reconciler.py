@@ -6,8 +6,7 @@ from contextlib import suppress
 from receiver.agents.agent import Agent
 from receiver.agents.sent import AgentError, Reconciled
 from receiver.errors import LedgerUnavailable
-from receiver.intake import Receipt
-from receiver.ledger import reconciling
+from receiver.intake.intake import Receipt
 from receiver.logs import log
 from receiver.protocol.model import TERMINAL, StatusUpdate
 
@@ -21,15 +20,15 @@ class Reconciler:
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
         self._source = agent.source
-        self._ledger = agent.runtime.ledger
-        self._settings = agent.runtime.settings
-        self._clock = agent.runtime.clock
+        self._ledger = agent.ledger
+        self._settings = agent.settings
+        self._clock = agent.ledger.clock
         self._silent_until = 0.0
         self._wake = asyncio.Event()
 
     async def once(self, result: Reconciled) -> None:
         """Ask for every unfinished task now, and add to `result`."""
-        task_ids = await reconciling.unfinished(self._ledger, self._source)
+        task_ids = await self._ledger.following.unfinished(self._source)
         result.tasks += len(task_ids)
         waiting = iter(task_ids)
 
@@ -70,7 +69,7 @@ class Reconciler:
 
     async def forever(self) -> None:
         """Ask for every unfinished task, and from then on for each whose turn has come."""
-        observers = self._agent.runtime.intake.observers
+        observers = self._agent.intake.observers
         observers.append(self._notice)
         asking: set[asyncio.Task[None]] = set()
 
@@ -108,8 +107,8 @@ class Reconciler:
         while task_ids != []:
             with suppress(LedgerUnavailable):
                 if task_ids is None:
-                    task_ids = await reconciling.unfinished(self._ledger, self._source)
-                await reconciling.restart(self._ledger, self._source, task_ids[-_STEP:], due=now)
+                    task_ids = await self._ledger.following.unfinished(self._source)
+                await self._ledger.following.restart(self._source, task_ids[-_STEP:], due=now)
                 del task_ids[-_STEP:]
                 self._wake.set()
             await asyncio.sleep(_BETWEEN_STEPS)
@@ -117,7 +116,7 @@ class Reconciler:
     async def _take_due(self, room: int) -> list[str]:
         if room and self._clock.now() >= self._silent_until:
             with suppress(LedgerUnavailable):  # the next poll finds the same tasks due
-                return await reconciling.take_due(self._ledger, self._source, room, self._backoff)
+                return await self._ledger.following.take_due(self._source, room, self._backoff)
         return []
 
     def _backoff(self, asked: int) -> float:
@@ -133,7 +132,7 @@ class Reconciler:
                 self._keep_silent(_REST)  # "Retry-After: 0" must not make this spin
                 with suppress(LedgerUnavailable):
                     until = self._silent_until
-                    await reconciling.postpone(self._ledger, self._source, task_id, until)
+                    await self._ledger.following.postpone(self._source, task_id, until)
             elif isinstance(error, LedgerUnavailable) or error.code is None:
                 self._keep_silent(_REST)
         except Exception as error:  # one task's trouble must not end the asking for all others

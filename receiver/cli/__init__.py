@@ -2,7 +2,7 @@
 
 import click
 
-from receiver.cli import agents, init, keep, look, mend, replay, serve, show
+from receiver.cli import agents, init, inspect, maintenance, replay, runs, serve, show
 from receiver.cli.process import run_to_exit
 
 
@@ -20,18 +20,18 @@ def receiver() -> None:
 for _command in (
     serve.serve,
     replay.replay,
-    look.status,
-    look.tasks,
+    inspect.status,
+    inspect.tasks,
     show.show,
-    look.runs,
-    look.refused,
-    mend.retry,
-    mend.discard,
-    mend.backfill,
-    keep.export,
-    keep.backup,
-    keep.prune,
-    keep.migrate,
+    inspect.runs,
+    inspect.refused,
+    runs.retry,
+    runs.discard,
+    runs.backfill,
+    maintenance.export,
+    maintenance.backup,
+    maintenance.prune,
+    maintenance.migrate,
     agents.push_config,
     agents.send,
     agents.reconcile,

@@ -33,8 +33,8 @@ async def push_config(target: Target, one_task: bool, ref: str | None, source: s
         raise click.UsageError("--ref needs --one-task.")
     settings = target.settings
     settings.source(source)
-    async with target.open(create=True) as runtime:
-        output.print_json(await runtime.push_config(source, one_task=one_task, ref=ref))
+    async with target.open(create=True):
+        output.print_json(await target.app.push_config(source=source, one_task=one_task, ref=ref))
     # Agents do not retry, so a token that the sidecar refuses loses every push.
     if one_task:
         ledger = settings.ledger
@@ -90,10 +90,10 @@ async def reconcile(target: Target, source: str | None, as_json: bool) -> None:
     narrator = Narrator(target.settings, quiet=as_json)
     with redirect_stdout(sys.stderr if as_json else sys.stdout), closing(narrator):
         async with (
-            target.open(create=True, dispatch=True) as runtime,
-            narrator.running_handlers(runtime),
+            target.open(create=True, dispatch=True) as components,
+            narrator.running_handlers(components),
         ):
-            found = await runtime.agents.reconcile_now(source)
+            found = await components.agents.reconcile_now(source)
     for error in found.errors:
         output.note(output.printable(error))
     if as_json:

@@ -6,9 +6,8 @@ from typing import Any, TypeVar
 import click
 
 from receiver.errors import ReceiverError, SetupError
-from receiver.ledger import reports
-from receiver.ledger.runs import RunState
-from receiver.runtime import Runtime
+from receiver.ledger.runs.model import RunState
+from receiver.wiring import Components
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -33,30 +32,28 @@ task_option = filter_option("--task", "task_id", metavar="ID", help="Only this t
 
 
 async def check_filters(
-    runtime: Runtime,
+    components: Components,
     *,
     handler: str | None = None,
     source: str | None = None,
     task_id: str | None = None,
 ) -> None:
     """Raise for a name that neither the app, the settings nor the ledger knows."""
-    ledger = runtime.ledger
-    if handler is not None and handler not in runtime.handlers:
-        with_runs = await reports.runs(ledger, handler=handler, limit=1)
+    ledger = components.ledger
+    if handler is not None and handler not in components.handlers:
+        with_runs = await ledger.reports.runs(handler=handler, limit=1)
         if not with_runs.items:
-            names = dict.fromkeys([*runtime.handlers, *(await reports.summary(ledger)).handlers])
+            names = dict.fromkeys(
+                [*components.handlers, *(await ledger.reports.summary()).handlers]
+            )
             raise SetupError(
                 f"there is no handler {handler!r}; the handlers are {', '.join(names) or 'none'}"
             )
-    sources = runtime.settings.sources
-    if (
-        source is not None
-        and source not in sources
-        and not await reports.has_source(ledger, source)
-    ):
+    sources = components.settings.sources
+    if source is not None and source not in sources and not await ledger.reports.has_source(source):
         raise SetupError(f"there is no source {source!r}; the sources are {', '.join(sources)}")
     if task_id is not None:
-        found = await reports.sources_of(ledger, task_id)
+        found = await ledger.reports.sources_of(task_id)
         if not found:
             raise unknown_task(task_id)
         if source is None and len(found) > 1:

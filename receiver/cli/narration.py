@@ -12,12 +12,11 @@ from structlog.typing import EventDict
 
 from receiver.cli import output
 from receiver.dispatch.dispatcher import Finished
-from receiver.intake import Receipt
-from receiver.ledger import reports
-from receiver.ledger.runs import NEEDS_OPERATOR, RunState
+from receiver.intake.intake import Receipt
+from receiver.ledger.runs.model import NEEDS_OPERATOR, RunState
 from receiver.protocol.model import ArtifactUpdate, StatusUpdate, Update
-from receiver.runtime import Runtime
 from receiver.settings import Settings
+from receiver.wiring import Components
 
 _TOLD = ("delivery.", "dispatcher.leading", *(f"run.{state}" for state in RunState))
 
@@ -40,15 +39,15 @@ class Narrator:
         return self._stuck or any(self._attempts[state] for state in NEEDS_OPERATOR)
 
     @asynccontextmanager
-    async def running_handlers(self, runtime: Runtime) -> AsyncIterator[None]:
+    async def running_handlers(self, components: Components) -> AsyncIterator[None]:
         """Tell of attempts during the block, and after it until nothing is due."""
-        dispatcher = runtime.dispatcher
+        dispatcher = components.dispatcher
         assert dispatcher is not None
         dispatcher.observers.append(self._attempted)
         yield
-        self._stuck = not await dispatcher.drain(patience=runtime.settings.shutdown_grace)
+        self._stuck = not await dispatcher.drain(patience=components.settings.shutdown_grace)
         self._elsewhere = not dispatcher.leading
-        self._waiting = (await reports.summary(runtime.ledger)).runs[RunState.RETRYING]
+        self._waiting = (await components.ledger.reports.summary()).runs[RunState.RETRYING]
 
     def recorded(self, place: str, receipt: Receipt) -> None:
         if receipt.result == "accepted":

@@ -6,8 +6,8 @@ from contextlib import suppress
 import httpx
 
 from receiver.errors import ReceiverError, SetupError
-from receiver.payload_files import Entry
-from receiver.replay import objection
+from receiver.replay.feed import objection
+from receiver.replay.files import FileEntry
 from receiver.settings import (
     DEFAULT_SOURCE,
     Settings,
@@ -44,7 +44,7 @@ class Pusher:
     async def aclose(self) -> None:
         await self._client.aclose()
 
-    async def push(self, entry: Entry) -> tuple[str, str]:
+    async def push(self, entry: FileEntry) -> tuple[str, str]:
         """The delivery's fate, and what the sidecar said about it."""
         source = self._source or entry.source or DEFAULT_SOURCE
         if problem := objection(entry, source, self._settings):
@@ -72,7 +72,7 @@ class Pusher:
             return ()  # no sidecar would know one that is generated now
         return source_tokens(settings, source)
 
-    async def _post(self, entry: Entry, source: str) -> httpx.Response:
+    async def _post(self, entry: FileEntry, source: str) -> httpx.Response:
         if source not in self._tokens:
             self._tokens[source] = self._known_tokens(source)
         # A recording's credentials stay behind: they were meant for another address.

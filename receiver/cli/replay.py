@@ -11,13 +11,13 @@ from pathlib import Path
 import click
 
 from receiver import logs
-from receiver import replay as feeding
 from receiver.cli import output
 from receiver.cli.narration import Narrator
 from receiver.cli.process import fail_if
 from receiver.cli.target import Target, json_option, with_target
 from receiver.errors import ReceiverError
-from receiver.payload_files import STANDARD_INPUT, Entry, find_files, read_paths
+from receiver.replay import feed as feeding
+from receiver.replay.files import STANDARD_INPUT, FileEntry, find_files, read_paths
 
 _LONG_INPUT = 200_000  # bytes: about 500 deliveries
 
@@ -78,20 +78,22 @@ async def replay(
 
 
 async def _feed(
-    target: Target, entries: Iterable[Entry], source: str | None, narrator: Narrator
+    target: Target, entries: Iterable[FileEntry], source: str | None, narrator: Narrator
 ) -> None:
     target.require_handlers()
     async with (
-        target.open(create=True, dispatch=True) as runtime,
-        narrator.running_handlers(runtime),
-        aclosing(feeding.replay(runtime, entries, source=source)) as receipts,
+        target.open(create=True, dispatch=True) as components,
+        narrator.running_handlers(components),
+        aclosing(
+            feeding.replay(components.settings, components.intake, entries, source=source)
+        ) as receipts,
     ):
         async for entry, receipt in receipts:
             narrator.recorded(entry.place, receipt)
 
 
 async def _push(
-    target: Target, entries: Iterable[Entry], source: str | None, url: str, narrator: Narrator
+    target: Target, entries: Iterable[FileEntry], source: str | None, url: str, narrator: Narrator
 ) -> None:
     from receiver.cli.pushing import Pusher
 

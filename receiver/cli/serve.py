@@ -12,8 +12,8 @@ import click
 
 from receiver.cli import output, process
 from receiver.cli.target import Target, target_options
-from receiver.runtime import Runtime
 from receiver.settings import DEFAULT_SOURCE, Settings, source_tokens, token_path
+from receiver.wiring import Components
 
 _FIRST_PUSH = '{"statusUpdate": {"taskId": "t1", "status": {"state": "TASK_STATE_COMPLETED"}}}'
 
@@ -36,16 +36,20 @@ def serve(app: str | None, reload: bool, **flags: object) -> None:
     target = Target(app, flags)
     target.require_handlers()
 
-    from receiver.web import server
+    from receiver.server import serve as server
 
     announce = functools.partial(_announce, flags | {"app": app}, target.settings)
     process.current().run(server.serve(target.app, target.settings, announce))
 
 
 def _announce(
-    flags: dict[str, object], settings: Settings, runtime: Runtime, webhook_url: str, admin_url: str
+    flags: dict[str, object],
+    settings: Settings,
+    components: Components,
+    webhook_url: str,
+    admin_url: str,
 ) -> None:
-    handlers = ", ".join(output.printable(name) for name in runtime.handlers)
+    handlers = ", ".join(output.printable(name) for name in components.handlers)
     lines = [
         f"Webhook    {webhook_url}/push",
         *(
@@ -62,7 +66,7 @@ def _announce(
     if (header := _token_header(settings)) is not None:
         lines += ["", "Send a first push:", f"  curl {webhook_url}/push {header}\\"]
         lines.append(f"    -d '{_FIRST_PUSH}'")
-    command = _push_config_command(flags, settings, runtime.settings.port)
+    command = _push_config_command(flags, settings, components.settings.port)
     lines += ["", "Print what to give an agent:", f"  {output.printable(command)}", ""]
     print("\n".join(lines), flush=True)
 

@@ -9,12 +9,11 @@ from receiver.cli import output
 from receiver.cli.filters import ambiguous_task, unknown_task
 from receiver.cli.output import printable
 from receiver.cli.target import Target, json_option, with_target
-from receiver.ledger import reports
 from receiver.ledger.ledger import Ledger
 from receiver.ledger.report_rows import TaskRow, Timeline, TimelineRun, TimelineUpdate
-from receiver.ledger.runs import RunState
+from receiver.ledger.runs.model import RunState
 from receiver.protocol.model import Task
-from receiver.runtime import Runtime
+from receiver.wiring import Components
 
 
 @click.command()
@@ -24,11 +23,11 @@ from receiver.runtime import Runtime
 @with_target
 async def show(target: Target, task_id: str, source: str | None, as_json: bool) -> None:
     """Show a task, with its updates, runs and errors."""
-    async with target.open() as runtime:
-        timeline = await _find(runtime, task_id, source)
+    async with target.open() as components:
+        timeline = await _find(components, task_id, source)
         row = timeline.task
-        task = await runtime.ledger.load_task(row.source, task_id)
-        updates = _updates(runtime.ledger, timeline)
+        task = await components.ledger.tasks.load(row.source, task_id)
+        updates = _updates(components.ledger, timeline)
         if as_json:
             head = {
                 "task": task and task.to_dict(),
@@ -45,13 +44,13 @@ async def show(target: Target, task_id: str, source: str | None, as_json: bool) 
             _print_update(update)
 
 
-async def _find(runtime: Runtime, task_id: str, source: str | None) -> Timeline:
+async def _find(components: Components, task_id: str, source: str | None) -> Timeline:
     async def among(sources: list[str]) -> list[Timeline]:
-        return [t for s in sources if (t := await reports.timeline(runtime.ledger, s, task_id))]
+        return [t for s in sources if (t := await components.ledger.reports.timeline(s, task_id))]
 
-    found = await among([source] if source else list(runtime.settings.sources))
+    found = await among([source] if source else list(components.settings.sources))
     if not found and not source:  # The ledger may know sources that these settings do not.
-        found = await among(await reports.sources_of(runtime.ledger, task_id))
+        found = await among(await components.ledger.reports.sources_of(task_id))
     if not found:
         raise unknown_task(task_id)
     if len(found) > 1:
@@ -65,7 +64,7 @@ async def _updates(ledger: Ledger, timeline: Timeline | None) -> AsyncIterator[T
             yield update
         if timeline.next is None:
             return
-        timeline = await reports.timeline_at(ledger, timeline.task.number, after=timeline.next)
+        timeline = await ledger.reports.timeline_at(timeline.task.number, after=timeline.next)
 
 
 def _print_task(row: TaskRow, task: Task | None) -> None:

@@ -17,8 +17,8 @@ from receiver import logs
 from receiver.app import Receiver
 from receiver.cli import process
 from receiver.errors import ReceiverError, SetupError
-from receiver.runtime import Runtime
 from receiver.settings import Settings
+from receiver.wiring import Components
 
 _DEFAULT_MODULE = "handlers"
 
@@ -49,11 +49,13 @@ class Target:
             )
 
     @asynccontextmanager
-    async def open(self, *, create: bool = False, dispatch: bool = False) -> AsyncIterator[Runtime]:
+    async def open(
+        self, *, create: bool = False, dispatch: bool = False
+    ) -> AsyncIterator[Components]:
         if dispatch:
             process.current().grace = self.settings.shutdown_grace
-        async with self.app.open(self.settings, dispatch=dispatch, create=create) as runtime:
-            yield runtime
+        async with self.app.open(self.settings, dispatch=dispatch, create=create) as components:
+            yield components
 
 
 _OPTIONS = [

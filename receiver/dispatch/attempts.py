@@ -8,14 +8,14 @@ from typing import Any
 
 from msgspec import Struct
 
+from receiver.db.database import Parameters
 from receiver.dispatch.calling import Call
 from receiver.dispatch.outcomes import choose_outcome
 from receiver.dispatch.registry import Handler
 from receiver.dispatch.run import Replier, Run, log_fields, require_replies_sent, take_writes
 from receiver.errors import LedgerUnavailable
-from receiver.ledger.database import Parameters
 from receiver.ledger.ledger import Ledger
-from receiver.ledger.runs import Attempt, Outcome, RunId, RunState
+from receiver.ledger.runs.model import Attempt, Outcome, RunId, RunState
 from receiver.logs import log
 from receiver.protocol.model import Task
 
@@ -118,7 +118,7 @@ class Attempts:
     async def _load_task(self, attempt: Attempt) -> Task | None:
         while True:
             try:
-                return await self._ledger.tasks.load(attempt.task_key)
+                return await self._ledger.tasks.load_by_key(attempt.task_key)
             except LedgerUnavailable:
                 await asyncio.sleep(_PAUSE)
 

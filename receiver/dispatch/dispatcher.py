@@ -7,15 +7,15 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
+from receiver.db.database import LOCK_TIMEOUT
 from receiver.dispatch.attempts import Attempts, Finished
 from receiver.dispatch.registry import Handler
 from receiver.dispatch.run import Replier
 from receiver.errors import LedgerUnavailable
-from receiver.ledger.database import PATIENCE
 from receiver.ledger.ledger import Ledger
-from receiver.ledger.recovery import announce, recover
-from receiver.ledger.runs import Attempt, Policy, RunState, Want
-from receiver.ledger.scheduling import Claim, Waiting, waiting
+from receiver.ledger.runs.dispatchers import announce, recover
+from receiver.ledger.runs.model import Attempt, Policy, RunState, Want
+from receiver.ledger.runs.scheduling import Claim, Waiting, waiting
 from receiver.logs import log
 
 __all__ = ["Dispatcher", "Finished"]
@@ -94,7 +94,7 @@ class Dispatcher:
             try:
                 await self._until_idle(grace)
                 if not self._attempts.running:  # only outcomes are left
-                    await self._until_idle(PATIENCE)
+                    await self._until_idle(LOCK_TIMEOUT)
             finally:
                 self._ledger.writer.claimant = None
                 left = self._attempts.abandon()

@@ -3,10 +3,10 @@
 import random
 import traceback
 
+from receiver.db.database import Parameters
 from receiver.dispatch.registry import Handler
 from receiver.errors import ReceiverError, Reject, RetryLater
-from receiver.ledger.database import Parameters
-from receiver.ledger.runs import Attempt, Outcome, RunState
+from receiver.ledger.runs.model import Attempt, Outcome, RunState
 
 _MAX_DELAY = 3600.0
 _MAX_ERROR, _MAX_TRACEBACK = 2_000, 20_000

@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from receiver.errors import SetupError
-from receiver.ledger.runs import Subscription
+from receiver.ledger.runs.model import Subscription
 from receiver.protocol.model import State
 
 F = TypeVar("F", bound=Callable[..., Any])

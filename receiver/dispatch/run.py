@@ -8,12 +8,12 @@ from typing import Any
 
 from structlog.typing import FilteringBoundLogger
 
+from receiver.db.database import Parameters
+from receiver.dedupe.keys import run_key
 from receiver.errors import ReceiverError
-from receiver.ledger.database import Parameters
-from receiver.ledger.runs import Attempt
+from receiver.ledger.runs.model import Attempt
 from receiver.logs import log
 from receiver.protocol.model import Content
-from receiver.protocol.versions import run_key
 
 # Sends the content as the reply to an attempt's update, under a key. Returns whether it did.
 Replier = Callable[[Attempt, Content, str], Coroutine[Any, Any, bool]]

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Mapping
 
-from receiver.ledger.database import Transaction
+from receiver.db.database import Transaction
 
 _SHARD = secrets.randbelow(256)
 

@@ -5,9 +5,9 @@ from functools import partial
 
 from msgspec import Struct
 
+from receiver.db.database import Row, Transaction
 from receiver.ledger.counts import count
-from receiver.ledger.database import Row, Transaction
-from receiver.ledger.ledger import Ledger
+from receiver.ledger.store import Store
 from receiver.settings import Settings
 
 _STEP = 200
@@ -20,30 +20,37 @@ class Pruned(Struct, frozen=True):
     tasks: int  # tasks that are forgotten
 
 
-async def prune(ledger: Ledger, settings: Settings) -> Pruned:
-    now = ledger.clock.now()
-    old_keys = now - settings.keep_keys
-    payloads = await _sweep(ledger, _ENDED, now - settings.keep_payloads, forget=False)
-    tasks = await _sweep(ledger, _PRUNED, old_keys, forget=True)
-    tasks += await _sweep(ledger, _UNFINISHED, old_keys, forget=True)
-    for statement in ("prune_unused_tokens", "prune_sends", "prune_traffic"):
-        while await ledger.db.write(partial(_expire, statement, old_keys)) == _STEP:
-            pass
-    return Pruned(payloads, tasks)
+class Retention(Store):
+    """Deletes what is older than the retention periods."""
+
+    async def prune(self, settings: Settings) -> Pruned:
+        now = self._clock.now()
+        old_keys = now - settings.keep_keys
+        payloads = await self._sweep(_ENDED, now - settings.keep_payloads, forget=False)
+        tasks = await self._sweep(_PRUNED, old_keys, forget=True)
+        tasks += await self._sweep(_UNFINISHED, old_keys, forget=True)
+        for statement in ("prune_unused_tokens", "prune_sends", "prune_traffic"):
+            while await self._db.write(partial(_expire, statement, old_keys)) == _STEP:
+                pass
+        return Pruned(payloads, tasks)
+
+    async def _sweep(self, stage: int, before: float, *, forget: bool) -> int:
+        pruned, time, number = 0, 0.0, 0
+        while rows := await self._db.query(
+            "old_tasks",
+            stage=stage,
+            before=before,
+            after_time=time,
+            after_number=number,
+            limit=_STEP,
+        ):
+            time, number, _ = rows[-1]
+            pruned += await self._db.write(partial(_step, rows, before, self._clock.now(), forget))
+        return pruned
 
 
 async def _expire(statement: str, before: float, tx: Transaction) -> int:
     return await tx.change(statement, before=before, limit=_STEP)
-
-
-async def _sweep(ledger: Ledger, stage: int, before: float, *, forget: bool) -> int:
-    pruned, time, number = 0, 0.0, 0
-    while rows := await ledger.db.query(
-        "old_tasks", stage=stage, before=before, after_time=time, after_number=number, limit=_STEP
-    ):
-        time, number, _ = rows[-1]
-        pruned += await ledger.db.write(partial(_step, rows, before, ledger.clock.now(), forget))
-    return pruned
 
 
 async def _step(

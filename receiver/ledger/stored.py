@@ -2,6 +2,8 @@
 
 import sys
 
+from msgspec import Struct
+
 from receiver.protocol.decode import decode_value, read_message
 from receiver.protocol.events import Single, Snapshot, to_update
 from receiver.protocol.fields import Fields
@@ -9,6 +11,18 @@ from receiver.protocol.jsontext import parse
 from receiver.protocol.model import Message, Update
 
 _NO_LIMIT = sys.maxsize  # what was accepted once stays readable when a limit is lowered
+
+
+class StoredUpdate(Struct, frozen=True, kw_only=True):
+    """An update as its row holds it. `Tasks.read_update` makes an `Update` of it."""
+
+    task_number: int
+    seq: int
+    source: str
+    id: str
+    stale: bool
+    ambiguous: bool
+    payload: str
 
 
 def read_event(payload: str) -> Single:

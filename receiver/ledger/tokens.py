@@ -2,8 +2,8 @@
 
 import secrets
 
-from receiver.ledger.ledger import Ledger
-from receiver.ledger.text import escape
+from receiver.db.text import escape
+from receiver.ledger.store import Store
 from receiver.protocol.digest import digest
 
 _PREFIX = "a2rt_"
@@ -17,14 +17,14 @@ def token_hash(token: str) -> str:
     return digest("token", token)  # a token is random and long, so a fast hash is enough
 
 
-async def issue(
-    ledger: Ledger, source: str, *, ref: str | None = None, send: str | None = None
-) -> str:
-    token = _PREFIX + secrets.token_urlsafe(24)
-    row = {"hash": token_hash(token), "source": source, "ref": escape(ref), "send": send}
-    await ledger.db.write(lambda tx: tx.run("add_token", now=ledger.clock.now(), **row))
-    return token
+class Tokens(Store):
+    """Issues and looks up one-task tokens."""
 
+    async def issue(self, source: str, *, ref: str | None = None, send: str | None = None) -> str:
+        token = _PREFIX + secrets.token_urlsafe(24)
+        row = {"hash": token_hash(token), "source": source, "ref": escape(ref), "send": send}
+        await self._db.write(lambda tx: tx.run("add_token", now=self._clock.now(), **row))
+        return token
 
-async def known(ledger: Ledger, source: str, token: str) -> bool:
-    return bool(await ledger.db.query("token_exists", hash=token_hash(token), source=source))
+    async def known(self, source: str, token: str) -> bool:
+        return bool(await self._db.query("token_exists", hash=token_hash(token), source=source))

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from receiver.clock import Clock
+from receiver.db.database import Database, Transaction
 from receiver.errors import LedgerUnavailable
 from receiver.ledger.counts import count
-from receiver.ledger.database import Database, Transaction
-from receiver.ledger.entries import Entry, Invalid, Receipt
-from receiver.ledger.finishing import finish_some
-from receiver.ledger.recording import Recording
-from receiver.ledger.recovery import subscribed
-from receiver.ledger.runs import Outcome, Subscription, Want
-from receiver.ledger.scheduling import Claim, schedule
+from receiver.ledger.deliveries.batch import Recording
+from receiver.ledger.deliveries.entries import Entry, Invalid, Receipt
+from receiver.ledger.runs.dispatchers import subscribed
+from receiver.ledger.runs.model import Outcome, Subscription, Want
+from receiver.ledger.runs.outcomes import finish_some
+from receiver.ledger.runs.scheduling import Claim, schedule
 from receiver.logs import log
 
 _MAX_ITEMS = 256
@@ -49,7 +49,7 @@ class Writer:
         self._loop = asyncio.get_running_loop()
         self._task = self._loop.create_task(self._work(), name="receiver.writer")
         self.claimant: Claimant | None = None
-        self.trouble: str | None = None  # why the last commit failed, if it did
+        self.last_error: str | None = None  # why the last commit failed, if it did
 
     def record(self, item: Entry | Invalid) -> asyncio.Future[Receipt]:
         """Resolves once the delivery is on disk."""
@@ -113,7 +113,7 @@ class Writer:
             receipts, stored, claim = await self._db.write(lambda tx: self._write(tx, items, want))
         except Exception as error:
             if isinstance(error, LedgerUnavailable):
-                self.trouble = str(error)
+                self.last_error = str(error)
             elif len(batch) > 1:
                 return False
             elif not batch:
@@ -123,7 +123,7 @@ class Writer:
                     future.set_exception(error)
         else:
             if batch:
-                self.trouble = None
+                self.last_error = None
             in_order = iter(receipts)
             left = []
             for item, future in batch:

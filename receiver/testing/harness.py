@@ -14,17 +14,16 @@ from receiver.app import FROM_LIFESPAN, Receiver
 from receiver.clock import Clock
 from receiver.dispatch.attempts import Finished
 from receiver.errors import InvalidPayload, Reject, RetryLater, SetupError
-from receiver.intake import Receipt
-from receiver.ledger import reports
+from receiver.intake.intake import Receipt
 from receiver.ledger.report_rows import RunRow
-from receiver.ledger.runs import RunId, RunState
-from receiver.payload_files import read_paths
+from receiver.ledger.runs.model import RunId, RunState
 from receiver.protocol.jsontext import dumps
 from receiver.protocol.model import Task
-from receiver.replay import replay
-from receiver.runtime import Runtime
+from receiver.replay.feed import replay
+from receiver.replay.files import read_paths
 from receiver.settings import Settings, Source
 from receiver.testing.agent import Agent, AgentCall, agent_url
+from receiver.wiring import Components
 
 _ALL = 2**31
 _PATIENCE = 5.0
@@ -65,7 +64,7 @@ class Harness:
         self._unraised: list[BaseException] = []
         self._agent = Agent(self._load_task)
         self._stack = AsyncExitStack()
-        self._opened: Runtime | None = None
+        self._opened: Components | None = None
 
     async def __aenter__(self) -> Self:
         named = (handler.subscription.source for handler in self._app.handlers.values())
@@ -79,15 +78,15 @@ class Harness:
                 reconcile_hold=0,
                 shutdown_grace=1,
             )
-            runtime = await stack.enter_async_context(
+            components = await stack.enter_async_context(
                 self._app.open(
                     settings, dispatch=True, clock=_StillClock(), resources=self._resources
                 )
             )
-            runtime.agent_transport = httpx.MockTransport(self._agent.answer)
-            assert runtime.dispatcher
-            runtime.dispatcher.observers.append(self._note)
-            self._opened, self._stack = runtime, stack.pop_all()
+            components.agent_transport = httpx.MockTransport(self._agent.answer)
+            assert components.dispatcher
+            components.dispatcher.observers.append(self._note)
+            self._opened, self._stack = components, stack.pop_all()
         return self
 
     async def __aexit__(self, error_type: object, *_: object) -> None:
@@ -117,7 +116,7 @@ class Harness:
         if isinstance(payload, Mapping):
             payload = dumps(payload)
         body = payload.encode("utf-8", "surrogatepass") if isinstance(payload, str) else payload
-        receipt = await self._runtime.intake.receive(
+        receipt = await self._components.intake.receive(
             body, source=source, ref=ref, sender_key=sender_key
         )
         self._check_receipt(receipt, "the payload")
@@ -130,7 +129,12 @@ class Harness:
         if source is not None:
             self._check_source(source)
         entries = read_paths([Path(path) for path in paths])
-        fates = [fate async for fate in replay(self._runtime, entries, source=source)]
+        fates = [
+            fate
+            async for fate in replay(
+                self._components.settings, self._components.intake, entries, source=source
+            )
+        ]
         for entry, receipt in fates:
             self._check_receipt(receipt, entry.place)
         await self.drain()
@@ -138,8 +142,8 @@ class Harness:
 
     async def drain(self) -> None:
         """Wait until no run is due or running."""
-        assert self._runtime.dispatcher
-        if not await self._runtime.dispatcher.drain(patience=_PATIENCE):
+        assert self._components.dispatcher
+        if not await self._components.dispatcher.drain(patience=_PATIENCE):
             raise TimeoutError(f"a plain handler still runs {_PATIENCE:g} s after its timeout")
         self._raise_new_errors()
 
@@ -147,7 +151,7 @@ class Harness:
         """Let time pass, with each attempt that falls due on the way made at its time."""
         if not seconds >= 0:
             raise ValueError(f"time only moves forward, not by {seconds} s")
-        clock = self._runtime.clock
+        clock = self._components.clock
         end = clock.now() + seconds
         await self.drain()
         while clock.now() < end:
@@ -164,28 +168,28 @@ class Harness:
             raise ValueError(f"{state!r} is not a run state; they are {', '.join(RunState)}")
         if handler is not None and handler not in self._app.handlers:
             raise ValueError(f"the app has no handler {handler!r}")
-        page = await reports.runs(
-            self._runtime.ledger, handler=handler, state=state, task_id=task_id, limit=_ALL
+        page = await self._components.ledger.reports.runs(
+            handler=handler, state=state, task_id=task_id, limit=_ALL
         )
         return sorted(page.items, key=lambda run: RunId.parse(run.id))
 
     def query(self, sql: str, params: Sequence[Any] | Mapping[str, Any] = ()) -> list[Any]:
         """Read the ledger's database, where `write_on_success` writes."""
-        uri = Path(self._runtime.settings.ledger).as_uri()
+        uri = Path(self._components.settings.ledger).as_uri()
         with closing(sqlite3.connect(f"{uri}?mode=ro", uri=True)) as connection:
             return connection.execute(sql, params).fetchall()
 
     @property
-    def _runtime(self) -> Runtime:
+    def _components(self) -> Components:
         if self._opened is None:
             raise SetupError("the harness is not open: use it in `async with Harness(app) as ...`")
         return self._opened
 
     async def _load_task(self, source: str, task_id: str) -> Task | None:
-        return await self._runtime.ledger.load_task(source, task_id)
+        return await self._components.ledger.tasks.load(source, task_id)
 
     def _check_source(self, source: str) -> None:
-        if source not in self._runtime.settings.sources:
+        if source not in self._components.settings.sources:
             raise SetupError(f"the harness has no source {source!r}: pass sources=[{source!r}]")
 
     def _check_receipt(self, receipt: Receipt, what: str) -> None:

@@ -4,25 +4,27 @@ import httpx
 import pytest
 
 from receiver import Receiver, Reject
+from receiver.admin import create_app
 from receiver.settings import Settings, Source
-from receiver.web.admin import create_app
 from tests.support import encode
 
 ORIGIN = "http://127.0.0.1:8081"
 
 
 class Admin(httpx.AsyncClient):
-    """A client of the admin app, beside the runtime that the app shows."""
+    """A client of the admin app, beside the components that the app shows."""
 
-    def __init__(self, runtime):
-        super().__init__(transport=httpx.ASGITransport(create_app(runtime)), base_url=ORIGIN)
-        self.runtime = runtime
-        self.ledger = runtime.ledger
+    def __init__(self, components):
+        super().__init__(
+            transport=httpx.ASGITransport(create_app(components.admin_context())), base_url=ORIGIN
+        )
+        self.components = components
+        self.ledger = components.ledger
 
     async def push(self, *payloads, source="default", **options):
         for payload in payloads:
-            await self.runtime.intake.receive(encode(payload), source=source, **options)
-        await self.runtime.dispatcher.drain()
+            await self.components.intake.receive(encode(payload), source=source, **options)
+        await self.components.dispatcher.drain()
 
     async def page(self, path, **query):
         answer = await self.get(path, params=query or None, headers={"Accept": "text/html"})

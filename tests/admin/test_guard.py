@@ -1,6 +1,5 @@
 import pytest
 
-from receiver.ledger import reports
 from tests.admin.conftest import ORIGIN, open_admin
 from tests.support import status
 
@@ -46,7 +45,7 @@ async def test_a_foreign_host_is_refused_everywhere(admin, host):
 async def test_a_change_must_come_from_our_own_origin(admin, headers, allowed):
     answer = await admin.post("/runs/discard", data={"state": "failed"}, headers=headers)
     assert answer.status_code == (303 if allowed else 403)
-    assert (await reports.summary(admin.ledger)).runs["discarded"] == allowed
+    assert (await admin.ledger.reports.summary()).runs["discarded"] == allowed
     issued = await admin.post("/push-configs", headers=headers)
     assert issued.status_code == (201 if allowed or not headers else 403)
 

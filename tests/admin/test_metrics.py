@@ -68,9 +68,9 @@ def test_a_sidecar_reports_what_it_did(sidecar, ledger_url):
 async def test_a_backlog_shows_with_its_age(ledger_url):
     app = Receiver()
     app.on_status("completed", name="refund")(lambda: None)
-    async with app.open(Settings(ledger=ledger_url)) as runtime, Admin(runtime) as admin:
-        await runtime.intake.receive(encode(status()), source="default")
-        runtime.clock.advance(600)
+    async with app.open(Settings(ledger=ledger_url)) as components, Admin(components) as admin:
+        await components.intake.receive(encode(status()), source="default")
+        components.clock.advance(600)
         found = samples(await admin.get("/metrics"))
         assert (found["receiver_backlog_runs",], found["receiver_dispatching",]) == (1, 0)
         assert found["receiver_backlog_oldest_seconds",] >= 600
@@ -78,7 +78,10 @@ async def test_a_backlog_shows_with_its_age(ledger_url):
 
 
 async def test_without_the_database_metrics_answer_and_pages_say_why(postgres, postgres_url):
-    async with Receiver().open(Settings(ledger=postgres_url)) as runtime, Admin(runtime) as admin:
+    async with (
+        Receiver().open(Settings(ledger=postgres_url)) as components,
+        Admin(components) as admin,
+    ):
         postgres.stop()
         try:
             found = samples(await admin.get("/metrics"))

@@ -4,12 +4,11 @@ import re
 import pytest
 
 from receiver import Receiver
-from receiver.ledger import reconciling, reports, retention
+from receiver.admin import chart
 from receiver.ledger.report_rows import Traffic
-from receiver.payload_files import read_paths
-from receiver.replay import replay
+from receiver.replay.feed import replay
+from receiver.replay.files import read_paths
 from receiver.settings import Settings
-from receiver.web.admin import chart
 from tests.admin.conftest import Admin, open_admin
 from tests.support import DATA, artifact, message, snapshot, status
 
@@ -25,7 +24,7 @@ def links(page, text):
 
 
 async def states(admin):
-    return {run.task_id: run.state for run in (await reports.runs(admin.ledger)).items}
+    return {run.task_id: run.state for run in (await admin.ledger.reports.runs()).items}
 
 
 async def test_an_empty_ledger_has_every_page(admin):
@@ -48,10 +47,10 @@ async def test_orphaned_runs_waiting_retries_and_gone_tasks_need_attention(ledge
     earlier = Receiver()
     earlier.on_status("working", name="renamed", backoff=3600)(lambda: 1 / 0)
     settings = Settings(ledger=ledger_url)
-    async with earlier.open(settings, dispatch=True) as runtime, Admin(runtime) as admin:
+    async with earlier.open(settings, dispatch=True) as components, Admin(components) as admin:
         await admin.push(status("lost", "working"), status("other", "submitted"))
     async with open_admin(ledger_url) as admin:
-        await reconciling.mark_gone(admin.ledger, "default", "lost")
+        await admin.ledger.following.mark_gone("default", "lost")
         overview = await admin.page("/")
         assert "retrying 1 run of renamed" in words(overview)
         assert "no handler 1 run of renamed" in words(overview)
@@ -62,9 +61,13 @@ async def test_orphaned_runs_waiting_retries_and_gone_tasks_need_attention(ledge
 
 
 async def test_every_recorded_task_has_a_page(admin):
-    async for _ in replay(admin.runtime, read_paths(sorted(DATA.glob("*/*.jsonl")))):
+    async for _ in replay(
+        admin.components.settings,
+        admin.components.intake,
+        read_paths(sorted(DATA.glob("*/*.jsonl"))),
+    ):
         pass
-    tasks = (await reports.tasks(admin.ledger, limit=1000)).items
+    tasks = (await admin.ledger.reports.tasks(limit=1000)).items
     assert len(tasks) > 30
     for task in tasks:
         assert task.task_id in await admin.page(f"/tasks/{task.number}")
@@ -101,8 +104,8 @@ async def test_a_message_without_a_task_shows_its_traceback(admin):
 
 async def test_a_pruned_task_says_so(admin):
     await admin.push(artifact("ok", "private"), status("ok"))
-    admin.runtime.clock.advance(8 * 86400)
-    await retention.prune(admin.ledger, admin.runtime.settings)
+    admin.components.clock.advance(8 * 86400)
+    await admin.ledger.retention.prune(admin.components.settings)
     [path] = links(await admin.page("/tasks"), "ok")
     page = await admin.page(path)
     assert "payloads are pruned" in page
@@ -140,7 +143,7 @@ async def test_payload_text_stays_text_on_every_page(admin):
     task["task"]["history"] = [{"messageId": odd, "role": "ROLE_USER", "parts": parts}]
     await admin.push(task, ref=odd)
     await admin.push({"statusUpdate": odd}, sender_key=odd)
-    [row] = (await reports.tasks(admin.ledger)).items
+    [row] = (await admin.ledger.reports.tasks()).items
     echoes = ["/tasks?q=%22><script>alert(1)%00", "/runs?handler=%22><script>alert(1)%00"]
     for path in [*LISTS, *echoes, f"/tasks/{row.number}"]:
         page = await admin.page(path)
@@ -174,10 +177,10 @@ async def test_a_refused_body_is_a_download_of_its_bytes(admin):
 
 async def test_one_run_is_retried_and_the_rest_discarded(admin):
     await admin.push(status("bad-1"), status("bad-2"), status("bad-3"), status("no"))
-    [run] = (await reports.runs(admin.ledger, task_id="bad-1")).items
+    [run] = (await admin.ledger.reports.runs(task_id="bad-1")).items
     answer = await admin.mend("retry", id=run.id, back="/runs?state=failed")
     assert "1 run will be tried again" in await admin.page(answer.headers["Location"])
-    await admin.runtime.dispatcher.drain()
+    await admin.components.dispatcher.drain()
 
     answer = await admin.mend("discard", state="failed", handler="refund", back="//example.com")
     assert answer.headers["Location"] == "/runs?did=discard.2"

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from tests.agents.stand import Stand
+from tests.agents.scripted import ScriptedAgent
 from tests.agents.support import OLD_SDK, SdkAgent, Shop
 from tests.support import unavailable
 
@@ -39,10 +39,10 @@ def shop(tmp_path, ledger_url, agent):
 
 @pytest.fixture
 def stand(ledger_url):
-    return Stand(ledger_url)
+    return ScriptedAgent(ledger_url)
 
 
 @pytest.fixture
 def quick(tmp_path):
     """For what does not depend on the database."""
-    return Stand(str(tmp_path / "receiver.db"))
+    return ScriptedAgent(str(tmp_path / "receiver.db"))

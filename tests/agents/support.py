@@ -8,7 +8,6 @@ from pathlib import Path
 import httpx
 
 from receiver import Receiver
-from receiver.ledger import reports
 from receiver.settings import load_settings
 from tests.support import ROOT, Sidecar, until
 
@@ -76,7 +75,7 @@ class Shop:
 
     def __init__(self, folder, ledger, agent):
         self._folder, self._ledger, self._agent = folder, ledger, agent
-        self.sidecar = self.app = self.runtime = None
+        self.sidecar = self.app = self.components = None
 
     @asynccontextmanager
     async def open(self, handlers="", *, serve=True, **settings):
@@ -89,7 +88,7 @@ class Shop:
         if serve:
             self.sidecar.start()
         self.app = Receiver()
-        async with self.app.open(loaded) as self.runtime:
+        async with self.app.open(loaded) as self.components:
             yield self.app
 
     def close(self):
@@ -118,4 +117,4 @@ class Shop:
         return self.notes(name)
 
     async def summary(self):
-        return await reports.summary(self.runtime.ledger)
+        return await self.components.ledger.reports.summary()

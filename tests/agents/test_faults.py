@@ -9,9 +9,7 @@ import pytest
 
 from receiver import AgentError, KeyConflict
 from receiver.errors import InvalidPayload, SetupError
-from receiver.ledger import reconciling
-from receiver.ledger.retention import prune
-from tests.agents.stand import error, result
+from tests.agents.scripted import error, result
 from tests.support import artifact, encode, snapshot, status, until
 
 DAY = 86400
@@ -98,7 +96,7 @@ async def test_odd_text_survives_and_keys_are_scoped_by_source(stand):
             assert (await agents.send(odd, key=odd, ref=odd, source=source)).task_id == odd
 
         assert [call["message"]["parts"] for call in stand.calls] == [[{"text": odd}]] * 2
-        assert (await stand.runtime.ledger.load_task("other", odd)).ref == odd
+        assert (await stand.components.ledger.tasks.load("other", odd)).ref == odd
         assert (await agents.reconcile_now()).failed == 0
         assert stand.asked(odd) == 2
 
@@ -112,7 +110,7 @@ async def test_an_answer_is_older_than_a_push_that_overtook_it(stand):
         stand.answer = answer
         await agents.send("go", key="k")
 
-        assert (await stand.runtime.ledger.load_task("default", "t")).state == "input-required"
+        assert (await stand.components.ledger.tasks.load("default", "t")).state == "input-required"
 
 
 @pytest.mark.parametrize("first", [status("t", "submitted"), status("t", "working", at=1)])
@@ -125,9 +123,9 @@ async def test_an_overtaken_answer_does_not_use_up_the_push_that_follows(quick, 
         quick.answer = answer
         await agents.send("go", key="k")
         question = encode(status("t", "input-required", at=1))
-        await quick.runtime.intake.receive(question, source="default")
+        await quick.components.intake.receive(question, source="default")
 
-        assert (await quick.runtime.ledger.load_task("default", "t")).state == "input-required"
+        assert (await quick.components.ledger.tasks.load("default", "t")).state == "input-required"
 
 
 async def test_the_claim_of_a_caller_that_stopped_lapses(stand):
@@ -142,7 +140,7 @@ async def test_the_claim_of_a_caller_that_stopped_lapses(stand):
         stand.answer = answer
         stuck = asyncio.create_task(agents.send("go", key="k"))
         await until(lambda: stand.calls)
-        stand.runtime.clock.advance(31)
+        stand.components.clock.advance(31)
         sent = await agents.send("go", key="k")
         resume.set()
 
@@ -152,17 +150,17 @@ async def test_the_claim_of_a_caller_that_stopped_lapses(stand):
 
 async def test_a_send_key_stays_as_long_as_its_task(stand):
     async with stand.open() as agents:
-        runtime = stand.runtime
+        components = stand.components
         await agents.send("go", key="k")
-        runtime.clock.advance(80 * DAY)
+        components.clock.advance(80 * DAY)
         await stand.push(status("t1", "completed", at=2))
-        runtime.clock.advance(80 * DAY)
-        await prune(runtime.ledger, runtime.settings)
+        components.clock.advance(80 * DAY)
+        await components.ledger.retention.prune(components.settings)
         with pytest.raises(KeyConflict):
             await agents.send("other", key="k")
 
-        runtime.clock.advance(11 * DAY)
-        await prune(runtime.ledger, runtime.settings)
+        components.clock.advance(11 * DAY)
+        await components.ledger.retention.prune(components.settings)
         assert (await agents.send("other", key="k")).task_id == "t2"
 
 
@@ -183,15 +181,15 @@ async def test_an_answer_about_another_task_is_not_recorded(quick):
         quick.always(result(snapshot("another")))
 
         assert (await agents.reconcile_now()).failed == 1
-        assert await quick.runtime.ledger.load_task("default", "another") is None
+        assert await quick.components.ledger.tasks.load("default", "another") is None
 
 
 async def test_quiet_tasks_are_asked_for_less_and_less_often(stand):
     async with stand.reconciling(reconcile_max=300):
-        clock = stand.runtime.clock
+        clock = stand.components.clock
         for asked, wait in enumerate([120, 240, 300, 300], start=1):
             clock.advance(wait - 50)
-            assert not await reconciling.take_due(stand.runtime.ledger, "default", 1, float)
+            assert not await stand.components.ledger.following.take_due("default", 1, float)
             assert stand.asked("at-start") == asked
             clock.advance(50)
             await until(lambda asked=asked: stand.asked("at-start") == asked + 1)
@@ -206,7 +204,7 @@ async def test_a_gap_in_generations_is_filled(stand):
         await stand.push(artifact("t", "three", append=True, generation="4"))
 
         async def filled():
-            task = await stand.runtime.ledger.load_task("default", "t")
+            task = await stand.components.ledger.tasks.load("default", "t")
             return task.artifacts[0].text == "one two three"
 
         await until(filled)
@@ -223,11 +221,11 @@ async def test_a_hanging_agent_gets_few_calls_and_holds_up_nothing_else(stand):
     async with stand.reconciling(reconcile_concurrency=3):
         for number in range(10):
             await stand.push(status(f"hangs-{number}", "working", at=1))
-        stand.runtime.clock.advance(61)
+        stand.components.clock.advance(61)
         await until(lambda: len(stand.calls) == 4)
 
         await stand.push(status("elsewhere", "working", at=1), source="other")
-        stand.runtime.clock.advance(61)
+        stand.components.clock.advance(61)
         await until(lambda: stand.asked("elsewhere"))
         assert len(stand.calls) == 5
 
@@ -236,18 +234,18 @@ async def test_a_hanging_agent_gets_few_calls_and_holds_up_nothing_else(stand):
 async def test_retry_after_silences_the_whole_source_for_that_long(stand, as_date):
     async def answer(params):
         stand.answer = stand.working
-        later = formatdate(stand.runtime.clock.now() + 900, usegmt=True) if as_date else "900"
+        later = formatdate(stand.components.clock.now() + 900, usegmt=True) if as_date else "900"
         return httpx.Response(429, headers={"Retry-After": later})
 
     stand.answer = answer
     async with stand.reconciling():
         await stand.push(status("second", "working", at=1))
         await stand.push(status("elsewhere", "working", at=1), source="other")
-        stand.runtime.clock.advance(800)
+        stand.components.clock.advance(800)
         await until(lambda: stand.asked("elsewhere"))
         assert len(stand.calls) == 2
 
-        stand.runtime.clock.advance(101)
+        stand.components.clock.advance(101)
         await until(lambda: stand.asked("second") and stand.asked("at-start") == 2)
 
 

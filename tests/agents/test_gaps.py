@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from receiver import AgentError, LedgerUnavailable
-from tests.agents.stand import result
+from tests.agents.scripted import result
 from tests.support import artifact, message, snapshot, status, until
 
 
@@ -29,7 +29,7 @@ async def test_an_answer_outlives_an_outage_of_the_ledger(quick, other_program, 
     quick.answer = answer
     async with quick.open() as agents:
         sending = asyncio.create_task(agents.send("go", key="k"))
-        await until(lambda: quick.runtime.ledger.writer.trouble)
+        await until(lambda: quick.components.ledger.health.last_error)
         other_program.execute("ROLLBACK")
 
         assert (await sending).task_id == (await agents.send("go", key="k")).task_id == task_id
@@ -65,7 +65,7 @@ async def text_once_it_has_ended(stand, agents):
     loop = asyncio.create_task(agents.reconcile_forever())
 
     async def text():
-        found = (await stand.runtime.ledger.load_task("default", "t")).artifacts[0].text
+        found = (await stand.components.ledger.tasks.load("default", "t")).artifacts[0].text
         return found != "ac" and found
 
     try:

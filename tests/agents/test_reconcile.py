@@ -77,10 +77,10 @@ async def test_a_task_that_the_agent_has_purged_is_shown_and_no_longer_asked_for
     async with shop.open(serve=False) as app:
         task_id = (await app.send("ask", key="k")).task_id
         await until(lambda: agent.state(task_id) == "input-required")
-        await shop.runtime.agents.reconcile_now()
+        await shop.components.agents.reconcile_now()
         agent.steer(forget=task_id)
 
-        assert (await shop.runtime.agents.reconcile_now()).gone == 1
-        assert (await shop.runtime.agents.reconcile_now()).tasks == 0
+        assert (await shop.components.agents.reconcile_now()).gone == 1
+        assert (await shop.components.agents.reconcile_now()).tasks == 0
         assert len(agent.calls("get")) == 2
         assert shop.sidecar.json("show", task_id)["gone"]

@@ -50,7 +50,7 @@ async def asked(shop, agent):
     """A task whose first question the ledger knows, without a sidecar."""
     task_id = (await shop.app.send("ask", key="k")).task_id
     await until(lambda: agent.state(task_id) == "input-required")
-    await shop.runtime.agents.reconcile_now()
+    await shop.components.agents.reconcile_now()
     return task_id
 
 
@@ -142,7 +142,7 @@ async def test_an_agent_that_goes_on_with_an_artifact_gets_one_reply(shop, agent
             return (await app.get_task(task_id)).artifacts
 
         await until(drafted)
-        await shop.runtime.agents.reconcile_now()
+        await shop.components.agents.reconcile_now()
         agent.steer(open_gate=True)
         await shop.settled_notes("ended")
 

@@ -1,0 +1,5 @@
+"""The admin listener: the dashboard, `/metrics` and `/push-configs`."""
+
+from receiver.admin.app import create_app
+
+__all__ = ["create_app"]

@@ -1,0 +1,93 @@
+"""The commands that copy, move and trim the ledger."""
+
+import shutil
+from pathlib import Path
+
+import click
+from msgspec.structs import asdict, replace
+
+from receiver.cli import output
+from receiver.cli.filters import check_filters, source_filter
+from receiver.cli.target import Target, always_json, json_option, with_target
+from receiver.errors import SetupError
+from receiver.settings import Settings, token_path
+from receiver.settings.values import is_postgres
+
+
+@click.command()
+@source_filter
+@always_json
+@with_target
+async def export(target: Target, source: str | None) -> None:
+    """Print the kept updates as JSON Lines that `replay` reads. No credential is among them."""
+    async with target.open() as components:
+        await check_filters(components, source=source)
+        async for recording in components.ledger.export.recordings(source=source):
+            output.print_json(recording)
+
+
+@click.command()
+@click.argument("path", type=click.Path(dir_okay=False, path_type=Path))
+@json_option
+@with_target
+async def backup(target: Target, path: Path, as_json: bool) -> None:
+    """Copy a SQLite ledger, whole and consistent, to a new file."""
+    async with target.open() as components:
+        await components.ledger.backup(path)
+    size = path.stat().st_size
+    if as_json:
+        output.print_json({"path": str(path), "bytes": size})
+    else:
+        print(f"Wrote {path}, {size:,} bytes.")
+
+
+@click.command()
+@json_option
+@with_target
+async def prune(target: Target, as_json: bool) -> None:
+    """Delete now what is older than keep_payloads and keep_keys."""
+    async with target.open() as components:
+        pruned = await components.ledger.retention.prune(components.settings)
+    if as_json:
+        output.print_json(asdict(pruned))
+    else:
+        print(
+            f"Deleted the payloads of {output.count(pruned.payloads, 'task')}, "
+            f"and all that was left of {output.count(pruned.tasks, 'task')}."
+        )
+
+
+@click.command()
+@click.option("--to", "url", required=True, metavar="URL", help="A postgresql:// URL.")
+@json_option
+@with_target
+async def migrate(target: Target, url: str, as_json: bool) -> None:
+    """Copy a SQLite ledger whole into an empty PostgreSQL one. Stop the sidecar first."""
+    ledger = target.settings.ledger
+    if "://" in ledger:
+        raise SetupError("migrate reads a SQLite ledger. Name its file with --ledger")
+    if not is_postgres(url):
+        raise SetupError("--to must be a postgresql:// URL")
+
+    from receiver.db.copy_to_postgres import migrate as copy
+
+    copied = await copy(Path(ledger), url)
+    _carry_token(target.settings, url)
+    if as_json:
+        output.print_json(copied)
+    else:
+        output.print_table(("Table", "Rows"), copied.items())
+        print(f"\nCopied to {output.ledger_name(url)}. Set `ledger` to that URL to use it.")
+
+
+def _carry_token(settings: Settings, url: str) -> None:
+    """Agents hold the generated token, and each kind of ledger looks for it in its own place."""
+    old, new = token_path(settings), token_path(replace(settings, ledger=url))
+    if not old.exists():
+        return
+    if not new.exists():
+        new.touch(mode=0o600)
+        shutil.copyfile(old, new)
+        output.note(f"Copied the generated token to {new}. Every replica needs it.")
+    elif new.read_bytes() != old.read_bytes():
+        output.note(f"Warning: {new} differs from {old}. Agents that hold the latter will get 401.")

@@ -1,0 +1,138 @@
+"""The commands that change runs. They run no handler: a sidecar, or the next replay, does."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import datetime
+from typing import Any
+
+import click
+from msgspec.structs import replace
+
+from receiver.cli import output
+from receiver.cli.filters import (
+    check_filters,
+    handler_option,
+    run_state_option,
+    source_filter,
+    task_option,
+)
+from receiver.cli.process import fail_if
+from receiver.cli.target import Target, json_option, with_target
+from receiver.errors import SetupError
+from receiver.ledger.runs import manual
+from receiver.ledger.runs.model import RunId, RunState
+from receiver.settings import values
+from receiver.wiring import Components
+
+_LONGEST_SECONDS = 10**9
+
+
+def _selecting(command: Callable[..., None]) -> Callable[..., None]:
+    ids = click.argument("ids", nargs=-1, metavar="[RUN]...")
+    return ids(run_state_option(handler_option(task_option(source_filter(json_option(command))))))
+
+
+def _selection(
+    ids: tuple[str, ...],
+    run_state: str | None,
+    handler: str | None,
+    task_id: str | None,
+    source: str | None,
+) -> manual.Selection:
+    if not (ids or run_state or handler or task_id):
+        raise click.UsageError("Name runs by id, or with --run-state, --handler or --task.")
+    parsed = tuple(map(RunId.parse, ids))
+    state = RunState(run_state) if run_state else None
+    return manual.Selection(
+        ids=parsed, state=state, handler=handler, task_id=task_id, source=source
+    )
+
+
+async def _check(components: Components, selection: manual.Selection) -> None:
+    await check_filters(
+        components, handler=selection.handler, source=selection.source, task_id=selection.task_id
+    )
+
+
+def _report(mended: manual.Mended, verb: str, selection: manual.Selection, as_json: bool) -> None:
+    missing = [str(run) for run in mended.missing]
+    if as_json:
+        output.print_json({verb: mended.changed, "skipped": mended.skipped, "missing": missing})
+    else:
+        print(f"{output.count(mended.changed, 'run')} {verb}.")
+        for state, number in mended.skipped.items():
+            needs_force = verb == "retried" and state == RunState.SUCCEEDED
+            hint = " --force runs a success again." * needs_force
+            print(f"{output.count(number, f'{state} run')} left alone.{hint}")
+    filtered = "" if selection == manual.Selection(ids=selection.ids) else " that fits the filters"
+    for run in missing:
+        output.note(f"There is no run {output.printable(run)}{filtered}.")
+    fail_if(missing or (selection.ids and mended.skipped))
+
+
+@click.command()
+@click.option("--force", is_flag=True, help="Run successes again too, repeating their effects.")
+@_selecting
+@with_target
+async def retry(target: Target, force: bool, as_json: bool, **choice: Any) -> None:
+    """Make runs due now, with fresh attempts if they had ended."""
+    selection = _selection(**choice)
+    async with target.open() as components:
+        await _check(components, selection)
+        mended = await components.ledger.manual.retry(selection, force=force)
+    _report(mended, "retried", selection, as_json)
+
+
+@click.command()
+@_selecting
+@with_target
+async def discard(target: Target, as_json: bool, **choice: Any) -> None:
+    """Give up on runs. They need no more attention, and their tasks can be pruned."""
+    selection = _selection(**choice)
+    async with target.open() as components:
+        await _check(components, selection)
+        mended = await components.ledger.manual.discard(selection)
+    _report(mended, "discarded", selection, as_json)
+
+
+@click.command()
+@click.argument("name", metavar="HANDLER")
+@click.option("--since", metavar="WHEN", help='A period back, such as "12h", or an ISO 8601 time.')
+@source_filter
+@json_option
+@with_target
+async def backfill(
+    target: Target, name: str, since: str | None, source: str | None, as_json: bool
+) -> None:
+    """Give a new handler the updates that came before it."""
+    target.require_handlers()
+    async with target.open() as components:
+        if name not in components.handlers:
+            names = ", ".join(components.handlers) or "none"
+            raise SetupError(f"there is no handler {name!r}; the handlers are {names}")
+        await check_filters(components, source=source)
+        subscription = components.handlers[name].subscription
+        if source is not None:
+            if subscription.source not in (None, source):
+                raise SetupError(f"the handler {name} takes only the source {subscription.source}")
+            subscription = replace(subscription, source=source)
+        start = None if since is None else _time(since, components.clock.now())
+        added = await components.ledger.manual.backfill(subscription, start)
+    if as_json:
+        output.print_json({"runs": added})
+    else:
+        print(f"{output.count(added, 'run')} added.")
+
+
+def _time(text: str, now: float) -> float:
+    with suppress(ValueError):
+        # A longer one is a time since the epoch, and as a period it would select everything.
+        if (seconds := values.period(text)) < _LONGEST_SECONDS or text[-1].isalpha():
+            return now - seconds
+    try:
+        return datetime.fromisoformat(text).timestamp()
+    except (ValueError, OverflowError):
+        raise SetupError(
+            f'--since {text!r} is neither a period such as "12h" nor a time such as '
+            "2026-05-04 or 2026-05-04T09:00Z"
+        ) from None

@@ -1,0 +1,155 @@
+"""What the ledger needs of a database. SQLite and PostgreSQL differ only behind this."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Protocol, TypeVar
+
+from msgspec import Struct
+
+from receiver.db.changes import Changes
+from receiver.db.statements import Dialect, migrations, require_columns
+from receiver.errors import LedgerUnavailable, SetupError
+
+T = TypeVar("T")
+R = TypeVar("R", bound=Struct)
+Row = Sequence[Any]
+Parameters = Sequence[Any] | Mapping[str, Any]
+
+# Senders give up after 5 s, and a delivery may wait for the transaction before its own.
+LOCK_TIMEOUT = 2.0
+SCHEMA = "a2a_receiver"  # where the tables are on PostgreSQL
+
+
+class Transaction(ABC):
+    def __init__(self) -> None:
+        self.announced: set[str] = set()
+        self.announced_to_others: set[str] = set()
+
+    @abstractmethod
+    async def run(self, name: str, /, **parameters: Any) -> list[Row]:
+        """Run a named statement."""
+
+    async def fetch(self, row_type: type[R], name: str, /, **parameters: Any) -> list[R]:
+        """Run a named statement whose columns are named and ordered as `row_type`'s fields."""
+        require_columns(name, row_type.__struct_fields__)
+        return [row_type(*row) for row in await self.run(name, **parameters)]
+
+    async def values(self, name: str, /, **parameters: Any) -> list[Any]:
+        """Run a named statement that has one column."""
+        return [value for (value,) in await self.run(name, **parameters)]
+
+    @abstractmethod
+    async def change(self, name: str, /, **parameters: Any) -> int:
+        """Run a named statement, and return how many rows it changed."""
+
+    def announce(self, *topics: str, here: bool = True) -> None:
+        """Wake the subscribers of `Changes` after the commit. `here` includes this process's."""
+        self.announced_to_others.update(topics)
+        if here:
+            self.announced.update(topics)
+
+    @abstractmethod
+    async def lock(self, keys: Collection[str]) -> None:
+        """Wait for these digests' locks. Call it once, so that all are taken in one order."""
+
+    @abstractmethod
+    async def try_lock(self, keys: Collection[str]) -> Collection[str]:
+        """Take the locks that are free, and return their keys."""
+
+    @abstractmethod
+    async def run_users(self, sql: str, parameters: Parameters) -> None:
+        """Run a statement of `write_on_success`, or raise `StatementFailed`."""
+
+    @abstractmethod
+    async def live_owners(self) -> Collection[int]:
+        """The dispatchers that are alive."""
+
+    @abstractmethod
+    async def notify(self) -> None:
+        """Tell the other dispatchers, on commit, that runs are waiting."""
+
+
+class Roles(Protocol):
+    """Jobs that one process does for the whole ledger. A role is freed when its holder dies."""
+
+    async def hold(self, name: str) -> bool:
+        """Take the role if it is free. Returns whether this process holds it now."""
+
+    async def release(self, name: str) -> None: ...
+
+
+Work = Callable[[Transaction], Awaitable[T]]
+
+
+class Database(ABC):
+    """Transactions raise `LedgerUnavailable` for trouble that is not the work's own fault."""
+
+    dialect: ClassVar[Dialect]
+    shared: ClassVar[bool]  # whether several processes dispatch at once
+    poll_interval: ClassVar[float]  # how often to look for other processes' changes
+
+    # Names this process as a dispatcher. None before `lead`, and once the right is lost.
+    owner: int | None = None
+    # Called when another process has left work, and when `owner` is lost.
+    on_change: Callable[[], None] | None = None
+
+    roles: Roles
+
+    def __init__(self) -> None:
+        self.changes = Changes()
+        self._closed = False
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise LedgerUnavailable("the ledger is closed")
+
+    async def write(self, work: Work[T]) -> T:
+        """Run `work` and commit it durably. It may await nothing but its transaction."""
+
+        async def with_topics(tx: Transaction) -> tuple[T, set[str]]:
+            return await work(tx), tx.announced
+
+        result, topics = await self._commit(with_topics)
+        self.changes.deliver(topics)
+        return result
+
+    @abstractmethod
+    async def _commit(self, work: Work[T]) -> T: ...
+
+    @abstractmethod
+    async def read(self, work: Work[T]) -> T:
+        """Run `work` on one snapshot of the ledger."""
+
+    async def query(self, name: str, /, **parameters: Any) -> list[Row]:
+        return await self.read(lambda tx: tx.run(name, **parameters))
+
+    async def fetch(self, row_type: type[R], name: str, /, **parameters: Any) -> list[R]:
+        return await self.read(lambda tx: tx.fetch(row_type, name, **parameters))
+
+    async def values(self, name: str, /, **parameters: Any) -> list[Any]:
+        return await self.read(lambda tx: tx.values(name, **parameters))
+
+    @abstractmethod
+    async def lead(self) -> int | None:
+        """Try to become a dispatcher, and return `owner`."""
+
+    @abstractmethod
+    async def apply_schema(self, script: str) -> None:
+        """Run the user's `schema`, or raise `StatementFailed`."""
+
+    @abstractmethod
+    async def backup(self, path: Path) -> None: ...
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+
+def missing_migrations(version: int, dialect: Dialect, name: str) -> tuple[str, ...]:
+    scripts = migrations(dialect)
+    if version > len(scripts):
+        raise SetupError(
+            f"{name} was written by a newer a2a-receiver: its format is {version}, and this "
+            f"version reads up to {len(scripts)}. Upgrade a2a-receiver."
+        )
+    return scripts[version:]

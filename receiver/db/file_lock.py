@@ -1,0 +1,73 @@
+"""A lock that the operating system frees when its holder dies."""
+
+import fcntl
+import os
+import time
+from pathlib import Path
+from weakref import WeakSet
+
+from receiver.errors import LedgerUnavailable
+
+_open_locks: WeakSet["FileLock"] = WeakSet()
+
+
+class FileLock:
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("ab", buffering=0)
+        _open_locks.add(self)
+
+    def acquire(self, patience: float = 0.0) -> bool:
+        deadline = time.monotonic() + patience
+        while True:
+            try:
+                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if time.monotonic() >= deadline:
+                    return False
+                time.sleep(0.0005)
+            else:
+                return True
+
+    def release(self) -> None:
+        fcntl.flock(self._file, fcntl.LOCK_UN)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class FileRoles:
+    """`Roles` for SQLite: a lock file for each role, in one folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._held: dict[str, FileLock] = {}
+
+    async def hold(self, name: str) -> bool:
+        if name not in self._held:
+            try:
+                self._folder.mkdir(exist_ok=True)
+                lock = FileLock(self._folder / name)
+            except OSError as error:
+                raise LedgerUnavailable(f"cannot lock {self._folder / name}: {error}") from None
+            if lock.acquire():
+                self._held[name] = lock
+            else:
+                lock.close()
+        return name in self._held
+
+    async def release(self, name: str) -> None:
+        if lock := self._held.pop(name, None):
+            lock.close()
+
+    def close(self) -> None:
+        while self._held:
+            self._held.popitem()[1].close()
+
+
+def _close_inherited() -> None:
+    """A child that a handler forks must not keep a dead parent's locks."""
+    for lock in list(_open_locks):
+        lock.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited)

@@ -1,0 +1,48 @@
+"""What goes into the ledger from the intake, and what comes back."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from receiver.dedupe import Delivery
+from receiver.protocol.model import Update
+
+
+class Reconciling(Struct, frozen=True):
+    """For a source whose agent can be asked."""
+
+    after: float  # seconds of quiet before it is
+    hold: float  # how long a doubtful ending's runs wait for its answer
+    listening_since: float  # a task that is older may lack pushes, sent while none could be taken
+
+
+class Body(Struct, frozen=True):
+    """A delivery as it came."""
+
+    source: str
+    sender_key: str | None
+    token: str | None  # hash of a one-task token
+    content: bytes
+    max_kept: tuple[int, int] | None  # refused bodies, and their bytes. None: do not keep it
+
+
+class Entry(Struct, frozen=True):
+    delivery: Delivery
+    body: Body
+    sender_key: str | None  # digest
+    ref: str | None
+    reconciling: Reconciling | None
+
+
+class Invalid(Struct, frozen=True):
+    body: Body
+    reason: str
+
+
+class Receipt(Struct, frozen=True):
+    result: Literal["accepted", "duplicate", "invalid", "forbidden", "conflict"]
+    task_id: str | None = None
+    update: str | None = None
+    outcome: str | None = None  # of a duplicate
+    reason: str | None = None  # of a refusal
+    new: tuple[Update, ...] = ()

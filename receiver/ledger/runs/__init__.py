@@ -1,0 +1,1 @@
+"""Runs, and every change of their state."""

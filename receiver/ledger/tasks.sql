@@ -1,0 +1,15 @@
+-- name: task_by_key
+-- One task's row.
+SELECT number, source, task_id, context_id, ref, memory, pruned_at FROM ledger_tasks
+WHERE key = :key;
+
+-- name: task_content
+-- The artifact updates after some point, and the current status if it is after that point too.
+SELECT replaces, payload FROM ledger_updates
+WHERE task = :task AND seq > :after AND stale = 0 AND (kind = 'artifact' OR seq = :current)
+ORDER BY seq;
+
+-- name: task_details
+-- A range of a task's metadata (position 0) and history.
+SELECT payload FROM ledger_details
+WHERE task = :task AND position BETWEEN :first AND :last ORDER BY position;

@@ -1,6 +1,0 @@
-"""Which parts of a delivery are new. `decide` holds every rule, for every database."""
-
-from receiver.protocol.identity.decide import decide, wanted_facts
-from receiver.protocol.identity.knowledge import Changes, Delivery, Known, NeedsFacts
-
-__all__ = ["Changes", "Delivery", "Known", "NeedsFacts", "decide", "wanted_facts"]

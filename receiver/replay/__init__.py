@@ -1,0 +1,1 @@
+"""Reading payload files, and feeding them to the intake."""

@@ -1,5 +1,0 @@
-"""The admin listener: the dashboard, `/metrics` and `/push-configs`."""
-
-from receiver.web.admin.app import create_app
-
-__all__ = ["create_app"]
