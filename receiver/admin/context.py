@@ -1,6 +1,7 @@
-"""What the admin listener shows and changes."""
+"""What the dashboard and the metrics are given to show and change."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal
 
 from msgspec import Struct
 
@@ -10,11 +11,46 @@ from receiver.intake.intake import Intake
 from receiver.ledger.ledger import Ledger
 from receiver.settings import Settings
 
+WorkerState = Literal["starting", "ready", "draining", "stuck"]
+
+
+class WorkerStatus(Struct, frozen=True, kw_only=True):
+    """A live worker process.
+
+    A `draining` worker finishes its attempts and gets no more, as after a reload. A `stuck` one
+    has a handler that outlived its timeout and will not stop.
+    """
+
+    pid: int
+    state: WorkerState
+    attempts: int  # in progress now
+    started_at: float  # seconds since the epoch
+    spare: bool = False  # runs one attempt alone, which may have crashed other workers
+
+
+class Reload(Struct, frozen=True, kw_only=True):
+    """A finished reload of the code and settings."""
+
+    at: float  # seconds since the epoch
+    error: str | None = None  # why it failed; the previous code and settings are still in use
+
+
+class WorkersStatus(Struct, frozen=True, kw_only=True):
+    """The sidecar's worker processes at one moment."""
+
+    workers: Sequence[WorkerStatus]
+    restarts: int = 0  # workers replaced because they died or were stuck, since the sidecar started
+    last_reload: Reload | None = None
+    start_error: str | None = None  # why a replacement cannot start, until one has
+
 
 class AdminContext(Struct, kw_only=True):
+    """The parts of one open receiver. A reload assigns `settings`; each request reads it anew."""
+
     settings: Settings
     ledger: Ledger
     intake: Intake
     handlers: Mapping[str, Handler]
     dispatcher: Dispatcher | None
     answer_observers: list[Callable[[int, float], None]]
+    workers: Callable[[], WorkersStatus] | None = None  # None outside the sidecar
