@@ -60,6 +60,9 @@ def load_settings(
         unset.pop(f"sources.{DEFAULT_SOURCE}.tokens", None)
         unset |= reader.unset
 
+    if "agent_timeout" in found:
+        found.setdefault("send_timeout", found["agent_timeout"])
+
     settings = Settings(**found, unset=unset)
     settings.require_secrets("ledger")
     _check_together(settings, path)
@@ -121,6 +124,11 @@ def _check_together(settings: Settings, path: Path) -> None:
     for ending in ("/push", *(f"/push/{name}" for name in settings.sources)):
         if settings.public_url and urlsplit(settings.public_url).path.endswith(ending):
             raise SetupError(f"public_url must not end in {ending}, which is added to it")
+    for name, source in settings.sources.items():
+        if source.agent_key and not source.agent_cert:
+            raise SetupError(
+                f"sources.{name}.agent_key needs agent_cert, the certificate that belongs to it"
+            )
     for name, forward in settings.forward.items():
         if forward.source is not None and forward.source not in settings.sources:
             raise SetupError(

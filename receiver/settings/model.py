@@ -1,5 +1,6 @@
 """Every setting, with its default. The annotation says how its value is read."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 from msgspec import Struct, field
@@ -13,6 +14,7 @@ MIB = 2**20
 
 SECRET = "secret"  # may be written "env:NAME"
 PATH = "path"  # in receiver.toml, relative to that file
+FILE_PREFIX = "file:"  # may be written "file:PATH"
 
 Count = Annotated[int, values.whole(1)]
 Port = Annotated[int, values.whole(0, 65535)]
@@ -41,6 +43,15 @@ class Jwt(_Discreet, frozen=True, kw_only=True):
     refetch_after: Timeout = 10.0
 
 
+class OAuth(_Discreet, frozen=True, kw_only=True):
+    """How to get a token for an agent, with OAuth's client credentials grant."""
+
+    token_url: Url
+    client_id: Annotated[str, values.text, SECRET]
+    client_secret: Credential
+    scopes: tuple[Text, ...] = ()
+
+
 class Source(_Discreet, frozen=True, kw_only=True):
     """A named sender, with its own credentials and key space."""
 
@@ -54,7 +65,16 @@ class Source(_Discreet, frozen=True, kw_only=True):
     )
     agent: Url | None = None
     agent_protocol: Annotated[Literal["1.0", "0.3"], values.one_of("1.0", "0.3")] = "1.0"
-    agent_headers: dict[str, Credential] = {}
+    # A value "file:PATH" is kept, with an absolute path, and is read when a call is made.
+    agent_headers: dict[str, Annotated[str, values.header_or_file, SECRET, FILE_PREFIX]] = {}
+    agent_origins: tuple[Annotated[str, values.origin], ...] = ()
+    agent_oauth: OAuth | None = None
+    agent_cert: File | None = None
+    agent_key: File | None = None
+    agent_ca: File | None = None
+    updates: Annotated[
+        Literal["auto", "push", "stream", "poll"], values.one_of("auto", "push", "stream", "poll")
+    ] = "auto"
 
 
 class Forward(_Discreet, frozen=True, kw_only=True):
@@ -64,6 +84,10 @@ class Forward(_Discreet, frozen=True, kw_only=True):
     headers: dict[str, Credential] = {}
     states: tuple[Annotated[str, values.one_of(*State)], ...] = ()
     source: Text | None = None
+    topic: Text | None = None
+    failures: Annotated[bool, values.flag] = False
+    concurrency: Count | None = None
+    rate: Annotated[str, values.rate_text] | None = None
 
 
 class Settings(_Discreet, frozen=True, kw_only=True):
@@ -97,7 +121,12 @@ class Settings(_Discreet, frozen=True, kw_only=True):
     max_refused: Annotated[int, values.whole(0)] = 1000
     max_refused_bytes: Size = 256 * MIB
 
+    spool: File | None = None
+    max_spool_bytes: Size = 1024 * MIB
+
+    workers: Annotated[int, values.whole(0)] = 1
     concurrency: Count = 64
+    ending_grace: Period = 0.5
     shutdown_grace: Period = 20.0
     request_grace: Period = 5.0
     keep_payloads: Period = 7 * 86400.0
@@ -108,6 +137,9 @@ class Settings(_Discreet, frozen=True, kw_only=True):
     reconcile_hold: Period = 5.0
     reconcile_concurrency: Count = 8
     agent_timeout: Timeout = 30.0
+    # Loading sets this to agent_timeout where only that is given. Read `send_limit`.
+    send_timeout: Timeout | None = None
+    max_streams: Annotated[int, values.whole(0)] = 1000
     send_wait: Period = 10.0
 
     sources: dict[str, Source] = field(default_factory=lambda: {DEFAULT_SOURCE: Source()})
@@ -115,6 +147,17 @@ class Settings(_Discreet, frozen=True, kw_only=True):
 
     # Secrets whose variable is not set: their key, and what to tell whoever needs them.
     unset: dict[str, str] = {}
+
+    @property
+    def send_limit(self) -> float:
+        """How many seconds a send waits for the agent's answer while its connection is alive."""
+        return self.send_timeout or 15 * 60.0
+
+    @property
+    def spool_path(self) -> Path:
+        """Where pushes are kept while the ledger cannot commit."""
+        default = "receiver.spool" if values.is_postgres(self.ledger) else f"{self.ledger}.spool"
+        return Path(self.spool or default)
 
     def source(self, name: str) -> Source:
         try:

@@ -12,7 +12,7 @@ from msgspec import Struct, structs
 
 from receiver.errors import SetupError
 from receiver.settings import values
-from receiver.settings.model import PATH, SECRET, Settings
+from receiver.settings.model import FILE_PREFIX, PATH, SECRET, Settings
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 
@@ -79,6 +79,9 @@ class TableReader:
             value = read(value)
         except ValueError as error:
             raise self._error(f"{subject} must be {error}") from None
+        if FILE_PREFIX in marks and isinstance(value, str) and value.startswith(FILE_PREFIX):
+            path = Path(value.removeprefix(FILE_PREFIX)).expanduser()
+            return f"{FILE_PREFIX}{((self._folder or Path()) / path).absolute()}"
         if PATH in marks and isinstance(value, str) and "://" not in value:
             path = Path(value).expanduser()
             return str(self._folder / path if self._folder else path)

@@ -18,6 +18,7 @@ _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001, "": 1}
 _BYTES = {"gib": 2**30, "mib": 2**20, "kib": 2**10, "gb": 10**9, "mb": 10**6, "kb": 10**3}
 _BYTES |= {"b": 1, "": 1}
 _QUANTITY = re.compile(r"(\d+(?:\.\d+)?) ?([a-z]*)")
+_RATE = re.compile(r"(\d+(?:\.\d+)?) ?/ ?([smh])")
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
@@ -85,6 +86,19 @@ def _quantity(value: object, units: dict[str, float] | dict[str, int]) -> float 
     return None
 
 
+def rate(value: object) -> float:
+    """Attempts a second, from text such as "5/s", "30/m" or "100/h"."""
+    match = _RATE.fullmatch(value.strip().lower()) if isinstance(value, str) else None
+    if not match or not 0 < float(match[1]) < math.inf:
+        raise ValueError('a rate above zero, such as "5/s", "30/m" or "100/h"')
+    return float(match[1]) / _SECONDS[match[2]]
+
+
+def rate_text(value: object) -> str:
+    rate(value)
+    return str(value).strip()
+
+
 def url(value: object) -> str:
     address = text(value).strip()
     try:
@@ -102,6 +116,13 @@ def base_url(value: object) -> str:
     if "?" in address or "#" in address:
         raise ValueError("a URL without a query or fragment, since /push is added to it")
     return address
+
+
+def origin(value: object) -> str:
+    parts = urlsplit(url(value))
+    if parts.path.strip("/") or parts.query or parts.fragment or "@" in parts.netloc:
+        raise ValueError('an origin such as "https://agent.example.com:8443", without a path')
+    return f"{parts.scheme}://{parts.netloc.lower()}"
 
 
 def is_postgres(location: str) -> bool:
@@ -130,6 +151,13 @@ def header_value(value: object) -> str:
     if not (content.isascii() and content.isprintable()):
         raise ValueError("printable ASCII on one line, since it travels in an HTTP header")
     return content
+
+
+def header_or_file(value: object) -> str:
+    content = text(value).strip()
+    if content == "file:":
+        raise ValueError('a header\'s value, or "file:" followed by a path')
+    return content if content.startswith("file:") else header_value(content)
 
 
 def is_header_name(name: str) -> bool:

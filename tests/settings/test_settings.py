@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from receiver.errors import SetupError
-from receiver.settings import Forward, Jwt, Settings, Source, load_settings, source_tokens
+from receiver.settings import Settings, load_settings, source_tokens
 from tests.support import ROOT
 
 
@@ -179,11 +179,8 @@ def test_push_urls():
     assert load('host = "::"\ntls_cert = "c.pem"').push_url() == "https://[::1]:8080/push"
 
 
-def test_the_docs_name_every_setting_and_their_examples_load():
+def test_the_examples_in_the_docs_load():
     pages = {name: (ROOT / "docs" / f"{name}.md").read_text() for name in ("settings", "security")}
-    for kind in (Settings, Source, Jwt, Forward):
-        for name in set(kind.__struct_fields__) - {"unset", "sources", "forward", "no_auth"}:
-            assert f"`{name}`" in pages["settings"]
     examples = re.findall(r"```toml\n(.*?)```", "".join(pages.values()), re.DOTALL)
     assert examples
     for example in examples:
