@@ -29,9 +29,13 @@ class Intake:
     def __init__(self, ledger: Ledger, settings: Settings) -> None:
         self.observers: list[Callable[[str, Receipt], None]] = []
         self._ledger = ledger
-        self._settings = settings
         self._clock = ledger.clock
-        self._reconciling = self._listening_from_now()
+        self._listening_since = self._clock.now()
+        self.reconfigure(settings)
+
+    def reconfigure(self, settings: Settings) -> None:
+        """Use these settings for the deliveries that follow."""
+        self._settings = settings
         self._max_kept = (settings.max_refused, settings.max_refused_bytes)
 
     def receive(
@@ -90,18 +94,18 @@ class Intake:
             body,
             key and sender_key_digest(source, key),
             ref,
-            self._reconciling if rules.agent else None,
+            self._reconciling() if rules.agent else None,
         )
 
-    def _listening_from_now(self) -> Reconciling:
+    def _reconciling(self) -> Reconciling:
         settings = self._settings
-        return Reconciling(settings.reconcile_after, settings.reconcile_hold, self._clock.now())
+        return Reconciling(settings.reconcile_after, settings.reconcile_hold, self._listening_since)
 
     def _report(self, source: str, answer: asyncio.Future[Receipt]) -> None:
         if answer.cancelled():
             return
         if error := answer.exception():
-            self._reconciling = self._listening_from_now()
+            self._listening_since = self._clock.now()
             unexpected = None if isinstance(error, LedgerUnavailable) else error
             log.error("delivery.failed", source=source, error=str(error), cause=unexpected)
             return

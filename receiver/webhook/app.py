@@ -81,6 +81,8 @@ def _create_pages(get_route: Callable[[], PushRoute | None]) -> Litestar:
 
     @route("/readyz", http_method=["GET", "HEAD"])
     async def ready() -> dict[str, str]:
+        if opened().stopping:
+            raise HttpError(503, "The receiver is stopping.")
         try:
             trouble = await asyncio.wait_for(opened().health.probe(), _PROBE_TIMEOUT)
         except TimeoutError:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import httpx
 import jwt
 
+from receiver.bounded_read import TooLarge, read_bounded
 from receiver.logs import log
 from receiver.settings import Jwt
 from receiver.webhook.limits import Rate
@@ -61,7 +62,9 @@ class KeySet:
                     self._keys = _public_keys(await _download(self._settings.jwks_url))
             except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as error:
                 # httpx's own messages can hold the URL, and the URL a credential.
-                reason = str(error) if type(error) is ValueError else type(error).__name__
+                reason = (
+                    str(error) if type(error) in (ValueError, TooLarge) else type(error).__name__
+                )
                 log.warning("jwks.unavailable", source=self._source, reason=reason)
                 self._reachable = False
             else:
@@ -76,12 +79,7 @@ async def _download(url: str) -> bytes:
     async with client, client.stream("GET", url, headers={"accept-encoding": "identity"}) as reply:
         if reply.status_code != 200:
             raise ValueError(f"the JWKS URL answered {reply.status_code}")
-        body = bytearray()
-        async for piece in reply.aiter_raw():
-            body += piece
-            if len(body) > _MAX_BYTES:
-                raise ValueError(f"the JWKS is larger than {_MAX_BYTES} bytes")
-        return bytes(body)
+        return await read_bounded(reply.aiter_raw(), _MAX_BYTES)
 
 
 def _public_keys(body: bytes) -> list[Key]:

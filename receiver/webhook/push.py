@@ -45,6 +45,7 @@ class PushRoute:
     ) -> None:
         self.settings = settings
         self.health = ledger.health
+        self.stopping = False  # set it to make /readyz fail, while pushes are still accepted
         self._intake = intake
         self._observers = observers
         self._sources: dict[str, tuple[Credentials, Rate]] = {}
