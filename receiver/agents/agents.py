@@ -1,7 +1,8 @@
 """Talking to the agents of all sources: send, reply, cancel and reconcile."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import asynccontextmanager
 from typing import Any
 
 import httpx
@@ -11,10 +12,12 @@ from receiver.agents.agent import Agent
 from receiver.agents.outgoing import Opening, Reply
 from receiver.agents.reconciler import Reconciler
 from receiver.agents.sent import Reconciled, Sent
+from receiver.background import in_background
 from receiver.errors import InvalidPayload, KeyConflict, SetupError
 from receiver.intake.intake import Intake
 from receiver.ledger.ledger import Ledger
 from receiver.ledger.sends import Send, SendKey
+from receiver.ledger.tokens import token_hash
 from receiver.logs import log
 from receiver.protocol.digest import digest, task_key
 from receiver.protocol.model import QUESTIONS, Content, Json
@@ -46,6 +49,8 @@ class Agents:
         key: str,
         source: str = DEFAULT_SOURCE,
         ref: str | None = None,
+        topic: str | None = None,
+        deadline: float | None = None,
         context_id: str | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> Sent:
@@ -68,7 +73,7 @@ class Agents:
         *,
         key: str,
         source: str = DEFAULT_SOURCE,
-        question: int | None = None,
+        question: int | str | None = None,
     ) -> Sent | None:
         """Answer a question, once for `key`. None: not sent, as the question is not current.
 
@@ -79,6 +84,8 @@ class Agents:
         _require_text("task_id", task_id)
         stored = self._key("reply", source, key)
         message = _message(agent, stored, parts, taskId=task_id)
+        if isinstance(question, str):
+            question = await ledger.sends.question_seq(task_key(source, task_id), question)
         by_run = question is not None
         # A handler may word its answer differently on each attempt, and it is the same reply.
         content = digest(task_id if by_run else message)
@@ -96,6 +103,31 @@ class Agents:
         """Ask the agent to stop. A task that has ended, or that it does not know, is no error."""
         _require_text("task_id", task_id)
         await self._agent(source).cancel(task_id)
+
+    async def refresh(self, source: str, task_id: str) -> bool:
+        """Ask for a task once and record the answer. False: the agent does not know it."""
+        return await self._agent(source).refresh(task_id) is not None
+
+    async def track(
+        self,
+        task_id: str,
+        *,
+        source: str = DEFAULT_SOURCE,
+        ref: str | None = None,
+        topic: str | None = None,
+        deadline: float | None = None,
+    ) -> Sent:
+        """Adopt a task that was started elsewhere."""
+        snapshot = await self._agent(source).client.get_task(task_id)
+        token = token_hash(await self._ledger.tokens.issue(source, ref=ref))
+        await self._intake.feed(snapshot, source=source, as_of=0, token=token)
+        return Sent(task_id, snapshot.context_id, source=source)
+
+    @asynccontextmanager
+    async def following(self, sources: Iterable[str] | None = None) -> AsyncIterator[None]:
+        """Follow the unfinished tasks of these sources, unless another process does."""
+        async with in_background(self._ledger.roles, "following", [self.reconcile_forever]):
+            yield
 
     async def reconcile_now(self, source: str | None = None) -> Reconciled:
         """Ask for every unfinished task of one source, or of all that have an agent."""

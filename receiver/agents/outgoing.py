@@ -59,7 +59,7 @@ class Outgoing(ABC):
         while True:
             send = await self._key.read()
             if send.answer is not None:
-                return _read_answer(send.answer)
+                return _read_answer(send.answer, self._source)
             # Decided before looking, so that a trace is sought after the wait has run out.
             busy = send.busy_until - self._ledger.clock.now()
             try:
@@ -104,7 +104,7 @@ class Outgoing(ABC):
         message = sent.message.to_dict() if sent.message else None
         answer = jsontext.dumps([sent.task_id, sent.context_id, message])
         task = None if sent.task_id is None else task_key(self._source, sent.task_id)
-        return _read_answer(await self._keep(lambda: self._key.settle(answer, task)))
+        return _read_answer(await self._keep(lambda: self._key.settle(answer, task)), self._source)
 
     async def _keep(self, store: Callable[[], Awaitable[T]]) -> T:
         """Sit out an outage of the ledger. It refuses pushes too, so they leave no trace."""
@@ -194,10 +194,10 @@ def _sent(answer: Snapshot | MessageEvent) -> Sent:
     return Sent(answer.task_id, answer.context_id, message)
 
 
-def _read_answer(stored: str) -> Sent:
+def _read_answer(stored: str, source: str) -> Sent:
     task_id, context_id, message = jsontext.parse(stored)
     if message is None:
-        return Sent(task_id, context_id)
+        return Sent(task_id, context_id, source=source)
     event = decode_value({"message": message})
     assert isinstance(event, MessageEvent)
-    return Sent(task_id, context_id, event.message)
+    return Sent(task_id, context_id, event.message, source)

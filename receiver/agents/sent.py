@@ -4,6 +4,7 @@ import msgspec
 
 from receiver.errors import ReceiverError
 from receiver.protocol.model import Message
+from receiver.settings import DEFAULT_SOURCE
 
 
 class Sent(msgspec.Struct, frozen=True):
@@ -12,6 +13,7 @@ class Sent(msgspec.Struct, frozen=True):
     task_id: str | None
     context_id: str | None
     message: Message | None = None
+    source: str = DEFAULT_SOURCE
 
 
 class Reconciled(msgspec.Struct, kw_only=True):

@@ -2,14 +2,51 @@
 
 from collections.abc import Callable, Sequence
 
+import msgspec
+from msgspec import Struct
+
 from receiver.db.database import Transaction
 from receiver.db.text import unescape
 from receiver.ledger.store import Store
 from receiver.protocol.digest import task_key
 
 
+class AgentStatus(Struct, frozen=True, kw_only=True):
+    """How a source's agent is reached, and what is wrong. None stands for "not known yet"."""
+
+    source: str
+    name: str | None = None  # from its card
+    binding: str | None = None  # "JSONRPC" or "HTTP+JSON"
+    version: str | None = None  # "1.0" or "0.3"
+    updates: str | None = None  # "push", "stream" or "poll"
+    last_error: str | None = None  # None while calls succeed
+    failing_since: float | None = None
+
+
+class _AgentRow(Struct):
+    source: str
+    profile: str | None
+    last_error: str | None
+    failing_since: float | None
+
+
 class Following(Store):
     """The schedule for asking agents about their tasks."""
+
+    async def agents(self) -> list[AgentStatus]:
+        """Each source whose agent has been called."""
+        return [
+            msgspec.convert(
+                msgspec.json.decode(row.profile or "{}")
+                | {
+                    "source": row.source,
+                    "last_error": unescape(row.last_error),
+                    "failing_since": row.failing_since,
+                },
+                AgentStatus,
+            )
+            for row in await self._db.fetch(_AgentRow, "all_agents")
+        ]
 
     async def unfinished(self, source: str) -> list[str]:
         rows = await self._db.query("unfinished_tasks", source=source)

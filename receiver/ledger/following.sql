@@ -32,3 +32,7 @@ UPDATE ledger_tasks SET reconcile_at = :due WHERE key = :key AND gone_at IS NULL
 -- The agent does not know an unfinished task, so it is not asked again.
 UPDATE ledger_tasks SET gone_at = coalesce(gone_at, :now), reconcile_at = NULL
 WHERE key = :key AND stage = 0;
+
+-- name: all_agents
+-- What is known of every source's agent.
+SELECT source, profile, last_error, failing_since FROM ledger_agents ORDER BY source;

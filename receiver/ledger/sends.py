@@ -6,7 +6,7 @@ import msgspec
 
 from receiver.clock import Clock
 from receiver.db.database import Database, Transaction
-from receiver.db.text import unescape
+from receiver.db.text import escape, unescape
 from receiver.ledger.store import Store
 
 
@@ -83,3 +83,12 @@ class Sends(Store):
         """The key of each reply to a question, and whether the agent is known to have it."""
         rows = await self._db.query("tried_replies", task_key=task_key, question=question)
         return [(key, bool(settled)) for key, settled in rows]
+
+    async def has_reply(self, task_key: str, question_seq: int) -> bool:
+        """Whether the agent is known to have a reply to the status with this seq."""
+        return any(settled for _, settled in await self.tried_replies(task_key, question_seq))
+
+    async def question_seq(self, task_key: str, update_id: str) -> int | None:
+        """The seq of the task's status update with this id."""
+        found = await self._db.values("question_seq", task_key=task_key, id=escape(update_id))
+        return found[0] if found else None

@@ -53,3 +53,8 @@ DELETE FROM ledger_sends WHERE key IN (
       AND NOT EXISTS (SELECT 1 FROM ledger_tokens k WHERE k.send = s.key AND k.task IS NOT NULL)
     LIMIT :limit
 );
+
+-- name: question_seq
+-- Where a status update stands among its task's updates.
+SELECT u.seq FROM ledger_tasks t JOIN ledger_updates u ON u.task = t.number
+WHERE t.key = :task_key AND u.id = :id AND u.kind = 'status';
