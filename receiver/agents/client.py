@@ -45,7 +45,7 @@ class Client:
             )
         settings.require_secrets(f"sources.{source}.agent_headers")
         self.source = source
-        self.protocol = configured.agent_protocol
+        self.protocol = configured.agent_protocol or "1.0"
         self._url = configured.agent
         self._settings = settings
         self._clock = clock
