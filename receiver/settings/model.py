@@ -1,39 +1,40 @@
 """Every setting, with its default. The annotation says how its value is read."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
 from msgspec import Struct, field
 
 from receiver.errors import SetupError
 from receiver.protocol.model import State
 from receiver.settings import values
+from receiver.settings.kinds import Mark, Read
 
 DEFAULT_SOURCE = "default"
 MIB = 2**20
 
-SECRET = "secret"  # may be written "env:NAME"
-PATH = "path"  # in receiver.toml, relative to that file
-FILE_PREFIX = "file:"  # may be written "file:PATH"
-
-Count = Annotated[int, values.whole(1)]
-Port = Annotated[int, values.whole(0, 65535)]
-Size = Annotated[int, values.size]
-Period = Annotated[float, values.period]
-Timeout = Annotated[float, values.positive_period]
-Text = Annotated[str, values.text]
-File = Annotated[str, values.text, PATH]
-Url = Annotated[str, values.url]
-Credential = Annotated[str, values.header_value, SECRET]
+Count = Read[int, values.whole(1)]
+Port = Read[int, values.whole(0, 65535)]
+Size = Read[int, values.size]
+Period = Read[float, values.period]
+Timeout = Read[float, values.positive_period]
+Text = Read[str, values.text]
+File = Read[str, values.text, Mark.PATH]
+Url = Read[str, values.url]
+Flag = Read[bool, values.flag]
+HeaderName = Read[str, values.header_name]
+Credential = Read[str, values.header_value, Mark.SECRET]
 
 
-class _Discreet(Struct, frozen=True, kw_only=True):
+class _Table(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def __repr__(self) -> str:
         """Without values, so that no traceback or log line shows a credential."""
         return f"{type(self).__name__}(...)"
 
 
-class Jwt(_Discreet, frozen=True, kw_only=True):
+class Jwt(_Table, frozen=True, kw_only=True):
+    """How to verify the JWTs that a source's pushes carry."""
+
     jwks_url: Url
     audience: Text | None = None
     issuer: Text | None = None
@@ -43,65 +44,65 @@ class Jwt(_Discreet, frozen=True, kw_only=True):
     refetch_after: Timeout = 10.0
 
 
-class OAuth(_Discreet, frozen=True, kw_only=True):
+class OAuth(_Table, frozen=True, kw_only=True):
     """How to get a token for an agent, with OAuth's client credentials grant."""
 
     token_url: Url
-    client_id: Annotated[str, values.text, SECRET]
+    client_id: Read[str, values.text, Mark.SECRET]
     client_secret: Credential
-    scopes: tuple[Text, ...] = ()
+    scopes: Read[tuple[str, ...], values.text, Mark.LIST] = ()
 
 
-class Source(_Discreet, frozen=True, kw_only=True):
+class Source(_Table, frozen=True, kw_only=True):
     """A named sender, with its own credentials and key space."""
 
-    tokens: tuple[Credential, ...] = ()
-    signing_secrets: tuple[Annotated[str, values.signing_secret, SECRET], ...] = ()
+    tokens: Read[tuple[str, ...], values.header_value, Mark.SECRET, Mark.LIST] = ()
+    signing_secrets: Read[tuple[str, ...], values.signing_secret, Mark.SECRET, Mark.LIST] = ()
     jwt: Jwt | None = None
-    expected_only: Annotated[bool, values.flag] = False
+    expected_only: Flag = False
     rate_limit: Count | None = None
-    repeated_chunks: Annotated[Literal["keep", "collapse"], values.one_of("keep", "collapse")] = (
-        "keep"
-    )
+    repeated_chunks: Read[Literal["keep", "collapse"], values.one_of("keep", "collapse")] = "keep"
     agent: Url | None = None
-    agent_protocol: Annotated[Literal["1.0", "0.3"], values.one_of("1.0", "0.3")] = "1.0"
+    agent_protocol: Read[Literal["1.0", "0.3"], values.one_of("1.0", "0.3")] | None = None
     # A value "file:PATH" is kept, with an absolute path, and is read when a call is made.
-    agent_headers: dict[str, Annotated[str, values.header_or_file, SECRET, FILE_PREFIX]] = {}
-    agent_origins: tuple[Annotated[str, values.origin], ...] = ()
+    agent_headers: dict[
+        HeaderName, Read[str, values.header_or_file, Mark.SECRET, Mark.FROM_FILE]
+    ] = {}
+    agent_origins: Read[tuple[str, ...], values.origin, Mark.LIST] = ()
     agent_oauth: OAuth | None = None
     agent_cert: File | None = None
     agent_key: File | None = None
     agent_ca: File | None = None
-    updates: Annotated[
+    updates: Read[
         Literal["auto", "push", "stream", "poll"], values.one_of("auto", "push", "stream", "poll")
     ] = "auto"
 
 
-class Forward(_Discreet, frozen=True, kw_only=True):
+class Forward(_Table, frozen=True, kw_only=True):
     """A handler that posts updates to a URL."""
 
     url: Url
-    headers: dict[str, Credential] = {}
-    states: tuple[Annotated[str, values.one_of(*State)], ...] = ()
+    headers: dict[HeaderName, Credential] = {}
+    states: Read[tuple[str, ...], values.one_of(*State), Mark.LIST, Mark.NOT_EMPTY] = ()
     source: Text | None = None
     topic: Text | None = None
-    failures: Annotated[bool, values.flag] = False
+    failures: Flag = False
     concurrency: Count | None = None
-    rate: Annotated[str, values.rate_text] | None = None
+    rate: Read[str, values.rate_text] | None = None
 
 
-class Settings(_Discreet, frozen=True, kw_only=True):
+class Settings(_Table, frozen=True, kw_only=True):
     """Periods are in seconds, sizes in bytes. docs/settings.md describes each."""
 
-    ledger: Annotated[str, values.ledger, SECRET, PATH] = "receiver.db"
-    log_level: Annotated[str, values.one_of("debug", "info", "warning", "error")] = "info"
+    ledger: Read[str, values.ledger, Mark.SECRET, Mark.PATH] = "receiver.db"
+    log_level: Read[str, values.one_of("debug", "info", "warning", "error")] = "info"
 
     host: Text = "127.0.0.1"
     port: Port = 8080
-    public_url: Annotated[str, values.base_url] | None = None
+    public_url: Read[str, values.base_url] | None = None
     tls_cert: File | None = None
     tls_key: File | None = None
-    no_auth: Annotated[bool, values.flag] = False
+    no_auth: Flag = False
     admin_host: Text = "127.0.0.1"
     admin_port: Port = 8081
     admin_token: Credential | None = None
@@ -110,7 +111,7 @@ class Settings(_Discreet, frozen=True, kw_only=True):
     max_waiting_bytes: Size = 256 * MIB
     max_header_bytes: Size = 64 * 1024
     # Deeper values would exhaust Python's stack wherever they are walked.
-    max_depth: Annotated[int, values.whole(8, 200)] = 100
+    max_depth: Read[int, values.whole(8, 200)] = 100
     max_id_length: Count = 1024
     rate_limit: Count = 10_000
     header_timeout: Timeout = 10.0
@@ -118,13 +119,13 @@ class Settings(_Discreet, frozen=True, kw_only=True):
     idle_timeout: Timeout = 75.0
     key_wait: Period = 2.0
     signature_tolerance: Timeout = 300.0
-    max_refused: Annotated[int, values.whole(0)] = 1000
+    max_refused: Read[int, values.whole(0)] = 1000
     max_refused_bytes: Size = 256 * MIB
 
     spool: File | None = None
     max_spool_bytes: Size = 1024 * MIB
 
-    workers: Annotated[int, values.whole(0)] = 1
+    workers: Read[int, values.whole(0)] = 1
     concurrency: Count = 64
     ending_grace: Period = 0.5
     shutdown_grace: Period = 20.0
@@ -139,7 +140,7 @@ class Settings(_Discreet, frozen=True, kw_only=True):
     agent_timeout: Timeout = 30.0
     # Loading sets this to agent_timeout where only that is given. Read `send_limit`.
     send_timeout: Timeout | None = None
-    max_streams: Annotated[int, values.whole(0)] = 1000
+    max_streams: Read[int, values.whole(0)] = 1000
     send_wait: Period = 10.0
 
     sources: dict[str, Source] = field(default_factory=lambda: {DEFAULT_SOURCE: Source()})
