@@ -37,7 +37,7 @@ def take_chunk(changes: Changes, delivery: Delivery, event: ArtifactEvent) -> Se
         stream.closed = stream.closed or event.last_chunk
         stream.previous = version.content
         if not generation:
-            changes.memory.doubtful = True  # it may as well be a new chunk with the same text
+            changes.state.needs_refetch = True  # it may as well be a new chunk with the same text
         if earlier is None:
             changes.facts[version.content] = earlier = replace(stream.last, count=0)
         return earlier
@@ -46,10 +46,10 @@ def take_chunk(changes: Changes, delivery: Delivery, event: ArtifactEvent) -> Se
         stream.closed = False
     if earlier and not exported and _is_redelivery(changes, delivery, stream, event, version):
         # It may as well begin the artifact anew, or go on after `lastChunk`.
-        changes.memory.doubtful |= not changes.memory.ended and stream.chunks > 1
+        changes.state.needs_refetch |= not changes.state.ended and stream.chunks > 1
         return earlier
     ambiguous = bool(earlier or brought) and not keyed
-    changes.memory.doubtful |= ambiguous or (event.append and stream.head is None)
+    changes.state.needs_refetch |= ambiguous or (event.append and stream.head is None)
 
     # What a later first chunk or snapshot has superseded is still an update, but not content.
     if stream.final or 0 < generation <= max(stream.covered, (stream.head or 0) - 1):
@@ -112,7 +112,7 @@ def _is_redelivery(
     version: ArtifactVersion,
 ) -> bool:
     """Whether the repeat of an unversioned artifact event is taken for a duplicate."""
-    ended = changes.memory.ended
+    ended = changes.state.ended
     if delivery.sender_key is not None and not ended:
         return False
     if not event.append:
@@ -126,7 +126,7 @@ def _is_redelivery(
 
 def _is_of_an_earlier_turn(changes: Changes, stream: Stream) -> bool:
     """Whether the task has gone on after a question since the artifact's last chunk."""
-    return stream.last is not None and stream.last.seq < changes.memory.resumed
+    return stream.last is not None and stream.last.seq < changes.state.resumed
 
 
 def _open(changes: Changes, version: ArtifactVersion) -> Stream:
@@ -203,7 +203,7 @@ def _has_moved_on(
     changes: Changes, delivery: Delivery, stream: Stream, brought: Mapping[str, SnapshotPartCount]
 ) -> bool:
     """Whether the sender has pushed new chunks since that snapshot, so this may be new as well."""
-    if stream.covered or changes.memory.ended:
+    if stream.covered or changes.state.ended:
         return False
     return any(
         fact.pushed < stream.pushed and delivery.replay in (None, fact.replay)

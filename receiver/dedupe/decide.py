@@ -52,7 +52,7 @@ def decide(known: Known, delivery: Delivery, same_key: Seen | None = None) -> Ch
 
 
 def _take(changes: Changes, delivery: Delivery) -> Seen:
-    event, versions, memory = delivery.event, delivery.versions, changes.memory
+    event, versions, task_state = delivery.event, delivery.versions, changes.state
     keyed = delivery.sender_key is not None
     if isinstance(event, MessageEvent):
         assert versions.message
@@ -63,21 +63,21 @@ def _take(changes: Changes, delivery: Delivery) -> Seen:
     if isinstance(event, Snapshot):
         named = _take_snapshot(changes, delivery, event, keyed)
     else:
-        changes.gap = 0 < memory.generation < event.generation - 1
+        changes.skips_generations = 0 < task_state.generation < event.generation - 1
         if isinstance(event, ArtifactEvent):
             named = take_chunk(changes, delivery, event)
         else:
             assert versions.status
             named = take_status(changes, event, versions.status, keyed=keyed)
-    memory.generation = max(memory.generation, event.generation)
+    task_state.generation = max(task_state.generation, event.generation)
     return named
 
 
 def _take_snapshot(changes: Changes, delivery: Delivery, snapshot: Snapshot, keyed: bool) -> Seen:
-    versions, memory = delivery.versions, changes.memory
+    versions, task_state = delivery.versions, changes.state
     assert versions.status
     answer = delivery.as_of is not None
-    overtaken = delivery.as_of is not None and memory.seq > delivery.as_of
+    overtaken = delivery.as_of is not None and task_state.seq > delivery.as_of
     older = is_older(changes, snapshot, versions.status, overtaken)
 
     turn = 0
@@ -85,15 +85,15 @@ def _take_snapshot(changes: Changes, delivery: Delivery, snapshot: Snapshot, key
         position = _remember(changes, key, message)
         if message.role == "user":
             turn = max(turn, position)
-    if snapshot.metadata and not (older and memory.metadata):
+    if snapshot.metadata and not (older and task_state.metadata):
         metadata = digest(as_doubles(snapshot.metadata))
-        if metadata != memory.metadata:
-            memory.metadata, changes.metadata = metadata, snapshot.metadata
+        if metadata != task_state.metadata:
+            task_state.metadata, changes.metadata = metadata, snapshot.metadata
 
     for artifact, version in zip(snapshot.artifacts, versions.artifacts, strict=True):
         take_artifact(changes, delivery, snapshot, artifact, version, older=older)
     if snapshot.status.state in TERMINAL and snapshot.artifacts and not older:
-        memory.doubtful = False
+        task_state.needs_refetch = False
 
     status = StatusEvent(
         snapshot.task_id, snapshot.context_id, {}, snapshot.generation, snapshot.status
@@ -107,7 +107,7 @@ def _remember(changes: Changes, key: str, message: Message) -> int:
     """Put a message into the history, once. Returns its position there."""
     stored = changes.fact(key, InHistory)
     if stored is None:
-        changes.memory.history += 1
-        stored = changes.facts[key] = InHistory(changes.memory.history)
+        changes.state.history += 1
+        stored = changes.facts[key] = InHistory(changes.state.history)
         changes.history.append((stored.position, message))
     return stored.position

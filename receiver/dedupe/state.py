@@ -35,7 +35,7 @@ class TaskState(Struct, array_like=True):
     generation: int = 0  # the highest seen
     history: int = 0  # messages stored
     metadata: str = ""  # digest
-    doubtful: bool = False  # a chunk was kept or dropped on a guess, or came without its first
+    needs_refetch: bool = False  # a chunk was kept or dropped on a guess, or came without its first
     resumed: int = 0  # the seq of the last status with which the task went on after a question
 
     @property
@@ -112,6 +112,17 @@ class Delivery(Struct, frozen=True):
     collapse: bool = False  # the source's `repeated_chunks`
     # For an agent's answer: how many updates the task had when the agent was asked.
     as_of: int | None = None
+    streamed: bool = False  # an event of a stream, which is in order and repeats nothing
+
+    @property
+    def is_pushed(self) -> bool:
+        """Whether it came by push or from a file, so that it may be a redelivery."""
+        return self.as_of is None and not self.streamed
+
+    @property
+    def is_fetched(self) -> bool:
+        """Whether it is the agent's answer to a call, or an event of the agent's stream."""
+        return not self.is_pushed
 
 
 class NeedsFacts(Exception):
@@ -122,7 +133,7 @@ class NeedsFacts(Exception):
 
 
 class Known(Struct):
-    memory: TaskState
+    state: TaskState
     facts: dict[str, DedupeRecord | None]  # None: looked for, and absent
     complete: bool  # whether `facts` has all that there are
 
@@ -139,18 +150,27 @@ class NewUpdate(Struct, frozen=True):
 class Changes:
     """What one delivery adds. Reads see the changes made so far; `Known` is left as it was."""
 
-    __slots__ = ("_known", "facts", "gap", "history", "memory", "metadata", "named", "updates")
+    __slots__ = (
+        "_known",
+        "facts",
+        "history",
+        "metadata",
+        "named",
+        "skips_generations",
+        "state",
+        "updates",
+    )
 
     named: Seen  # the update that the answer names
 
     def __init__(self, known: Known) -> None:
         self._known = known
-        self.memory = replace(known.memory)
+        self.state = replace(known.state)
         self.facts: dict[str, DedupeRecord] = {}
         self.updates: list[NewUpdate] = []
         self.history: list[tuple[int, Message]] = []
         self.metadata: Json | None = None
-        self.gap = False  # generations were skipped
+        self.skips_generations = False  # generations were skipped
 
     def need(self, keys: list[str]) -> None:
         """Ask for many facts at once."""
@@ -177,8 +197,8 @@ class Changes:
     ) -> Seen:
         earlier = self.fact(version, Seen)
         count = earlier.count if earlier else 0
-        self.memory.seq += 1
-        seen = Seen(update_id(version, count), self.memory.seq, count + 1)
+        self.state.seq += 1
+        seen = Seen(update_id(version, count), self.state.seq, count + 1)
         self.facts[version] = self.facts[seen.update] = seen
         self.updates.append(NewUpdate(seen.update, seen.seq, event, stale, ambiguous, replaces))
         return seen

@@ -23,9 +23,9 @@ def take_status(
     `keyed`: the delivery has a new sender key. `answer`: it is an agent's answer. `overtaken`: and
     a push arrived while that was on its way.
     """
-    current = changes.memory.current
+    current = changes.state.current
     if current and current.ahead and not answer and current.core == version.core:
-        current = changes.memory.current = replace(current, ahead=False)
+        current = changes.state.current = replace(current, ahead=False)
     earlier = changes.fact(version.full, Seen)
     if turn is not None and (asked := _emptied_question(changes, event, version)):
         return asked
@@ -52,8 +52,8 @@ def take_status(
     if not stale:
         status = event.status
         if current and current.state in QUESTIONS and status.state not in QUESTIONS:
-            changes.memory.resumed = seen.seq
-        changes.memory.current = Current(
+            changes.state.resumed = seen.seq
+        changes.state.current = Current(
             status.state,
             seen.seq,
             version.core,
@@ -68,15 +68,15 @@ def take_status(
 
 def is_older(changes: Changes, snapshot: Snapshot, version: StatusVersion, overtaken: bool) -> bool:
     """Whether the task is known to have moved on since the snapshot was taken."""
-    memory = changes.memory
-    current = memory.current
+    task_state = changes.state
+    current = task_state.current
     status = snapshot.status
-    if current and memory.ended:
+    if current and task_state.ended:
         return status.state != current.state
     if status.state in TERMINAL:
         return False
-    if snapshot.generation and memory.generation:
-        return snapshot.generation < memory.generation
+    if snapshot.generation and task_state.generation:
+        return snapshot.generation < task_state.generation
     if current is None or current.core == version.core:
         return overtaken
     if status.timestamp and current.timestamp and status.timestamp != current.timestamp:
@@ -88,7 +88,7 @@ def is_older(changes: Changes, snapshot: Snapshot, version: StatusVersion, overt
 
 def _emptied_question(changes: Changes, event: StatusEvent, version: StatusVersion) -> Seen | None:
     """When a reply arrives, the Python SDKs take the question's message out of the status."""
-    current, status = changes.memory.current, event.status
+    current, status = changes.state.current, event.status
     if status.message or status.state not in QUESTIONS:
         return None
     if version.question:
@@ -113,9 +113,9 @@ def _is_new_turn(
     changes: Changes, event: StatusEvent, version: StatusVersion, keyed: bool, turn: int | None
 ) -> bool:
     """Whether the repeat of a bare status is a further turn, and not a redelivery."""
-    current = changes.memory.current
+    current = changes.state.current
     state = event.status.state
-    if current is None or changes.memory.ended or state is State.SUBMITTED:
+    if current is None or changes.state.ended or state is State.SUBMITTED:
         return False
     if version.full not in (current.full, current.core):
         return True

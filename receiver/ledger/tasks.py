@@ -76,7 +76,7 @@ async def _read(tx: Transaction, key: str, loaded: _Loaded | None) -> tuple[Task
     rows = await tx.run("task_by_key", key=key)
     if not rows or rows[0][2] is None:
         return None
-    number, source, task_id, context_id, ref, memory_text, pruned_at = rows[0]
+    number, source, task_id, context_id, ref, memory_text, pruned_at, topic, overdue_at = rows[0]
     memory = read_task_state(memory_text)
     if loaded is None or loaded.life != (number, pruned_at):
         loaded = _Loaded((number, pruned_at), Assembly(), TaskState())
@@ -115,5 +115,8 @@ async def _read(tx: Transaction, key: str, loaded: _Loaded | None) -> tuple[Task
         history=loaded.history,
         metadata=loaded.metadata,
         ref=unescape(ref),
+        topic=unescape(topic),
+        pruned=pruned_at is not None,
+        overdue=overdue_at is not None,
     )
     return task, loaded

@@ -1,6 +1,7 @@
 -- name: task_by_key
 -- One task's row.
-SELECT number, source, task_id, context_id, ref, memory, pruned_at FROM ledger_tasks
+SELECT number, source, task_id, context_id, ref, memory, pruned_at, topic, overdue_at
+FROM ledger_tasks
 WHERE key = :key;
 
 -- name: task_content

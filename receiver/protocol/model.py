@@ -5,10 +5,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from enum import StrEnum
 from itertools import islice
-from typing import Any, ClassVar, overload
+from typing import Any, ClassVar, Protocol, TypeVar, overload
 
 from msgspec import Struct
 
+from receiver.errors import InvalidPayload
+from receiver.protocol import jsontext
+from receiver.protocol.typed import from_json_value
+
+T = TypeVar("T")
 Json = dict[str, Any]
 
 
@@ -58,8 +63,18 @@ class Part(Struct, frozen=True, kw_only=True, repr_omit_defaults=True):
         )
 
 
-# What can be sent to an agent: text, or parts, each of which may be text or A2A JSON.
-Content = str | Sequence[Part | Mapping[str, Any] | str]
+class _Dataclass(Protocol):
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+
+class _PydanticModel(Protocol):
+    def model_dump(self) -> Json: ...
+
+
+# One part of a message: text, a `Part`, a part as A2A JSON, or an object to send as a data part.
+PartContent = str | Part | Mapping[str, Any] | Struct | _Dataclass | _PydanticModel
+# What can be sent to an agent: one part or several.
+Content = PartContent | Sequence[PartContent]
 
 
 def join_text(parts: Iterable[Part], start: str = "") -> str:
@@ -198,10 +213,30 @@ class Task(Struct, frozen=True, kw_only=True):
     history: Sequence[Message] = ()
     metadata: Json = {}
     ref: str | None = None
+    topic: str | None = None
+    pruned: bool = False
+    overdue: bool = False
 
     @property
     def state(self) -> State:
         return self.status.state
+
+    @property
+    def text(self) -> str:
+        if texts := [text for artifact in self.artifacts if (text := artifact.text)]:
+            return "\n".join(texts)
+        last = self.history[-1] if self.history else None
+        return self.status.text or (last.text if last and last.role != "user" else "")
+
+    def parse(self, kind: type[T], /) -> T:
+        parts = [part for artifact in self.artifacts for part in artifact.parts]
+        if data := [part.data for part in parts if part.data is not None]:
+            return from_json_value(data[-1], kind)
+        try:
+            value = jsontext.parse(self.text)
+        except ValueError as error:
+            raise InvalidPayload(f"the answer has no data part and is not JSON: {error}") from None
+        return from_json_value(value, kind)
 
     def to_dict(self) -> Json:
         return present(

@@ -14,6 +14,7 @@ from receiver.protocol.decode import decode
 from receiver.protocol.events import MessageEvent
 from receiver.protocol.jsontext import dumps
 from receiver.protocol.model import Artifact, Content, Json, Message, Part, State, Status, present
+from receiver.protocol.typed import to_json_value
 
 _last_time = datetime.now(UTC)
 _serials = count(1)
@@ -117,7 +118,7 @@ def _message(content: Content) -> Message:
 
 
 def _parts(content: Content) -> Sequence[Part]:
-    items = [content] if isinstance(content, str | Part | Mapping) else content
+    items = content if isinstance(content, Sequence) and not isinstance(content, str) else [content]
     return [_part(item) for item in items]
 
 
@@ -126,8 +127,13 @@ def _part(item: object) -> Part:
         return item
     if isinstance(item, str):
         return Part(text=item)
+    if (data := to_json_value(item)) is not None:
+        return Part(data=data)
     if not isinstance(item, Mapping):
-        raise InvalidPayload(f"a part is a text, a Part or a dict, not {type(item).__name__}")
+        raise InvalidPayload(
+            "a part is a text, a Part, a dict, a Struct, a dataclass or a pydantic model, "
+            f"not {type(item).__name__}"
+        )
     event = decode(dumps({"message": {"messageId": "m", "parts": [dict(item)]}}).encode())
     assert isinstance(event, MessageEvent)
     [part] = event.message.parts

@@ -26,7 +26,7 @@ class Story:
     def hear(self, payload, **options):
         event = decode(encode(payload))
         changes = decide(self.known, Delivery("s", event, identify("s", event), **options))
-        self.known.memory = changes.memory
+        self.known.state = changes.state
         self.known.facts.update(changes.facts)
         self.updates += changes.updates
         for new in changes.updates:
@@ -194,7 +194,7 @@ def test_a_second_turn_may_repeat_chunks_of_the_first(second_turn, text):
     ],
 )
 def test_a_guess_or_a_missing_first_chunk_leaves_the_task_in_doubt(payloads, doubtful):
-    assert Story(*payloads).known.memory.doubtful == doubtful
+    assert Story(*payloads).known.state.needs_refetch == doubtful
 
 
 def test_collapse_drops_only_a_chunk_equal_to_the_one_before():

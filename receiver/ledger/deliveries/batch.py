@@ -8,11 +8,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from receiver.db.database import Transaction
-from receiver.db.text import escape, unescape
+from receiver.db.text import escape
 from receiver.dedupe import Changes, NeedsFacts, decide, wanted_facts
 from receiver.dedupe.state import Seen
-from receiver.ledger.deliveries.entries import Body, Entry, Invalid, Receipt
-from receiver.ledger.deliveries.task_draft import TaskDraft, read_fact
+from receiver.ledger.deliveries.entries import Body, Entry, Invalid, Receipt, TaskLabels
+from receiver.ledger.deliveries.task_draft import TaskDraft, read_fact, read_labels
 from receiver.ledger.runs.model import WOKEN_BY_REDELIVERY, RunState, Subscription, answer_outcome
 from receiver.ledger.runs.scheduling import Line, NewRun
 from receiver.protocol.jsontext import dumps
@@ -24,7 +24,7 @@ _REUSED_KEY = "the sender key was used before, for a different content"
 
 class _Token(Struct):
     source: str
-    ref: str | None
+    labels: TaskLabels
     bound: bool
     task: str | None
 
@@ -76,6 +76,8 @@ class Recording:
         drafts = [draft for draft in self._drafts.values() if draft.source is not None]
         await self._store_tasks(tx, drafts)
         await self._store_rows(tx, drafts)
+        if any(draft.has_new_deadline for draft in drafts):
+            tx.announce("deadlines")
         if self._duplicates:
             await self._answer_duplicates(tx)
 
@@ -98,8 +100,8 @@ class Recording:
             for key, content, update, seq in await tx.run("known_sender_keys", keys=keys):
                 self._sender_keys[key] = (content, Seen(update, seq))
         if keys := [item.body.token for item in self._items if item.body.token]:
-            for key, source, ref, bound, task in await tx.run("known_tokens", hashes=keys):
-                self._tokens[key] = _Token(source, unescape(ref), bool(bound), task)
+            for key, source, bound, task, *labels in await tx.run("known_tokens", hashes=keys):
+                self._tokens[key] = _Token(source, read_labels(*labels), bool(bound), task)
 
     async def _take(
         self, tx: Transaction, entry: Entry, subscriptions: Sequence[Subscription]
@@ -119,15 +121,15 @@ class Recording:
             return Receipt("conflict", task_id, reason=_REUSED_KEY)
 
         changes = await self._decide(tx, draft, entry, earlier[1] if earlier else None)
-        named, ref = changes.named, entry.ref
+        named, labels = changes.named, entry.labels.filled_from(TaskLabels(ref=entry.ref))
         if entry.body.token and token and not token.bound and task_id is not None:
-            token.bound, token.task, ref = True, draft.key, token.ref
+            token.bound, token.task, labels = True, draft.key, token.labels.filled_from(labels)
             draft.tokens.append(entry.body.token)
         if entry.sender_key and not earlier:
             self._sender_keys[entry.sender_key] = (content, named)
             draft.sender_keys.append((entry.sender_key, content, named.update, named.seq))
-        new = draft.apply(entry, changes, ref, subscriptions, self._now)
-        if delivery.as_of is None:  # an agent's answer is no delivery, and so no redelivery
+        new = draft.apply(entry, changes, labels, subscriptions, self._now)
+        if delivery.is_pushed:  # an agent's answer is no delivery, and so no redelivery
             self.traffic["accepted" if new else "duplicate"] += 1
             if not new:
                 self._duplicates.append((len(self.receipts), draft, named.seq))
@@ -161,7 +163,7 @@ class Recording:
             sender_key=escape(body.sender_key),
             size=len(body.content),
             body=body.content,
-            ref=escape(token.ref if token else None),
+            ref=escape(token.labels.ref if token else None),
         )
 
     async def _store_tasks(self, tx: Transaction, drafts: list[TaskDraft]) -> None:

@@ -1,6 +1,7 @@
 -- name: known_tasks
 -- The tasks that a batch of deliveries is about.
-SELECT packed(t.key, t.number, t.memory, t.reconcile_at, t.reconciles, t.created_at)
+SELECT packed(t.key, t.number, t.memory, t.reconcile_at, t.reconciles, t.created_at,
+    t.held_until, t.ref, t.topic, t.deadline_at, t.traceparent)
 FROM rows(:keys, key TEXT) k CROSS JOIN ledger_tasks t WHERE t.key = k.key;
 
 -- name: some_facts
@@ -20,18 +21,20 @@ FROM rows(:keys, key TEXT) k CROSS JOIN ledger_sender_keys s WHERE s.key = k.key
 
 -- name: known_tokens
 -- One-task tokens, with the key of the task that each is bound to.
-SELECT o.hash, o.source, o.ref, o.task IS NOT NULL,
-    (SELECT t.key FROM ledger_tasks t WHERE t.number = o.task)
+SELECT o.hash, o.source, o.task IS NOT NULL AS bound,
+    (SELECT t.key FROM ledger_tasks t WHERE t.number = o.task) AS task_key,
+    o.ref, o.topic, o.deadline_at, o.traceparent
 FROM rows(:hashes, hash TEXT) k CROSS JOIN ledger_tokens o WHERE o.hash = k.hash;
 
 -- name: add_tasks
 -- Tasks that are heard of for the first time.
 INSERT INTO ledger_tasks (key, source, task_id, context_id, ref, state, memory, stage,
-    reconcile_at, created_at, heard_at)
+    reconcile_at, topic, deadline_at, traceparent, held_until, created_at, heard_at)
 SELECT n.key, n.source, n.task_id, n.context_id, n.ref, n.state, n.memory, n.stage,
-    n.reconcile_at, :now, :now
+    n.reconcile_at, n.topic, n.deadline_at, n.traceparent, n.held_until, :now, :now
 FROM rows(:tasks, key TEXT, source TEXT, task_id TEXT, context_id TEXT, ref TEXT, state TEXT,
-    memory TEXT, stage BIGINT, reconcile_at DOUBLE PRECISION) n;
+    memory TEXT, stage BIGINT, reconcile_at DOUBLE PRECISION, topic TEXT,
+    deadline_at DOUBLE PRECISION, traceparent TEXT, held_until DOUBLE PRECISION) n;
 
 -- name: task_numbers
 -- The numbers that new tasks were given.
@@ -43,9 +46,13 @@ WHERE t.key = k.key;
 UPDATE ledger_tasks
 SET context_id = coalesce(ledger_tasks.context_id, n.context_id),
     ref = coalesce(ledger_tasks.ref, n.ref), state = n.state, memory = n.memory, stage = n.stage,
+    topic = coalesce(ledger_tasks.topic, n.topic),
+    deadline_at = coalesce(ledger_tasks.deadline_at, n.deadline_at),
+    traceparent = coalesce(ledger_tasks.traceparent, n.traceparent), held_until = n.held_until,
     reconcile_at = n.reconcile_at, reconciles = n.reconciles, gone_at = NULL, heard_at = :now
 FROM rows(:tasks, number BIGINT, context_id TEXT, ref TEXT, state TEXT, memory TEXT, stage BIGINT,
-    reconcile_at DOUBLE PRECISION, reconciles BIGINT) n
+    reconcile_at DOUBLE PRECISION, topic TEXT, deadline_at DOUBLE PRECISION, traceparent TEXT,
+    held_until DOUBLE PRECISION, reconciles BIGINT) n
 WHERE ledger_tasks.number = n.number;
 
 -- name: touch_tasks

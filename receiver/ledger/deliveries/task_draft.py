@@ -6,19 +6,29 @@ from typing import Any
 
 import msgspec
 
-from receiver.db.text import escape
+from receiver.db.text import escape, unescape
 from receiver.dedupe import Changes, Known
 from receiver.dedupe.state import DedupeRecord, TaskState
-from receiver.ledger.deliveries.entries import Entry
+from receiver.ledger.deliveries.entries import Entry, TaskLabels
+from receiver.ledger.following_plan import plan_following
 from receiver.ledger.runs.model import Subscription
-from receiver.protocol.events import Snapshot, StatusEvent, to_update, to_wire
+from receiver.protocol.events import StatusEvent, to_update, to_wire
 from receiver.protocol.jsontext import dumps
-from receiver.protocol.model import TERMINAL, Update
+from receiver.protocol.model import Update
 
 _ROUNDING = 0.0001  # of a time that was read in a packed row
 
 read_task_state = msgspec.json.Decoder(TaskState).decode
 read_fact = msgspec.json.Decoder(DedupeRecord).decode
+
+
+def read_labels(
+    ref: str | None = None,
+    topic: str | None = None,
+    deadline_at: float | None = None,
+    traceparent: str | None = None,
+) -> TaskLabels:
+    return TaskLabels(unescape(ref), unescape(topic), deadline_at, unescape(traceparent))
 
 
 class TaskDraft:
@@ -32,6 +42,8 @@ class TaskDraft:
         reconcile_at: float | None = None,
         reconciles: int = 0,
         created_at: float = math.inf,
+        held_until: float | None = None,
+        *labels: Any,
     ) -> None:
         self.key = key
         self.number = number  # 0 until it has a row
@@ -40,11 +52,13 @@ class TaskDraft:
         )
         self.reconcile_at = reconcile_at
         self.reconciles = reconciles
+        self.held_until = held_until
         self._created_at = created_at + _ROUNDING
         self.source: str | None = None  # set once a delivery is taken
         self.task_id: str | None = None
         self.context_id: str | None = None
-        self.ref: str | None = None
+        self.labels = read_labels(*labels)
+        self.has_new_deadline = False
         self.changed = False
         self.release = False
         self.facts: dict[str, DedupeRecord] = {}
@@ -58,19 +72,21 @@ class TaskDraft:
         self,
         entry: Entry,
         changes: Changes,
-        ref: str | None,
+        labels: TaskLabels,
         subscriptions: Iterable[Subscription],
         now: float,
     ) -> tuple[Update, ...]:
         """Take over what a delivery adds, and return its new updates."""
-        delivery, memory, known = entry.delivery, changes.memory, self.known
+        delivery, memory, known = entry.delivery, changes.state, self.known
         source, event = delivery.source, delivery.event
         self.source, self.task_id = source, event.task_id
         self.context_id = self.context_id or event.context_id
-        self.ref = self.ref or ref
-        self.changed = self.changed or memory != known.memory or ref is not None
-        just_ended = memory.ended and not known.memory.ended
-        known.memory = memory
+        labels = self.labels.filled_from(labels)
+        self.changed = self.changed or memory != known.state or labels != self.labels
+        self.has_new_deadline |= labels.deadline_at != self.labels.deadline_at
+        self.labels = labels
+        just_ended = memory.ended and not known.state.ended
+        known.state = memory
         for key, fact in changes.facts.items():
             if fact != known.facts.get(key):
                 self.facts[key] = known.facts[key] = fact
@@ -79,7 +95,21 @@ class TaskDraft:
         for position, message in changes.history:
             self.details[position] = dumps(message.to_dict())
 
-        hold = self._plan_reconciling(entry, changes, just_ended, now)
+        plan = plan_following(
+            entry,
+            changes,
+            reconcile_at=self.reconcile_at,
+            reconciles=self.reconciles,
+            created_at=self._created_at,
+            just_ended=just_ended,
+            now=now,
+        )
+        self.reconcile_at, self.reconciles = plan.reconcile_at, plan.reconciles
+        self.release |= plan.release
+        if plan.hold:
+            self.held_until = now + plan.hold
+        elif plan.release and self.held_until is not None:
+            self.held_until, self.changed = None, True
 
         added = []
         for new in changes.updates:
@@ -89,46 +119,25 @@ class TaskDraft:
             self.updates.append(
                 (new.seq, new.id, update.kind, state, *flags, dumps(to_wire(new.event)))
             )
-            wait = hold if state else 0.0
+            wait = plan.hold if state else 0.0
             for each in subscriptions:
                 if each.matches(source, update.kind, state, new.stale):
                     self.runs.append((new.seq, each.name, wait, update))
             added.append(update)
         return tuple(added)
 
-    def _plan_reconciling(
-        self, entry: Entry, changes: Changes, just_ended: bool, now: float
-    ) -> float:
-        """Set when to ask the agent. Returns how long a new status's runs wait for its answer."""
-        event, memory, rules = entry.delivery.event, changes.memory, entry.reconciling
-        pushed = entry.delivery.as_of is None  # an answer never leads straight to another question
-        if not pushed and isinstance(event, Snapshot) and event.status.state in TERMINAL:
-            self.release = True
-        if just_ended:
-            self.reconcile_at = None
-        if rules is None or not changes.updates or event.task_id is None:
-            return 0
-        self.reconciles = 0
-        if not memory.ended:
-            overdue = self.reconcile_at is not None and self.reconcile_at <= now
-            self.reconcile_at = now if pushed and (changes.gap or overdue) else now + rules.after
-        elif just_ended and pushed:
-            # A snapshot brings the artifacts itself, and a replay misses nothing of its files.
-            lacking = isinstance(event, StatusEvent) and entry.delivery.replay is None
-            doubtful = memory.doubtful or (lacking and self._created_at < rules.listening_since)
-            if doubtful or changes.gap:
-                self.reconcile_at = now
-                return rules.hold if doubtful else 0
-        return 0
-
     def columns(self) -> tuple[Any, ...]:
         """What both a new and a changed row are given."""
-        memory = self.known.memory
+        memory = self.known.state
         return (
             escape(self.context_id),
-            escape(self.ref),
+            escape(self.labels.ref),
             memory.current and memory.current.state,
             dumps(memory),
             int(memory.ended),
             self.reconcile_at,
+            escape(self.labels.topic),
+            self.labels.deadline_at,
+            escape(self.labels.traceparent),
+            self.held_until,
         )
