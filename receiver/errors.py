@@ -2,7 +2,7 @@
 
 import math
 
-_CENTURY = 100 * 365 * 86400.0  # a later time might not fit a date
+_CENTURY = 100 * 365 * 86400.0  # a later time might not fit in a datetime
 
 
 class ReceiverError(Exception):
@@ -19,6 +19,10 @@ class InvalidPayload(ReceiverError):
 
 class LedgerUnavailable(ReceiverError):
     """The ledger cannot be reached or cannot commit. The same call may work later."""
+
+
+class LedgerDamaged(LedgerUnavailable):
+    """Part of the ledger's file is corrupt. Work that does not touch that part may succeed."""
 
 
 class StatementFailed(ReceiverError):
@@ -41,3 +45,6 @@ class RetryLater(ReceiverError):
             raise ValueError(f"RetryLater needs a finite number of seconds, not {seconds}")
         super().__init__(f"postponed for {seconds:g} s")
         self.seconds = min(max(0.0, float(seconds)), _CENTURY)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.seconds,), self.__dict__

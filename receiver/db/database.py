@@ -131,6 +131,14 @@ class Database(ABC):
         return await self.read(lambda tx: tx.values(name, **parameters))
 
     @abstractmethod
+    async def register_owner(self) -> int:
+        """Set `owner` unless it is set, and take the lock that shows it to be alive."""
+
+    @abstractmethod
+    async def live_owners(self, owners: Collection[int]) -> set[int]:
+        """Those of these dispatchers that still hold their locks."""
+
+    @abstractmethod
     async def lead(self) -> int | None:
         """Try to become a dispatcher, and return `owner`."""
 

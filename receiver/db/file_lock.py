@@ -3,6 +3,7 @@
 import fcntl
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 from weakref import WeakSet
 
@@ -58,6 +59,26 @@ class FileRoles:
     async def release(self, name: str) -> None:
         if lock := self._held.pop(name, None):
             lock.close()
+
+    def is_held(self, name: str) -> bool:
+        """Whether any process holds the role."""
+        if name in self._held:
+            return True
+        try:
+            with (self._folder / name).open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except FileNotFoundError:
+            return False
+        except OSError as error:
+            raise LedgerUnavailable(f"cannot test {self._folder / name}: {error}") from None
+        return False
+
+    def remove(self, name: str) -> None:
+        """Delete the file of a role that nobody will ever take again."""
+        with suppress(OSError):
+            (self._folder / name).unlink()
 
     def close(self) -> None:
         while self._held:

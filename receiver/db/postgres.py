@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self, TypeVar
@@ -160,6 +160,7 @@ class Postgres(Database):
         if connection is self._writer:
             self.owner, self._held_roles = None, set()
             self._changed()
+            self.changes.deliver_all()
 
     def _changed(self) -> None:
         if self.on_change:
@@ -192,6 +193,14 @@ class Postgres(Database):
                 self._idle_readers.append(reader)
                 if self._closed:
                     reader.terminate()
+
+    async def register_owner(self) -> int:
+        while (owner := await self.lead()) is None:
+            pass  # another replica has drawn the same number
+        return owner
+
+    async def live_owners(self, owners: Collection[int]) -> set[int]:
+        return set(owners).intersection(await self.values("live_owners", owners=OWNERS))
 
     async def lead(self) -> int | None:
         if self.owner is None:

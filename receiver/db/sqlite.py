@@ -4,7 +4,7 @@ import asyncio
 import os
 import secrets
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AsyncExitStack, closing
 from pathlib import Path
 from typing import Self, TypeVar
@@ -34,6 +34,7 @@ class Sqlite(Database):
     dialect = "sqlite"
     shared = False
     poll_interval = 0.25
+    roles: FileRoles
 
     def __init__(self, path: Path) -> None:
         super().__init__()
@@ -154,6 +155,20 @@ class Sqlite(Database):
             raise LedgerUnavailable(f"SQLite: {error}") from error
         return reader
 
+    async def register_owner(self) -> int:
+        while self.owner is None:
+            owner = secrets.randbits(31)
+            if await self.roles.hold(_owner_role(owner)):
+                self.owner = owner
+                self._resources.callback(self.roles.remove, _owner_role(owner))
+        return self.owner
+
+    async def live_owners(self, owners: Collection[int]) -> set[int]:
+        alive = {owner for owner in owners if self.roles.is_held(_owner_role(owner))}
+        for dead in set(owners) - alive:
+            self.roles.remove(_owner_role(dead))
+        return alive
+
     async def lead(self) -> int | None:
         if self.owner is None and self._dispatch_lock.acquire():
             self.owner = secrets.randbits(31)
@@ -202,6 +217,10 @@ class Sqlite(Database):
             for _ in range(_READERS):  # wait for the reads under way
                 await self._resources.enter_async_context(self._readers)
         self.owner = None
+
+
+def _owner_role(owner: int) -> str:
+    return f"dispatcher-{owner}"
 
 
 def _use_wal(session: Session) -> None:
