@@ -54,3 +54,4 @@ class AdminContext(Struct, kw_only=True):
     dispatcher: Dispatcher | None
     answer_observers: list[Callable[[int, float], None]]
     workers: Callable[[], WorkersStatus] | None = None  # None outside the sidecar
+    push_config_command: str | None = None  # what to type for a push config of this sidecar
