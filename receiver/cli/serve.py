@@ -6,12 +6,14 @@ import shlex
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import click
 
 from receiver.cli import output, process
 from receiver.cli.target import Target, target_options
+from receiver.server.signals import Stopped
 from receiver.settings import DEFAULT_SOURCE, Settings, source_tokens, token_path
 from receiver.wiring import Components
 
@@ -39,7 +41,9 @@ def serve(app: str | None, reload: bool, **flags: object) -> None:
     from receiver.server import serve as server
 
     announce = functools.partial(_announce, flags | {"app": app}, target.settings)
-    process.current().run(server.serve(target.app, target.settings, announce))
+    signals = process.current()
+    with suppress(Stopped):  # a signal during the start is an ordinary stop too
+        signals.run(server.serve(target.app, target.settings, signals, announce))
 
 
 def _announce(

@@ -3,9 +3,8 @@
 import asyncio
 import gc
 import resource
-import signal
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -14,7 +13,7 @@ from receiver.app import Receiver
 from receiver.errors import SetupError
 from receiver.logs import log
 from receiver.server.listener import bind, listening, tls_context
-from receiver.server.watchdog import watchdog
+from receiver.server.signals import Signals
 from receiver.settings import Settings, source_tokens
 from receiver.settings.model import http_url
 from receiver.settings.values import is_loopback
@@ -23,7 +22,10 @@ from receiver.wiring import Components
 
 
 async def serve(
-    app: Receiver, settings: Settings, announce: Callable[[Components, str, str], None]
+    app: Receiver,
+    settings: Settings,
+    signals: Signals,
+    announce: Callable[[Components, str, str], None],
 ) -> None:
     """Serve until SIGTERM or Ctrl-C. `announce` gets the webhook's and the admin's base URL."""
     settings.require_secrets()
@@ -34,11 +36,11 @@ async def serve(
         )
     tls = tls_context(settings)
     _allow_many_connections()
+    signals.grace = settings.request_grace + settings.shutdown_grace
     # Bound first: a taken port stops us before a handler has run, and pushes queue meanwhile.
     with (
         bind(settings.host, settings.port, flag="--") as public,
         bind(settings.admin_host, settings.admin_port, flag="--admin-") as private,
-        _signals(settings.request_grace + settings.shutdown_grace) as stop,
     ):
         settings = replace(
             settings, port=public.getsockname()[1], admin_port=private.getsockname()[1]
@@ -59,6 +61,8 @@ async def serve(
                     http_url(settings.host, settings.port, tls=tls is not None),
                     http_url(settings.admin_host, settings.admin_port),
                 )
+                stop = asyncio.Event()
+                signals.on_stop = stop.set
                 await stop.wait()
                 log.info("server.stopping")
                 grace = settings.request_grace
@@ -89,51 +93,3 @@ def _collect_less_often() -> None:
     """A batch keeps thousands of young objects alive, and the collector would walk them in vain."""
     gc.freeze()
     gc.set_threshold(20_000)
-
-
-class _Stop:
-    """The first signal asks for a stop. Before we serve, or as a second Ctrl-C, it cancels."""
-
-    def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._task = asyncio.current_task()
-        self._serving = False
-        self._asked = asyncio.Event()
-        self._asked_at = 0.0
-        self.cancelled = False
-
-    async def wait(self) -> None:
-        self._serving = True
-        await self._asked.wait()
-
-    def on_signal(self, number: int) -> None:
-        if not self._asked.is_set():
-            self._asked.set()
-            self._asked_at = self._loop.time()
-            if not self._serving:
-                self._cancel()
-        # A parent process may pass on the Ctrl-C that the terminal has just sent us too.
-        elif number == signal.SIGINT and self._loop.time() - self._asked_at > 0.5:
-            self._cancel()
-
-    def _cancel(self) -> None:
-        if self._task:
-            self.cancelled = self._task.cancel()
-
-
-@contextmanager
-def _signals(grace: float) -> Iterator[_Stop]:
-    loop = asyncio.get_running_loop()
-    stop = _Stop()
-    numbers = (signal.SIGINT, signal.SIGTERM)
-    for number in numbers:
-        loop.add_signal_handler(number, stop.on_signal, number)
-    try:
-        with watchdog(numbers, grace):
-            yield stop
-    except asyncio.CancelledError:
-        if not stop.cancelled:
-            raise
-    finally:
-        for number in numbers:
-            loop.remove_signal_handler(number)
