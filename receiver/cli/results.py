@@ -1,0 +1,119 @@
+"""`receiver watch`, and the waiting part of `receiver send --wait`."""
+
+import re
+from contextlib import aclosing
+
+import click
+
+from receiver import logs
+from receiver.agents.sent import Sent
+from receiver.cli import output
+from receiver.cli.filters import check_filters
+from receiver.cli.process import fail_if
+from receiver.cli.target import Target, json_option, with_target
+from receiver.errors import SetupError
+from receiver.protocol.model import ArtifactUpdate, State, StatusUpdate, Task, Update
+from receiver.results.documents import task_document
+from receiver.results.results import Results, Step
+from receiver.wiring import Components
+
+_NOT_LAYOUT = re.compile(r"(?:[^\r\n\t]|\r(?!\n))+")
+
+
+@click.command()
+@click.argument("task_id", metavar="TASK")
+@click.option("--source", metavar="NAME", help="The task's source, if several have this id.")
+@json_option
+@with_target
+async def watch(target: Target, task_id: str, source: str | None, as_json: bool) -> None:
+    """Print a task's progress until it ends, then its answer.
+
+    Progress goes to standard error and the answer to standard output. It exits with 1 unless the
+    task is completed.
+    """
+    async with target.open() as components:
+        task = Sent(task_id, None, source=await _find_source(components, task_id, source))
+        await watch_task(components.results, task, as_json=as_json)
+
+
+async def watch_task(
+    results: Results, sent: Sent, *, as_json: bool, stop_at_question: bool = False
+) -> None:
+    """Print progress, then the answer. Exits with 1 unless the task is completed.
+
+    `stop_at_question` stops at a question that is left without a reply by its handlers.
+    """
+
+    def is_last(step: Step) -> bool:
+        progress = step.progress
+        unanswered = stop_at_question and step.awaits_reply and not progress.has_open_runs
+        return (progress.ended or progress.gone or unanswered) and not progress.has_more_updates
+
+    watched = await results.resolve(sent, None)
+    if sent.task_id is not None:
+        _tell("task", sent.task_id)
+    noted_question = None
+    async with aclosing(results.steps(watched, updates_after=0, load_if=is_last)) as steps:
+        async for step in steps:
+            for update in step.updates:
+                _tell_update(update)
+            if step.task:
+                break
+            if step.awaits_reply and step.progress.status_seq != noted_question:
+                noted_question = step.progress.status_seq
+                output.note("Waiting for a handler or a person to reply.")
+    assert step.task
+    if as_json:
+        output.print_json(task_document(step))
+    elif step.progress.ended:
+        _print_answer(step.task)
+    if problem := _problem(step.task, step):
+        output.note(problem)
+    fail_if(step.task.state != State.COMPLETED)
+
+
+async def _find_source(components: Components, task_id: str, source: str | None) -> str:
+    found = await components.ledger.results.sources_with(task_id, components.settings.sources)
+    found = [each for each in found if source in (None, each)]
+    if len(found) != 1:
+        await check_filters(components, source=source, task_id=task_id)  # names the usual causes
+        raise SetupError(f"the settings lack the source of task {task_id!r}")
+    return found[0]
+
+
+def _tell_update(update: Update) -> None:
+    if update.stale:
+        return
+    if isinstance(update, StatusUpdate):
+        _tell(update.state, update.text)
+    elif isinstance(update, ArtifactUpdate):
+        _tell("chunk" if update.append else "artifact", update.text or update.artifact.id)
+    else:
+        _tell("message", update.text)
+
+
+def _tell(label: str, text: str) -> None:
+    output.note(f"{label:14} {output.printable(text, 200)}".rstrip())
+
+
+def _print_answer(task: Task) -> None:
+    """Its text with line breaks and tabs kept, or failing that its data parts as JSON."""
+    parts = [part for artifact in task.artifacts for part in artifact.parts]
+    parts = parts or list(task.status.message.parts if task.status.message else ())
+    data = [part.data for part in parts if part.data is not None]
+    if data and not any(part.text for part in parts):
+        for value in data:
+            output.print_json(value)
+    elif task.text:
+        text = _NOT_LAYOUT.sub(lambda match: logs.printable(match[0]), task.text)
+        print(text.removesuffix("\n"))
+
+
+def _problem(task: Task, step: Step) -> str | None:
+    if task.pruned:
+        return f"The task is {task.state}, but its content is no longer in the ledger."
+    if step.progress.ended:
+        return None if task.state == State.COMPLETED else f"The task ended as {task.state}."
+    if step.progress.gone:
+        return "The agent says that it does not know this task. Its credential may be wrong."
+    return "The agent asks a question. After a reply, `receiver watch TASK` shows the rest."

@@ -1,0 +1,1 @@
+"""Reading how far a task has come, and keeping its deadline."""

@@ -1,0 +1,25 @@
+"""The deadlines of unfinished tasks."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from receiver.db.database import Transaction
+from receiver.db.text import unescape
+from receiver.ledger.store import Store
+
+
+class Deadline(Struct, frozen=True):
+    key: str
+    task_id: str
+    due_at: float
+
+
+class DeadlineStore(Store):
+    async def earliest(self, source: str, limit: int) -> list[Deadline]:
+        """The deadlines that have not fired yet, including those that have passed."""
+        rows = await self._db.fetch(Deadline, "next_deadlines", source=source, limit=limit)
+        return [replace(row, task_id=unescape(row.task_id)) for row in rows]
+
+    async def mark_overdue(self, key: str, tx: Transaction) -> bool:
+        """True at most once for a task, however many processes try."""
+        return bool(await tx.change("mark_overdue", key=key, now=self._clock.now()))

@@ -1,0 +1,1 @@
+"""Waiting for results, reading them, and noticing when they are overdue."""

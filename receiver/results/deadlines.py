@@ -1,0 +1,96 @@
+"""Firing deadlines: ask the agent once more, then create the `on_overdue` runs."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING
+
+from receiver.errors import LedgerUnavailable, ReceiverError
+from receiver.ledger.ledger import Ledger
+from receiver.ledger.results.deadlines import Deadline
+from receiver.logs import log
+from receiver.settings import Settings
+
+if TYPE_CHECKING:
+    from receiver.agents.agents import Agents
+
+_LONGEST_SLEEP = 60.0  # timers do not notice when the wall clock is set or the machine sleeps
+_OUTAGE_PAUSE = 1.0
+
+
+class Deadlines:
+    def __init__(self, settings: Settings, ledger: Ledger, agents: Callable[[], "Agents"]) -> None:
+        self._settings = settings
+        self._ledger = ledger
+        self._agents = agents
+
+    async def run_forever(self) -> None:
+        """Each source has its own loop, so that a slow agent delays no other's deadlines."""
+        async with asyncio.TaskGroup() as group:
+            for source in self._settings.sources:
+                group.create_task(self._watch(source))
+
+    async def fire_due(self) -> float | None:
+        """Fire the deadlines that have passed, one by one. Returns when the next is due."""
+        upcoming = []
+        for source in self._settings.sources:
+            while earliest := await self._ledger.deadlines.earliest(source, 1):
+                if earliest[0].due_at > self._ledger.clock.now():
+                    upcoming.append(earliest[0].due_at)
+                    break
+                await self._fire(source, earliest[0])
+        return min(upcoming, default=None)
+
+    async def _watch(self, source: str) -> None:
+        limit = self._settings.reconcile_concurrency
+        firing: set[str] = set()  # task keys
+        changed = asyncio.Event()
+
+        async def fire(deadline: Deadline) -> None:
+            try:
+                await self._fire(source, deadline)
+            except LedgerUnavailable as error:
+                log.warning("background.waiting", error=str(error))
+                await asyncio.sleep(_OUTAGE_PAUSE)
+            firing.remove(deadline.key)
+            changed.set()
+
+        with self._ledger.changes.subscribe("deadlines", changed.set):
+            async with asyncio.TaskGroup() as group:
+                while True:
+                    changed.clear()
+                    sleep = _LONGEST_SLEEP
+                    # Copied first: a deadline that fires during the read may still be listed.
+                    started = set(firing)
+                    try:
+                        earliest = await self._ledger.deadlines.earliest(source, limit)
+                    except LedgerUnavailable:
+                        earliest, sleep = [], _OUTAGE_PAUSE
+                    for deadline in earliest:
+                        if (remaining := deadline.due_at - self._ledger.clock.now()) > 0:
+                            sleep = min(sleep, remaining)
+                        elif deadline.key not in started and len(firing) < limit:
+                            firing.add(deadline.key)
+                            group.create_task(fire(deadline))
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(sleep):
+                            await changed.wait()
+
+    async def _fire(self, source: str, deadline: Deadline) -> None:
+        if self._settings.sources[source].agent:
+            await self._ask_agent(source, deadline.task_id)
+        mark = partial(self._ledger.deadlines.mark_overdue, deadline.key)
+        if await self._ledger.runs.add_overdue(deadline.key, mark):
+            log.warning("task.overdue", source=source, task=deadline.task_id)
+
+    async def _ask_agent(self, source: str, task_id: str) -> None:
+        """The task may have ended unnoticed. An agent that cannot say has missed the deadline."""
+        try:
+            await self._agents().refresh(source, task_id)
+        except LedgerUnavailable:
+            raise  # the answer, which may be an ending, was not recorded
+        except ReceiverError as error:
+            log.warning("reconcile.failed", source=source, task=task_id, error=str(error))
+        except Exception as error:  # must not block the deadlines behind this one
+            log.error("reconcile.failed", cause=error, source=source, task=task_id)
