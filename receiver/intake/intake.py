@@ -7,7 +7,15 @@ from functools import partial
 from receiver.dedupe import Delivery
 from receiver.dedupe.keys import identify, sender_key_digest
 from receiver.errors import InvalidPayload, LedgerUnavailable
-from receiver.ledger.deliveries.entries import Body, Entry, Invalid, Receipt, Reconciling
+from receiver.ledger.deliveries.entries import (
+    NO_LABELS,
+    Body,
+    Entry,
+    Invalid,
+    Receipt,
+    Reconciling,
+    TaskLabels,
+)
 from receiver.ledger.ledger import Ledger
 from receiver.logs import log
 from receiver.protocol.decode import decode
@@ -47,6 +55,7 @@ class Intake:
         token: str | None = None,
         replay: str | None = None,
         ref: str | None = None,
+        labels: TaskLabels = NO_LABELS,
         check: Callable[[Event], None] | None = None,
     ) -> asyncio.Future[Receipt]:
         """Queue a delivery. The future resolves once it, or its refusal, is on disk.
@@ -64,37 +73,60 @@ class Intake:
         else:
             if check:
                 check(event)
-            answer = self._ledger.record(self._entry(event, raw, replay, ref, None))
+            if ref is not None:
+                labels = TaskLabels(ref=ref).filled_from(labels)
+            answer = self._ledger.record(self._entry(event, raw, labels, replay=replay))
         answer.add_done_callback(partial(self._report, source))
         return answer
 
     async def feed(
-        self, event: Event, *, source: str, as_of: int, token: str | None = None
+        self,
+        event: Event,
+        *,
+        source: str,
+        as_of: int | None,
+        token: str | None = None,
+        labels: TaskLabels = NO_LABELS,
+        streamed: bool = False,
     ) -> Receipt:
         """Record an agent's answer. It is no redelivery, so it wakes no run.
 
         `as_of` is how many updates the task had when the agent was asked.
         """
         raw = Body(source, None, token, b"", None)
-        return await self._ledger.record(self._entry(event, raw, None, None, as_of))
+        return await self._ledger.record(
+            self._entry(event, raw, labels, as_of=as_of, streamed=streamed)
+        )
 
     def _entry(
         self,
         event: Event,
         body: Body,
-        replay: str | None,
-        ref: str | None,
-        as_of: int | None,
+        labels: TaskLabels,
+        *,
+        replay: str | None = None,
+        as_of: int | None = None,
+        streamed: bool = False,
     ) -> Entry:
         source, key = body.source, body.sender_key
         rules = self._settings.source(source)
-        collapse = rules.repeated_chunks == "collapse"
+        delivery = Delivery(
+            source=source,
+            event=event,
+            versions=identify(source, event),
+            sender_key=key,
+            replay=replay,
+            collapse=rules.repeated_chunks == "collapse",
+            as_of=as_of,
+            streamed=streamed,
+        )
         return Entry(
-            Delivery(source, event, identify(source, event), key, replay, collapse, as_of),
-            body,
-            key and sender_key_digest(source, key),
-            ref,
-            self._reconciling() if rules.agent else None,
+            delivery=delivery,
+            body=body,
+            sender_key=key and sender_key_digest(source, key),
+            reconciling=self._reconciling() if rules.agent else None,
+            labels=labels,
+            ending_grace=self._settings.ending_grace,
         )
 
     def _reconciling(self) -> Reconciling:

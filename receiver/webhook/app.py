@@ -35,11 +35,9 @@ def create_app(get_route: Callable[[], PushRoute | None]) -> App:
     async def webhook(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await pages(scope, receive, send)
-        path = _own_path(scope)
+        path = own_path(scope)
         if scope["method"] != "POST" or not (path == "/push" or path.startswith("/push/")):
-            # A scope of its own, since Litestar writes to it and the host may be one too.
-            own = {"path": path or "/", "root_path": "", "state": {}, "path_params": {}}
-            return await pages(scope | own, receive, send)
+            return await pages(own_scope(scope), receive, send)
 
         if (pushes := get_route()) is None:
             answer = problem(503, NOT_OPEN)
@@ -56,8 +54,14 @@ def create_app(get_route: Callable[[], PushRoute | None]) -> App:
     return webhook
 
 
-def _own_path(scope: Scope) -> str:
-    """Starlette leaves a mount's prefix on the path. Litestar removes it, and adds a slash."""
+def own_scope(scope: Scope) -> Scope:
+    """A copy for our Litestar app, which writes to its scope. The host may be Litestar too."""
+    return scope | {"path": own_path(scope) or "/", "root_path": "", "state": {}, "path_params": {}}
+
+
+def own_path(scope: Scope) -> str:
+    """The path below the point where the app is mounted, without a slash at its end."""
+    # Starlette leaves a mount's prefix on the path. Litestar removes it, and adds a slash.
     path: str = scope["path"]
     root = scope.get("root_path", "").rstrip("/")
     if not path.startswith(f"{root}/"):  # a proxy has taken the host's own prefix off

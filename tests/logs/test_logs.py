@@ -64,7 +64,8 @@ def test_on_a_terminal_events_are_readable_and_cannot_drive_it():
             shown += piece
     lines = shown.decode().split("\r\n")
     assert lines[0].split()[1:] == [
-        "info",
+        "[info",
+        "]",
         "delivery.accepted",
         r"task=a\x1b[2J\x9b\x00\nb",
         "attempt=1",
@@ -78,8 +79,7 @@ def test_a_log_that_cannot_be_written_raises_nothing():
     ours, theirs = os.pipe()
     os.close(ours)
     with open(theirs, "wb") as broken:
-        # 120 is Python's own code for a last flush that failed. An exception would give 1.
-        assert run(broken).returncode in (0, 120)
+        assert run(broken).returncode == 0
 
 
 UNCONFIGURED_HOST = """

@@ -157,7 +157,8 @@ def test_no_credential_is_logged_stored_exported_or_repeated(shared, task):
     exported = shared.cli("export").stdout
     assert task in exported
 
-    stored = b"".join(path.read_bytes() for path in shared.folder.glob("receiver.db*"))
+    files = [path for path in shared.folder.glob("receiver.db*") if path.is_file()]
+    stored = b"".join(path.read_bytes() for path in files)
     texts = [shared.output, exported, stored.decode("latin-1"), *(each.text for each in answers)]
     for text in texts:
         for secret in (token, TOKEN, "-secret"):

@@ -1,0 +1,57 @@
+"""The processors that turn a log event into a line in which a sender's text stays text."""
+
+import json
+import os
+from textwrap import indent
+
+import msgspec
+from structlog.dev import ConsoleRenderer, plain_traceback
+from structlog.processors import JSONRenderer, TimeStamper, add_log_level, format_exc_info
+from structlog.typing import EventDict, Processor
+
+_encode = msgspec.json.Encoder(enc_hook=repr).encode
+
+
+def json_processors() -> list[Processor]:
+    return [format_exc_info, add_log_level, TimeStamper("iso"), JSONRenderer(_to_ascii_json)]
+
+
+def terminal_processors() -> list[Processor]:
+    renderer = ConsoleRenderer(
+        colors=not os.environ.get("NO_COLOR"),
+        sort_keys=False,
+        exception_formatter=plain_traceback,
+    )
+    timestamp = TimeStamper("%H:%M:%S", utc=False)
+    return [format_exc_info, add_log_level, timestamp, _escape_for_terminal, renderer]
+
+
+def printable(text: str) -> str:
+    """The text with its control characters written as escapes."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def _to_ascii_json(event: EventDict, **_: object) -> str:
+    """ASCII, so that no control character reaches whoever reads the file."""
+    try:
+        line = _encode(event).decode()
+    except (TypeError, ValueError, RecursionError):  # lone surrogates, odd keys, cycles
+        event = {
+            key: value if isinstance(value, str | int | None) else repr(value)
+            for key, value in event.items()
+        }
+        return json.dumps(event, separators=(",", ":"))
+    return line if line.isascii() else json.dumps(json.loads(line), separators=(",", ":"))
+
+
+def _escape_for_terminal(_logger: object, _level: str, event: EventDict) -> EventDict:
+    traceback = str(event.pop("exception", ""))
+    escaped = {
+        printable(key): printable(str(value)) for key, value in event.items() if value is not None
+    }
+    if traceback:
+        # Indented, so that the text of an exception cannot pass for a log line.
+        escaped["exception"] = indent("\n".join(map(printable, traceback.splitlines())), "    ")
+    return escaped
