@@ -20,6 +20,7 @@ class Mark(Enum):
     FROM_FILE = auto()  # may be written "file:PATH", which is kept with an absolute path
     LIST = auto()  # the function reads each item, and one item needs no brackets
     NOT_EMPTY = auto()
+    HEADERS = auto()  # the function reads each value of a table of HTTP headers
 
 
 class Kind(type):

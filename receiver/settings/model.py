@@ -22,7 +22,6 @@ Text = Read[str, values.text]
 File = Read[str, values.text, Mark.PATH]
 Url = Read[str, values.url]
 Flag = Read[bool, values.flag]
-HeaderName = Read[str, values.header_name]
 Credential = Read[str, values.header_value, Mark.SECRET]
 
 
@@ -65,8 +64,8 @@ class Source(_Table, frozen=True, kw_only=True):
     agent: Url | None = None
     agent_protocol: Read[Literal["1.0", "0.3"], values.one_of("1.0", "0.3")] | None = None
     # A value "file:PATH" is kept, with an absolute path, and is read when a call is made.
-    agent_headers: dict[
-        HeaderName, Read[str, values.header_or_file, Mark.SECRET, Mark.FROM_FILE]
+    agent_headers: Read[
+        dict[str, str], values.header_or_file, Mark.SECRET, Mark.HEADERS, Mark.FROM_FILE
     ] = {}
     agent_origins: Read[tuple[str, ...], values.origin, Mark.LIST] = ()
     agent_oauth: OAuth | None = None
@@ -82,7 +81,7 @@ class Forward(_Table, frozen=True, kw_only=True):
     """A handler that posts updates to a URL."""
 
     url: Url
-    headers: dict[HeaderName, Credential] = {}
+    headers: Read[dict[str, str], values.header_value, Mark.SECRET, Mark.HEADERS] = {}
     states: Read[tuple[str, ...], values.one_of(*State), Mark.LIST, Mark.NOT_EMPTY] = ()
     source: Text | None = None
     topic: Text | None = None

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from receiver.errors import SetupError
+from receiver.settings import values
 from receiver.settings.kinds import Kind, Mark
 from receiver.settings.model import Forward, Jwt, OAuth, Settings, Source
 
@@ -19,7 +20,7 @@ T = TypeVar("T", bound=msgspec.Struct)
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 _NAMED_TABLES: dict[str, type[msgspec.Struct]] = {"sources": Source, "forward": Forward}
 _INNER_TABLES: dict[str, type[msgspec.Struct]] = {".jwt": Jwt, ".agent_oauth": OAuth}
-_ERROR = re.compile(r"(?P<problem>.*?)(?: - at (?:`key` in )?`\$(?P<path>[\w.]*)\S*`)?", re.DOTALL)
+_ERROR = re.compile(r"(?P<problem>.*?)(?: - at `\$(?P<path>[\w.]*)`)?", re.DOTALL)
 _FIELD = re.compile(r"Object (contains unknown|missing required) field `(.*)`", re.DOTALL)
 
 
@@ -68,6 +69,12 @@ class TableReader:
             raise self._error(_reword(str(error), kind, key)) from None
 
     def _read(self, kind: Any, value: object) -> object:
+        if Mark.HEADERS in kind.marks:
+            if not isinstance(value, Mapping):
+                raise ValueError('must be a table, such as { Authorization = "env:NAME" }')
+            if not all(map(values.is_header_name, value)):
+                raise ValueError("has a key that is not an HTTP header name")
+            return {name: self._read_one(kind, each) for name, each in value.items()}
         if Mark.LIST not in kind.marks:
             return self._read_one(kind, value)
         items = value if isinstance(value, list | tuple) else [value]

@@ -160,10 +160,8 @@ def header_or_file(value: object) -> str:
     return content if content.startswith("file:") else header_value(content)
 
 
-def header_name(value: object) -> str:
-    if not _HEADER_NAME.fullmatch(str(value)):
-        raise ValueError("a table of headers, but one of its keys is not an HTTP header name")
-    return str(value)
+def is_header_name(name: str) -> bool:
+    return _HEADER_NAME.fullmatch(name) is not None
 
 
 def signing_key(secret: str) -> bytes:

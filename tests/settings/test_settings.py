@@ -1,3 +1,4 @@
+import pickle
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -114,6 +115,13 @@ def test_units_in_the_file_and_in_variables(key, written, value):
         ('[sources.a]\nagent_headers = { "a b" = "hunter2" }', "not an HTTP header name"),
         ('[forward.f]\nurl = "http://a"\nstates = ["done"]', "forward.f.states must be one of"),
         ('[forward.f]\nurl = "http://a"\nsource = "b"', "forward.f.source must be one of default"),
+        ('[sources.a]\nagent_headers = "hunter2"', "sources.a.agent_headers must be a table"),
+        ("[sources.a.agent_oauth]\nscope = 1", "agent_oauth.scope'. Did you mean 'scopes'?"),
+        ('[sources.a]\nagent_origins = "https://a/hunter2"', "must be an origin"),
+        ('[sources.a]\nupdates = "sse"', 'sources.a.updates must be one of "auto"'),
+        ('[forward.f]\nurl = "http://a"\nrate = "0/s"', "forward.f.rate must be a rate above"),
+        ('[forward.f]\nurl = "http://a"\nrate = 5', 'such as "5/s"'),
+        ("unset = {}", "unknown key 'unset'"),
         ("port = 1\nadmin_token = hunter2", "line 2"),
         (b"port = 1\n# caf\xe9", "line 2 is not UTF-8"),
     ],
@@ -172,6 +180,35 @@ def test_an_emptied_token_file_is_no_token():
 
 def test_a_default_source_with_another_method_gets_no_token():
     assert source_tokens(load('[sources.default]\njwt.jwks_url = "http://a"'), "default") == ()
+
+
+@pytest.mark.parametrize(
+    ("toml", "seconds"),
+    [("", 900), ("agent_timeout = 30", 30), ("agent_timeout = 5\nsend_timeout = 60", 60)],
+)
+def test_agent_timeout_limits_sends_unless_send_timeout_is_set(toml, seconds):
+    assert load(toml).send_limit == seconds
+
+
+def test_an_agents_credentials_survive_the_way_to_a_worker():
+    settings = load(
+        """[sources.a]
+        agent_headers = { Authorization = "file:secrets/é", X-Key = "env:KEY" }
+        agent_oauth = { token_url = "http://id", client_id = "shop", client_secret = "env:KEY" }
+        agent_origins = ["https://Agent.example:8443/"]""",
+        KEY="hunter2",
+    )
+    source = pickle.loads(pickle.dumps(settings)).sources["a"]
+    path = Path.cwd() / "secrets/é"
+    assert source.agent_headers == {"Authorization": f"file:{path}", "X-Key": "hunter2"}
+    assert source.agent_oauth.client_secret == "hunter2"
+    assert source.agent_origins == ("https://agent.example:8443",)
+
+
+def test_the_spool_is_beside_a_sqlite_ledger():
+    assert load('ledger = "data/a.db"').spool_path == Path("data/a.db.spool")
+    assert load('ledger = "postgresql://db/a"').spool_path == Path("receiver.spool")
+    assert load('spool = "other"').spool_path == Path("other")
 
 
 def test_push_urls():
