@@ -97,25 +97,20 @@ class Database(ABC):
     roles: Roles
 
     def __init__(self) -> None:
-        self.changes = Changes()
+        self.changes = Changes(self._listen)
         self._closed = False
 
     def _require_open(self) -> None:
         if self._closed:
             raise LedgerUnavailable("the ledger is closed")
 
-    async def write(self, work: Work[T]) -> T:
-        """Run `work` and commit it durably. It may await nothing but its transaction."""
-
-        async def with_topics(tx: Transaction) -> tuple[T, set[str]]:
-            return await work(tx), tx.announced
-
-        result, topics = await self._commit(with_topics)
-        self.changes.deliver(topics)
-        return result
+    @abstractmethod
+    async def _listen(self) -> None:
+        """Pass other processes' announcements to `changes`, until cancelled."""
 
     @abstractmethod
-    async def _commit(self, work: Work[T]) -> T: ...
+    async def write(self, work: Work[T]) -> T:
+        """Run `work` and commit it durably. It may await nothing but its transaction."""
 
     @abstractmethod
     async def read(self, work: Work[T]) -> T:

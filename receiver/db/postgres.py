@@ -29,6 +29,7 @@ from receiver.db.postgres_session import (
     is_passing,
     is_statements_fault,
 )
+from receiver.db.postgres_wakeups import listen_on, notify_statement
 from receiver.errors import LedgerUnavailable, SetupError, StatementFailed
 from receiver.forks import keep_from_children
 
@@ -166,7 +167,7 @@ class Postgres(Database):
         if self.on_change:
             self.on_change()
 
-    async def _commit(self, work: Work[T]) -> T:
+    async def write(self, work: Work[T]) -> T:
         # anyio cancels a ROLLBACK too, which would cost the connection and interrupt every run.
         return await asyncio.shield(self._write(work))
 
@@ -178,9 +179,30 @@ class Postgres(Database):
             raise LedgerUnavailable("PostgreSQL: an earlier transaction has not ended") from None
         try:
             connection = await self._connected_writer()
-            return await _transact(connection, work, "BEGIN ISOLATION LEVEL READ COMMITTED")
+            session = Session(connection)
+            result = await _transact(session, work, "BEGIN ISOLATION LEVEL READ COMMITTED")
         finally:
             self._writing.release()
+        self.changes.deliver(session.announced)
+        return result
+
+    async def _listen(self) -> None:
+        listening: Connection | None = None
+        while True:
+            with suppress(LedgerUnavailable):
+                # Shielded, since a cancelled statement would cost the connection.
+                listening = await asyncio.shield(self._keep_listening(listening))
+            await asyncio.sleep(1)
+
+    async def _keep_listening(self, listening: Connection | None) -> Connection:
+        async with self._writing:
+            connection = await self._connected_writer()
+            with _translated(connection):
+                if connection is not listening:
+                    await listen_on(connection, self.changes)
+                else:
+                    await connection.execute("SELECT 1")  # notices a server that has vanished
+            return connection
 
     async def read(self, work: Work[T]) -> T:
         async with self._readers:
@@ -188,7 +210,7 @@ class Postgres(Database):
             reader = self._idle_readers.pop() if self._idle_readers else await self._connect()
             try:
                 begin = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
-                return await _transact(reader, work, begin)
+                return await _transact(Session(reader), work, begin)
             finally:
                 self._idle_readers.append(reader)
                 if self._closed:
@@ -249,7 +271,7 @@ class Postgres(Database):
                 raise StatementFailed(str(error)) from None
 
         try:
-            await _transact(connection, work, "BEGIN")
+            await _transact(Session(connection), work, "BEGIN")
         finally:
             await _close(connection)
 
@@ -261,6 +283,7 @@ class Postgres(Database):
 
     async def close(self) -> None:
         self.on_change, self._closed = None, True
+        await self.changes.close()
         async with self._writing:  # after the writes whose callers were cancelled
             for connection in (*self._idle_readers, self._writer):
                 if connection is not None:
@@ -282,8 +305,8 @@ async def _close(connection: Connection) -> None:
     connection.terminate()
 
 
-async def _transact(connection: Connection, work: Work[T], begin: str) -> T:
-    session = Session(connection)
+async def _transact(session: Session, work: Work[T], begin: str) -> T:
+    connection = session.connection
     with _translated(connection):
         try:
             await connection.execute(begin)
@@ -293,7 +316,7 @@ async def _transact(connection: Connection, work: Work[T], begin: str) -> T:
                 await _roll_back(connection)
             raise
         try:
-            await connection.execute("COMMIT")
+            await connection.execute(notify_statement(session.announced_to_others) + "COMMIT")
         except asyncio.CancelledError:
             await _roll_back(connection)
             raise

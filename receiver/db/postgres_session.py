@@ -17,7 +17,7 @@ else:
     Connection = asyncpg.Connection
 
 # Advisory locks with two keys are the ledger's own. A dispatcher holds (OWNERS, its number).
-OWNERS, ROLES = 0x41324152, 0x41324153
+OWNERS, ROLES, LISTENERS = 0x41324152, 0x41324153, 0x41324154
 
 # Every statement of the ledger follows an index from a short list. Left to itself, the planner
 # would keep the whole-table plans that it made while the tables were small.
@@ -61,18 +61,18 @@ def is_statements_fault(error: BaseException, connection: Connection) -> bool:
 class Session(Transaction):
     def __init__(self, connection: Connection) -> None:
         super().__init__()
-        self._connection = connection
+        self.connection = connection
         self.has_users_work = False
 
     async def run(self, name: str, /, **parameters: Any) -> list[Row]:
         query = statement(name, "postgresql")
         return list(
-            map(tuple, await self._connection.fetch(query.sql, *query.arguments(parameters)))
+            map(tuple, await self.connection.fetch(query.sql, *query.arguments(parameters)))
         )
 
     async def change(self, name: str, /, **parameters: Any) -> int:
         query = statement(name, "postgresql")
-        status = await self._connection.execute(query.sql, *query.arguments(parameters))
+        status = await self.connection.execute(query.sql, *query.arguments(parameters))
         return int(status.rpartition(" ")[2])
 
     async def lock(self, keys: Collection[str]) -> None:
@@ -98,14 +98,14 @@ class Session(Transaction):
             )
         if not self.has_users_work:
             self.has_users_work = True
-            await self._connection.execute(
+            await self.connection.execute(
                 f"{USERS_PLANS} SET LOCAL statement_timeout = '{LOCK_TIMEOUT:g}s'"
             )
         try:
             numbered, arguments = _number_placeholders(sql, parameters)
-            await self._connection.fetch(numbered, *arguments)
+            await self.connection.fetch(numbered, *arguments)
         except (asyncpg.PostgresError, asyncpg.InterfaceError, ValueError, KeyError) as error:
-            if not is_statements_fault(error, self._connection):
+            if not is_statements_fault(error, self.connection):
                 raise
             cause = f"no value for {error}" if isinstance(error, KeyError) else error
             raise StatementFailed(f"{cause}, {where}") from None

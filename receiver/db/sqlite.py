@@ -12,6 +12,7 @@ from typing import Self, TypeVar
 from receiver.db.database import LOCK_TIMEOUT, Database, Transaction, Work, missing_migrations
 from receiver.db.file_lock import FileLock, FileRoles
 from receiver.db.sqlite_connection import Connection, Session, error_code, split_script
+from receiver.db.sqlite_wakeups import PipeWakeups
 from receiver.errors import LedgerUnavailable, ReceiverError, SetupError
 
 T = TypeVar("T")
@@ -41,6 +42,7 @@ class Sqlite(Database):
         self.path = path
         self._resources = AsyncExitStack()
         self.roles = self._resources.enter_context(closing(FileRoles(Path(f"{path}-locks"))))
+        self._wakeups = PipeWakeups(Path(f"{path}-locks"), Path(f"{path}-wal"), self.changes)
         self._idle_readers: list[Connection] = []
         self._readers = asyncio.Semaphore(_READERS)
 
@@ -130,10 +132,25 @@ class Sqlite(Database):
         self._require_open()
         return await self._writer.call(locked)
 
-    async def _commit(self, work: Work[T]) -> T:
-        return await self._locked(
-            lambda session: session.transact(work, "BEGIN IMMEDIATE", self.owner)
-        )
+    async def write(self, work: Work[T]) -> T:
+        loop = asyncio.get_running_loop()
+
+        def commit(session: Session) -> T:
+            result = session.transact(work, "BEGIN IMMEDIATE", self.owner)
+            # Started from this thread, because the caller may have been cancelled meanwhile.
+            if session.announced_to_others:
+                topics = session.announced, session.announced_to_others
+                loop.call_soon_threadsafe(self._announce, *topics)
+            return result
+
+        return await self._locked(commit)
+
+    def _announce(self, here: set[str], to_others: set[str]) -> None:
+        self._wakeups.send(to_others)
+        self.changes.deliver(here)
+
+    async def _listen(self) -> None:
+        await self._wakeups.listen()
 
     async def read(self, work: Work[T]) -> T:
         async with self._readers:
@@ -214,6 +231,7 @@ class Sqlite(Database):
     async def close(self) -> None:
         self._closed = True
         async with self._resources:
+            await self.changes.close()
             for _ in range(_READERS):  # wait for the reads under way
                 await self._resources.enter_async_context(self._readers)
         self.owner = None

@@ -1,8 +1,6 @@
 """Lays the origins of settings over one another, and checks what concerns several keys."""
 
-import codecs
 import os
-import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,6 +10,7 @@ from urllib.parse import urlsplit
 from msgspec.structs import replace
 
 from receiver.errors import SetupError
+from receiver.protocol.text_files import open_text
 from receiver.settings.model import DEFAULT_SOURCE, Settings, Source
 from receiver.settings.tables import TableReader
 
@@ -87,7 +86,8 @@ def _variables(environ: Mapping[str, str]) -> list[tuple[str, str, str]]:
 
 def _read_file(path: Path) -> dict[str, Any]:
     try:
-        table = tomllib.loads(re.sub(r"\r\n?", "\n", _decode(path.read_bytes())))
+        with path.open("rb") as file, open_text(file) as text:
+            table = tomllib.loads(text.read())
     except OSError as error:
         raise SetupError(f"cannot read the settings file {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
@@ -101,15 +101,6 @@ def _read_file(path: Path) -> dict[str, Any]:
     if "no_auth" in table:
         raise SetupError(f"{path}: no_auth cannot be set in a file. Use serve --no-auth")
     return table
-
-
-def _decode(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16")
-    # Without a mark, UTF-16 shows by the zero half of its first, ASCII, character.
-    if b"\0" in raw[:2]:
-        return raw.decode("utf-16-be" if raw[0] == 0 else "utf-16-le")
-    return raw.decode("utf-8-sig")
 
 
 def _check_together(settings: Settings, path: Path) -> None:
