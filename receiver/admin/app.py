@@ -9,7 +9,7 @@ from litestar import Litestar, MediaType, Response, get, post
 from litestar.datastructures import State
 from litestar.exceptions import HTTPException, NotFoundException, ValidationException
 
-from receiver.admin import guard, pages
+from receiver.admin import api, guard, pages
 from receiver.admin.context import AdminContext
 from receiver.admin.metrics import Metrics
 from receiver.admin.pages import AnyRequest, context_of
@@ -38,8 +38,12 @@ class _PushConfigRequest(msgspec.Struct, frozen=True, forbid_unknown_fields=True
 
 def create_app(context: AdminContext) -> Litestar:
     """The app for one open ledger. Its metrics count from this call on."""
+    routers = []
+    if context.results and context.agents:
+        limit = context.settings.max_body_bytes
+        routers.append(api.create_router(context.results, context.agents, limit))
     return Litestar(
-        [*pages.ROUTES, _static, _metrics, _push_configs],
+        [*pages.ROUTES, _static, _metrics, _push_configs, *routers],
         state=State({"context": context, "metrics": Metrics(context)}),
         before_request=_guard,
         exception_handlers={Exception: _error},
@@ -97,7 +101,8 @@ def _error(request: AnyRequest, error: Exception) -> Response[object]:
         log.error("admin.failed", cause=error)
         status, detail = 500, "The log has the traceback, under admin.failed."
     title = HTTPStatus(status).phrase
-    if MediaType.HTML in request.headers.get("accept", ""):
+    wants_page = MediaType.HTML in request.headers.get("accept", "")
+    if wants_page and not guard.is_for_programs(request.scope["path"]):
         page = render("error.html", title=title, detail=detail, notice=None)
         return Response(page, status_code=status, headers=headers, media_type=MediaType.HTML)
     problem = {"type": "about:blank", "title": title, "status": status, "detail": detail}

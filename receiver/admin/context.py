@@ -5,10 +5,12 @@ from typing import Literal
 
 from msgspec import Struct
 
+from receiver.agents.agents import Agents
 from receiver.dispatch.dispatcher import Dispatcher
 from receiver.dispatch.registry import Handler
 from receiver.intake.intake import Intake
 from receiver.ledger.ledger import Ledger
+from receiver.results.results import Results
 from receiver.settings import Settings
 
 WorkerState = Literal["starting", "ready", "draining", "stuck"]
@@ -53,5 +55,7 @@ class AdminContext(Struct, kw_only=True):
     handlers: Mapping[str, Handler]
     dispatcher: Dispatcher | None
     answer_observers: list[Callable[[int, float], None]]
+    results: Results | None = None
+    agents: Callable[[], Agents] | None = None  # a function, because a reload replaces them
     workers: Callable[[], WorkersStatus] | None = None  # None outside the sidecar
     push_config_command: str | None = None  # what to type for a push config of this sidecar

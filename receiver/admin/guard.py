@@ -32,6 +32,11 @@ def check(method: str, path: str, headers: Mapping[str, str], admin_token: str |
         raise PermissionDeniedException("A change must come from the dashboard's own pages.")
 
 
+def is_for_programs(path: str) -> bool:
+    """Whether a route takes and gives JSON, and is no page."""
+    return path in ("/push-configs", "/api") or path.startswith("/api/")
+
+
 def _names_loopback(host: str) -> bool:
     try:
         return is_loopback(urlsplit(f"//{host}").hostname or "")
@@ -60,4 +65,4 @@ def _is_same_origin(path: str, headers: Mapping[str, str]) -> bool:
         host = headers.get("host", "")
         return origin in (f"http://{host}", f"https://{host}")
     # No browser posts without either header. This is a program, and one path is meant for those.
-    return path == "/push-configs"
+    return is_for_programs(path)
