@@ -1,17 +1,16 @@
 """The JSON routes under `/api`, for apps in other languages."""
 
 import math
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
-from http import HTTPStatus
 from importlib.metadata import version
 from typing import Annotated, Any
 
 import msgspec
-from litestar import Litestar, Request, Response, Router, get, post
+from litestar import Litestar, Response, Router, get, post
 from litestar.di import NamedDependency, Provide
-from litestar.exceptions import HTTPException, NotFoundException, ValidationException
+from litestar.exceptions import HTTPException, NotFoundException
 from litestar.openapi import OpenAPIConfig, ResponseSpec
 from litestar.openapi.spec import Components, SecurityScheme
 from litestar.params import FromQuery, JSONBody, QueryParameter
@@ -19,7 +18,7 @@ from msgspec import Meta, Struct
 
 from receiver.agents.agents import Agents
 from receiver.agents.sent import AgentError, Sent
-from receiver.errors import InvalidPayload, KeyConflict, LedgerUnavailable, SetupError
+from receiver.errors import InvalidPayload, KeyConflict, SetupError
 from receiver.protocol.jsontext import dumps
 from receiver.results.documents import TaskDocument, task_document
 from receiver.results.results import Results
@@ -109,16 +108,17 @@ def _problems(*statuses: int) -> dict[int, ResponseSpec]:
 @post("/send", status_code=200, operation_id="send", responses=_problems(409, 502))
 async def send(agents: NamedDependency[Agents], data: JSONBody[SendRequest]) -> SentDocument:
     """Start a task at the source's agent, once for each key."""
-    sent = await agents.send(
-        data.content,
-        key=data.key,
-        source=data.source,
-        ref=data.ref,
-        topic=data.topic,
-        deadline=data.deadline,
-        context_id=data.context_id,
-        metadata=data.metadata,
-    )
+    with _http_errors():
+        sent = await agents.send(
+            data.content,
+            key=data.key,
+            source=data.source,
+            ref=data.ref,
+            topic=data.topic,
+            deadline=data.deadline,
+            context_id=data.context_id,
+            metadata=data.metadata,
+        )
     return _sent_document(sent)
 
 
@@ -127,9 +127,10 @@ async def reply(
     results: NamedDependency[Results], agents: NamedDependency[Agents], data: JSONBody[ReplyRequest]
 ) -> SentDocument:
     """Answer a task's question, once for each key."""
-    sent = await agents.reply(
-        data.task_id, data.content, key=data.key, source=data.source, question=data.question
-    )
+    with _http_errors():
+        sent = await agents.reply(
+            data.task_id, data.content, key=data.key, source=data.source, question=data.question
+        )
     if sent is None:
         hint = await results.other_source_hint(data.source, data.task_id)
         reason = hint or "the task is unknown, asks no question, or has moved on from that one"
@@ -140,15 +141,17 @@ async def reply(
 @post("/cancel", status_code=204, operation_id="cancel", responses=_problems(502))
 async def cancel(agents: NamedDependency[Agents], data: JSONBody[CancelRequest]) -> None:
     """Ask the agent to cancel a task. It is safe to repeat."""
-    await agents.cancel(data.task_id, source=data.source)
+    with _http_errors():
+        await agents.cancel(data.task_id, source=data.source)
 
 
 @post("/track", status_code=200, operation_id="track", responses=_problems(502))
 async def track(agents: NamedDependency[Agents], data: JSONBody[TrackRequest]) -> SentDocument:
     """Adopt a task that was started elsewhere."""
-    sent = await agents.track(
-        data.task_id, source=data.source, ref=data.ref, topic=data.topic, deadline=data.deadline
-    )
+    with _http_errors():
+        sent = await agents.track(
+            data.task_id, source=data.source, ref=data.ref, topic=data.topic, deadline=data.deadline
+        )
     return _sent_document(sent)
 
 
@@ -166,7 +169,8 @@ async def get_task(
 
     When the time is up, the answer is the task as it then is: look at `ended` and `question`.
     """
-    watched = await results.resolve(task_id, source)
+    with _http_errors():
+        watched = await results.resolve(task_id, source)
     if wait:
         with suppress(TimeoutError):
             return task_document(await results.outcome(watched, timeout=wait, handled=handled))
@@ -184,7 +188,6 @@ def create_router(results: Results, agents: Callable[[], Agents], max_body_bytes
     def openapi() -> dict[str, Any]:
         return document()
 
-    errors = (InvalidPayload, SetupError, KeyConflict, AgentError, LedgerUnavailable)
     router = Router(
         "/api",
         route_handlers=[send, reply, cancel, track, get_task, openapi],
@@ -192,7 +195,6 @@ def create_router(results: Results, agents: Callable[[], Agents], max_body_bytes
             "results": Provide(lambda: results, sync_to_thread=False),
             "agents": Provide(lambda: agents(), sync_to_thread=False),
         },
-        exception_handlers=dict.fromkeys([*errors, ValidationException, RecursionError], _problem),
         request_max_body_size=max_body_bytes,
         response_class=_JsonResponse,
     )
@@ -222,25 +224,18 @@ class _JsonResponse(Response[Any]):
         return b"" if content is None else dumps(content).encode()
 
 
-def _problem(_: Request[Any, Any, Any], error: Exception) -> Response[Any]:
-    status, detail, retry_after = 400, str(error), None
-    if isinstance(error, ValidationException):
-        fields = error.extra if isinstance(error.extra, list) else []
-        detail = "; ".join(f"{each['key']}: {each['message']}" for each in fields) or error.detail
-    elif isinstance(error, RecursionError):
-        detail = "the body is nested too deeply"
-    elif isinstance(error, KeyConflict):
-        status = 409
-    elif isinstance(error, AgentError):
-        status, retry_after = 502, error.retry_after
-    elif isinstance(error, LedgerUnavailable):
-        status, retry_after = 503, 5
-    return _JsonResponse(
-        Problem(type="about:blank", title=HTTPStatus(status).phrase, status=status, detail=detail),
-        status_code=status,
-        headers={} if retry_after is None else {"Retry-After": str(math.ceil(retry_after))},
-        media_type="application/problem+json",
-    )
+@contextmanager
+def _http_errors() -> Iterator[None]:
+    """Give an error its status. The admin app turns it into a problem document."""
+    try:
+        yield
+    except (InvalidPayload, SetupError) as error:
+        raise HTTPException(str(error), status_code=400) from None
+    except KeyConflict as error:
+        raise HTTPException(str(error), status_code=409) from None
+    except AgentError as error:
+        headers = {"Retry-After": str(math.ceil(error.retry_after))} if error.retry_after else None
+        raise HTTPException(str(error), status_code=502, headers=headers) from None
 
 
 def _sent_document(sent: Sent) -> SentDocument:

@@ -19,7 +19,7 @@ from receiver.errors import InvalidPayload, LedgerUnavailable, SetupError
 from receiver.ledger.ledger import Ledger
 from receiver.ledger.results.reading import Progress
 from receiver.logs import log
-from receiver.protocol.model import QUESTIONS, State, Task, Update
+from receiver.protocol.model import QUESTIONS, TERMINAL, State, Task, Update
 from receiver.results.watched import Watched
 from receiver.settings import DEFAULT_SOURCE, Settings
 
@@ -69,18 +69,25 @@ class Results:
         state: str | Iterable[str] | None = None,
         source: str | None = None,
     ) -> list[Task]:
-        """The tasks that match every filter given, oldest first. `state` may be several."""
+        """The tasks that match every filter given, oldest first. `state` may be several.
+
+        If a task's ending has overtaken its artifacts, this waits for them, as its handlers do.
+        """
         for name, label in (("ref", ref), ("topic", topic)):
             if not isinstance(label, str | None):
                 raise InvalidPayload(f"{name} must be text, not {type(label).__name__}")
         if source is not None:
             self.settings.source(source)
         states = _states(state)
-        keys = await self._ledger.results.matching_keys(
-            ref=ref, topic=topic, states=states, source=source
-        )
-        tasks = [await self._ledger.tasks.load_by_key(key) for key in keys]
-        return [task for task in tasks if task and task.state in states]
+        ledger, tasks = self._ledger, []
+        matches = await ledger.results.matching(ref=ref, topic=topic, states=states, source=source)
+        for match in matches:
+            task = await ledger.tasks.load_by_key(match.key)
+            if task and task.state in TERMINAL and not match.ended:
+                task = await self.wait(task.id, source=task.source)
+            if task and task.state in states:
+                tasks.append(task)
+        return tasks
 
     async def wait(
         self,

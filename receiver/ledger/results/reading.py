@@ -37,6 +37,11 @@ class Progress(Struct, frozen=True, kw_only=True):
         return len(self.updates) == PAGE
 
 
+class Match(Struct, frozen=True, kw_only=True):
+    key: str
+    ended: bool  # as in `Progress`
+
+
 class _ProgressRow(Struct):
     number: int
     source: str
@@ -60,6 +65,7 @@ class _TaskRow(Struct):
     source: str
     topic: str | None
     state: str | None
+    held_until: float | None
 
 
 class TaskResults(Store):
@@ -101,10 +107,10 @@ class TaskResults(Store):
         keys = [task_key(source, task_id) for source in sources]
         return sorted(await self._db.values("sources_of_keys", keys=keys))
 
-    async def matching_keys(
+    async def matching(
         self, *, ref: str | None, topic: str | None, states: Collection[str], source: str | None
-    ) -> list[str]:
-        """The keys of the tasks that pass every filter, oldest first."""
+    ) -> list[Match]:
+        """The tasks that pass every filter, oldest first."""
         fetch, topic = self._db.fetch, escape(topic)
         if ref is not None:
             rows = await fetch(_TaskRow, "tasks_with_ref", ref=escape(ref))
@@ -112,8 +118,9 @@ class TaskResults(Store):
             rows = await fetch(_TaskRow, "tasks_with_topic", topic=topic)
         else:
             rows = await fetch(_TaskRow, "tasks_in_states", states=list(states), source=source)
+        now = self._clock.now()
         return [
-            row.key
+            Match(key=row.key, ended=row.state in TERMINAL and (row.held_until or 0) <= now)
             for row in rows
             if topic in (None, row.topic)
             and source in (None, row.source)
