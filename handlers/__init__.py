@@ -1,6 +1,6 @@
 """Example handlers. `receiver serve` and `receiver replay` load `app` from here."""
 
-from handlers.files import save_artifact
+from handlers.files import save_answer, save_artifact
 from receiver import Receiver, Run, StatusUpdate, Task
 
 app = Receiver()
@@ -18,6 +18,8 @@ def save_artifacts(task: Task, run: Run) -> None:
 
     After a crash this may run again, which is harmless: it writes the same files.
     """
+    if task.text:  # the answer, whether the agent put it in artifacts or in a message
+        run.log.info("answer.saved", path=str(save_answer(task, task.text)))
     for artifact in task.artifacts:
         for path in save_artifact(task, artifact):
             run.log.info("artifact.saved", path=str(path))

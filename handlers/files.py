@@ -1,4 +1,4 @@
-"""Saving artifacts under ./output, whatever names the sender chose."""
+"""Saving answers and artifacts under ./output, whatever names the sender chose."""
 
 import hashlib
 import json
@@ -8,6 +8,14 @@ from pathlib import Path, PurePosixPath
 from receiver import Artifact, Task
 
 OUTPUT = Path("output")
+
+
+def save_answer(task: Task, text: str) -> Path:
+    """Write it beside the folder of the task's artifacts."""
+    path = OUTPUT / safe_name(task.source) / f"{safe_name(task.id)}.txt"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(text.encode(errors="replace"))
+    return path
 
 
 def save_artifact(task: Task, artifact: Artifact) -> list[Path]:

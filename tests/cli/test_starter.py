@@ -15,7 +15,9 @@ def test_the_samples_run_once_and_a_second_pass_runs_nothing(either):
     assert "25 deliveries: 22 accepted, 3 duplicates, 0 refused." in first
     assert "succeeded    page_on_call on import, attempt 2" in first
     assert set(either.runs()) == {"succeeded"}
-    assert saved(either) == {
+    files = saved(either)
+    assert files["output/default/joke.txt"] == b"Well: haha!"
+    assert {name: content for name, content in files.items() if name.count("/") == 3} == {
         "output/default/report/summary.txt": "42 orders from Zürich, 1,250.50 € in all.".encode(),
         "output/default/joke/laugh.txt": b"Well: haha!",
         "output/default/translation/french.txt": "Bonjour à tous".encode(),
@@ -46,5 +48,5 @@ def test_names_from_a_payload_cannot_leave_the_output_folder(project):
     assert project.replay(*payloads) == totals(accepted=len(payloads))
     assert project.runs() == {"succeeded": len(names)}
     files = saved(project)
-    assert len(files) == 3 * len(names)
-    assert {name.count("/") for name in files} == {3}
+    assert len(files) == 4 * len(names)
+    assert {name.count("/") for name in files} == {2, 3}

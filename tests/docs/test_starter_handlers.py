@@ -28,6 +28,12 @@ async def test_a_completed_tasks_artifacts_are_saved_whole(output):
     assert saved == {"result.txt": b"Hello, world", "bill.1.pdf": b"%PDF"}
 
 
+async def test_an_answer_without_an_artifact_is_saved(output):
+    async with Harness(app) as harness:
+        await harness.push(status_update("completed", "It is 42."))
+    assert (output / "task-1.txt").read_text() == "It is 42."
+
+
 async def test_progress_is_logged_neither_for_a_redelivery_nor_for_a_late_status():
     early, working = status_update("working", "10%"), status_update("working", "90%")
     async with Harness(app) as harness:
