@@ -13,6 +13,7 @@ from receiver.errors import (
     RetryLater,
     SetupError,
 )
+from receiver.ledger.runs.notices import Failure
 from receiver.protocol.model import (
     Artifact,
     ArtifactUpdate,
@@ -29,6 +30,7 @@ __all__ = [
     "AgentError",
     "Artifact",
     "ArtifactUpdate",
+    "Failure",
     "InvalidPayload",
     "KeyConflict",
     "LedgerUnavailable",

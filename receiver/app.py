@@ -1,33 +1,39 @@
-"""The `Receiver`: handlers, and the way to their ledger."""
+"""The `Receiver`: handlers, and the calls that use their ledger."""
 
+import asyncio
 import inspect
 import os
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from functools import cached_property, partial
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from receiver.agents.push_config import push_config
 from receiver.agents.sent import Sent
 from receiver.clock import Clock
+from receiver.dispatch.local import LocalExecutor
 from receiver.dispatch.registry import Handler, Router
 from receiver.errors import ReceiverError, SetupError
-from receiver.protocol.model import Content, Task
+from receiver.protocol.model import Content, Task, Update
 from receiver.settings import DEFAULT_SOURCE, Settings, load_settings
-from receiver.wiring import Components, Lifespan, dispatching, open_components
+from receiver.shared_context import SharedContext
+from receiver.wiring import Components, Lifespan, dispatching, local_executor, open_components
+
+if TYPE_CHECKING:
+    import httpx
 
 T = TypeVar("T")
 FROM_LIFESPAN: Any = object()
 
 
 class Receiver(Router):
-    """Handlers on a ledger.
+    """Your handlers, and the calls that send work to agents and read its results.
 
     `ledger` is a SQLite path or a PostgreSQL URL, and `config` the path of a settings file. What
     `lifespan` yields is the handlers' `resources`. `schema` is SQL that is run at every start,
     for the tables of `run.write_on_success`.
 
-    The methods that use the ledger work in any process: outside `running`, each call opens it.
+    The calls work in any process. Outside `running`, they open the ledger for as long as they last.
     """
 
     def __init__(
@@ -49,43 +55,39 @@ class Receiver(Router):
             asynccontextmanager(given) if inspect.isasyncgenfunction(given) else given
         )
         self._schema = schema
-        self._is_open = False  # already while `components` is being made
+        self._is_open = False  # also while `_components` is being made
         self._components: Components | None = None
+        self._is_in_harness = False
+        self._shared: dict[tuple[asyncio.AbstractEventLoop, bool], SharedContext[Components]] = {}
+        self._harness_guests: dict[asyncio.AbstractEventLoop, Components] = {}
 
     @cached_property
     def asgi(self) -> Any:
         """The webhook, to mount in another ASGI app. It answers 503 outside `running`."""
         from receiver.webhook.app import create_app
 
-        return create_app(lambda: self._components.push_route if self._components else None)
+        return create_app(lambda: parts.push_route if (parts := self._serving()) else None)
 
     @asynccontextmanager
     async def running(self, *, dispatch: bool = True) -> AsyncIterator[Self]:
-        """Hold the ledger open. With `dispatch`, also run handlers, prune and reconcile."""
+        """Hold the ledger open, as in a web app's lifespan.
+
+        With `dispatch`, this process also runs the handlers, follows tasks, fires deadlines and
+        prunes. Inside a `Harness`, which does that itself, it starts nothing.
+        """
+        if self._is_in_harness:
+            async with self._borrow() as components:
+                self._harness_guests[components.loop] = components
+                try:
+                    yield self
+                finally:
+                    self._harness_guests.pop(components.loop, None)
+            return
         settings = self.settings()
-        if "asgi" in vars(self):  # mounted, so every push would fail. A mere caller needs none.
+        if "asgi" in vars(self):  # the webhook is mounted, and every push would fail without them
             settings.require_secrets("sources")
         async with self.open(settings, dispatch=dispatch, background=dispatch):
             yield self
-
-    async def get_task(self, task_id: str, *, source: str = DEFAULT_SOURCE) -> Task | None:
-        """The task as the ledger knows it, or None."""
-
-        async def load(components: Components) -> Task | None:
-            components.settings.source(source)  # a misspelt one is an error, not an unknown task
-            return await components.ledger.tasks.load(source, task_id)
-
-        return await self._use(load)
-
-    async def push_config(
-        self, *, source: str = DEFAULT_SOURCE, one_task: bool = False, ref: str | None = None
-    ) -> dict[str, str]:
-        """The `id`, `url` and `token` to give an agent."""
-        return await self._use(
-            lambda components: push_config(
-                components.settings, components.ledger, source=source, one_task=one_task, ref=ref
-            )
-        )
 
     async def send(
         self,
@@ -95,27 +97,151 @@ class Receiver(Router):
         key: str,
         source: str = DEFAULT_SOURCE,
         ref: str | None = None,
+        topic: str | None = None,
+        deadline: float | None = None,
         context_id: str | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> Sent:
-        """Start a task at the source's agent, once for each key."""
+        """Start a task at the source's agent. A repeat with the same `key` sends nothing more.
+
+        `content` is text, a Struct, dataclass or pydantic model, or a list of parts. Handlers see
+        `ref` and `topic` on the task. After `deadline` seconds, `on_overdue` handlers run if the
+        task has not ended. After `AgentError` or `LedgerUnavailable`, repeat the call.
+        """
         return await self._use(
-            lambda components: components.agents.send(
-                content, key=key, source=source, ref=ref, context_id=context_id, metadata=metadata
+            lambda parts: parts.agents.send(
+                content,
+                key=key,
+                source=source,
+                ref=ref,
+                topic=topic,
+                deadline=deadline,
+                context_id=context_id,
+                metadata=metadata,
             )
         )
 
     async def reply(
-        self, task_id: str, content: Content, /, *, key: str, source: str = DEFAULT_SOURCE
+        self,
+        task_id: str,
+        content: Content,
+        /,
+        *,
+        key: str,
+        source: str = DEFAULT_SOURCE,
+        question: str | None = None,
     ) -> Sent | None:
-        """Answer a task's question, once for each key. None if it has no current question."""
+        """Answer a task's question, once for each `key`.
+
+        `question` is the id of the update that asked. Without it, the reply is for the question
+        that is open when the key is first used. If that question is no longer open, nothing is
+        sent and the result is None.
+        """
         return await self._use(
-            lambda components: components.agents.reply(task_id, content, key=key, source=source)
+            lambda parts: parts.agents.reply(
+                task_id, content, key=key, source=source, question=question
+            )
         )
 
     async def cancel(self, task_id: str, *, source: str = DEFAULT_SOURCE) -> None:
         """Ask the agent to cancel a task. It is safe to repeat."""
-        await self._use(lambda components: components.agents.cancel(task_id, source=source))
+        await self._use(lambda parts: parts.agents.cancel(task_id, source=source))
+
+    async def track(
+        self,
+        task_id: str,
+        *,
+        source: str = DEFAULT_SOURCE,
+        ref: str | None = None,
+        topic: str | None = None,
+        deadline: float | None = None,
+    ) -> Sent:
+        """Adopt a task that was started elsewhere, running or ended, and follow it."""
+        return await self._use(
+            lambda parts: parts.agents.track(
+                task_id, source=source, ref=ref, topic=topic, deadline=deadline
+            )
+        )
+
+    async def wait(
+        self,
+        task: Sent | str,
+        /,
+        *,
+        source: str | None = None,
+        timeout: float | None = None,
+        handled: bool = False,
+    ) -> Task:
+        """The task, once it has ended or asks a question that has no reply yet.
+
+        With `handled`, also wait until none of its runs is pending, running or retrying. After
+        `timeout` seconds this raises `TimeoutError`, and the task goes on.
+        """
+        return await self._use(
+            lambda parts: parts.results.wait(task, source=source, timeout=timeout, handled=handled),
+            create=False,
+        )
+
+    async def updates(
+        self, task: Sent | str, /, *, source: str | None = None, after: str | None = None
+    ) -> AsyncIterator[Update]:
+        """The task's stored updates, then new ones as they come, until the task has ended.
+
+        `after` is the id of the last update that the caller has, for going on after a break.
+        """
+        async with self._borrow(create=False) as parts:
+            updates = parts.results.updates(task, source=source, after=after)
+
+            async def next_update() -> Update | None:
+                return await anext(updates, None)
+
+            async def close() -> None:
+                await updates.aclose()
+
+            try:
+                while update := await parts.run_on_ledger_loop(next_update()):
+                    yield update
+            finally:
+                await parts.run_on_ledger_loop(close())
+
+    async def get_task(self, task_id: str, *, source: str = DEFAULT_SOURCE) -> Task | None:
+        """The task as the ledger knows it, or None. Raises `SetupError` if there is no ledger."""
+        return await self._use(
+            lambda parts: parts.results.get_task(task_id, source=source), create=False
+        )
+
+    async def get_tasks(
+        self,
+        *,
+        ref: str | None = None,
+        topic: str | None = None,
+        state: str | Iterable[str] | None = None,
+        source: str | None = None,
+    ) -> list[Task]:
+        """The tasks that match every filter given, oldest first. `state` may be several."""
+        return await self._use(
+            lambda parts: parts.results.get_tasks(ref=ref, topic=topic, state=state, source=source),
+            create=False,
+        )
+
+    async def push_config(
+        self,
+        *,
+        source: str = DEFAULT_SOURCE,
+        one_task: bool = False,
+        ref: str | None = None,
+    ) -> dict[str, str]:
+        """The `id`, `url` and `token` to give an agent that you call yourself.
+
+        With `one_task`, the token is good for one task only, which gets `ref` and `topic`.
+        """
+        return await self._use(
+            lambda parts: push_config(
+                parts.settings, parts.ledger, source=source, one_task=one_task, ref=ref
+            )
+        )
+
+    # The rest is for the `receiver` command and the harness, and is not public.
 
     def settings(self, **flags: object) -> Settings:
         return load_settings(flags=flags, arguments={"ledger": self._ledger}, config=self._config)
@@ -130,39 +256,80 @@ class Receiver(Router):
         create: bool = True,
         clock: Clock | None = None,
         resources: Any = FROM_LIFESPAN,
+        harness_transport: "httpx.AsyncBaseTransport | None" = None,
     ) -> AsyncIterator[Components]:
         if self._is_open:
             raise ReceiverError("this Receiver is already running")
-        schema = self._schema if dispatch else None
-        lifespan = self._lifespan if resources is FROM_LIFESPAN else partial(nullcontext, resources)
         async with AsyncExitStack() as stack:
-            self._is_open = True
-            stack.callback(setattr, self, "_is_open", False)
+            stack.callback(self._mark_closed)
+            self._is_open, self._is_in_harness = True, harness_transport is not None
             components = self._components = await stack.enter_async_context(
                 open_components(
                     settings or self.settings(),
                     self.handlers,
                     clock or Clock(),
-                    schema,
                     create=create,
+                    agent_transport=harness_transport,
                 )
             )
-            stack.callback(setattr, self, "components", None)
+            stack.callback(setattr, self, "_components", None)
+            components.results.follows = not self._is_in_harness
             if dispatch:
+                executor = await stack.enter_async_context(self.executor(components, resources))
                 await stack.enter_async_context(
-                    dispatching(components, lifespan, background=background)
+                    dispatching(components, executor, background=background)
                 )
             yield components
+
+    def executor(
+        self, components: Components, resources: Any = FROM_LIFESPAN
+    ) -> AbstractAsyncContextManager[LocalExecutor]:
+        lifespan = self._lifespan if resources is FROM_LIFESPAN else partial(nullcontext, resources)
+        return local_executor(components, lifespan, self._schema)
+
+    def _mark_closed(self) -> None:
+        self._is_open = self._is_in_harness = False
 
     def _add(self, handler: Handler) -> None:
         if self._is_open:
             raise SetupError(f"handler {handler.name}: register it before the Receiver is running")
         super()._add(handler)
 
-    async def _use(self, work: Callable[[Components], Coroutine[Any, Any, T]]) -> T:
-        if self._components is not None:
-            return await self._components.run_on_ledger_loop(work(self._components))
+    def _serving(self) -> Components | None:
+        """The parts that answer a request on this event loop."""
+        return self._harness_guests.get(asyncio.get_running_loop(), self._components)
+
+    async def _use(
+        self, work: Callable[[Components], Coroutine[Any, Any, T]], *, create: bool = True
+    ) -> T:
+        async def on_its_loop(parts: Components) -> T:
+            return await work(parts)
+
+        async with self._borrow(create=create) as parts:
+            return await parts.run_on_ledger_loop(on_its_loop(parts))
+
+    def _borrow(self, *, create: bool = True) -> AbstractAsyncContextManager[Components]:
+        """The open parts, or else those that this loop's calls share while they last."""
+        loop, opened = asyncio.get_running_loop(), self._components
+        # A test client runs its host on a second loop, and blocks the harness's loop meanwhile.
+        if opened and (opened.loop is loop or not self._is_in_harness):
+            return nullcontext(opened)
+        for key, shared in list(self._shared.items()):
+            if shared.is_closing:
+                self._shared.pop(key, None)
+        if (loop, create) not in self._shared:
+            self._shared[loop, create] = SharedContext(partial(self._open_for_calls, create))
+        return self._shared[loop, create].use()
+
+    @asynccontextmanager
+    async def _open_for_calls(self, create: bool) -> AsyncIterator[Components]:
+        harness = self._components if self._is_in_harness else None
         async with open_components(
-            self.settings(), self.handlers, Clock(), None, create=True
+            harness.settings if harness else self.settings(),
+            self.handlers,
+            harness.clock if harness else Clock(),
+            create=create,
+            agent_transport=harness.agent_transport if harness else None,
         ) as components:
-            return await work(components)
+            components.results.follows = harness is None
+            yield components

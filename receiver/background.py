@@ -1,4 +1,4 @@
-"""Pruning and reconciling, which one process does for the whole ledger."""
+"""Periodic jobs that one process does for the whole ledger."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
@@ -32,25 +32,26 @@ async def prune_forever(ledger: Ledger, settings: Settings) -> None:
 
 
 async def _supervise(roles: Roles, role: str, jobs: Sequence[Job]) -> None:
-    """Run the jobs for as long as this process is the one."""
+    """Run the jobs while this process holds the role."""
     tasks: list[asyncio.Task[None]] = []
     try:
         while True:
             try:
-                chosen = await roles.hold(role)
+                is_held = await roles.hold(role)
             except LedgerUnavailable:
-                chosen = False
-            if chosen and not tasks:
-                tasks = [asyncio.create_task(_keep_up(job)) for job in jobs]
-            elif tasks and not chosen:
+                is_held = False
+            if is_held and not tasks:
+                tasks = [asyncio.create_task(_restart_on_error(job)) for job in jobs]
+            elif tasks and not is_held:
                 await _cancel(tasks)
                 tasks = []
             await asyncio.sleep(1)
     finally:
         await _cancel(tasks)
+        await roles.release(role)
 
 
-async def _keep_up(job: Job) -> None:
+async def _restart_on_error(job: Job) -> None:
     while True:
         try:
             await job()

@@ -16,3 +16,11 @@ def span(
 def traceparent() -> str | None:
     """The current span as a W3C `traceparent`, or None if there is none."""
     return None
+
+
+def mark_failed(error_type: str) -> None:
+    """Give the current span the status "error". An error's text may hold a payload."""
+
+
+def configure() -> None:
+    """Export spans as the `OTEL_*` variables say. Only the `receiver` command calls this."""

@@ -1,4 +1,4 @@
-"""A `Receiver` that is open: its ledger, intake and dispatcher, wired together."""
+"""The only place that builds and holds the parts of an open `Receiver`."""
 
 import asyncio
 import traceback
@@ -9,17 +9,22 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from receiver.background import Job, in_background, prune_forever
 from receiver.clock import Clock
+from receiver.dispatch.attempts import AttemptObserver
 from receiver.dispatch.dispatcher import Dispatcher
+from receiver.dispatch.executor import Executor
+from receiver.dispatch.local import LocalExecutor
 from receiver.dispatch.outcomes import describe
 from receiver.dispatch.registry import Handler
-from receiver.errors import ReceiverError, SetupError, StatementFailed
+from receiver.errors import ReceiverError, SetupError
 from receiver.intake.intake import Intake
 from receiver.ledger.ledger import Ledger, open_ledger
 from receiver.ledger.runs.model import Attempt
 from receiver.protocol.model import Content
+from receiver.results.deadlines import Deadlines
+from receiver.results.results import Results
 from receiver.settings import Settings
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # httpx and Litestar are slow to import, and many processes need neither
     import httpx
 
     from receiver.admin.context import AdminContext
@@ -31,22 +36,37 @@ Lifespan = Callable[[], AbstractAsyncContextManager[Any]]
 
 
 class Components:
-    def __init__(self, settings: Settings, ledger: Ledger, handlers: Mapping[str, Handler]) -> None:
+    """The parts of one open `Receiver`, on one event loop. No part knows this object."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        ledger: Ledger,
+        handlers: Mapping[str, Handler],
+        stack: AsyncExitStack,
+        agent_transport: "httpx.AsyncBaseTransport | None" = None,
+    ) -> None:
         self.settings = settings
         self.ledger = ledger
         self.clock = ledger.clock
         self.handlers = handlers
         self.intake = Intake(ledger, settings)
+        self.results = Results(settings, ledger, lambda: self.agents)
         self.dispatcher: Dispatcher | None = None
         self.answer_observers: list[Callable[[int, float], None]] = []
-        self.agent_transport: httpx.AsyncBaseTransport | None = None
-        self._loop = asyncio.get_running_loop()
+        self.attempt_observers: list[AttemptObserver] = []
+        self.agent_transport = agent_transport
+        self.loop = asyncio.get_running_loop()
+        self._stack = stack
+        self._background: AsyncExitStack | None = None
 
     @cached_property
     def agents(self) -> "Agents":
-        from receiver.agents.agents import Agents  # httpx is slow to import
+        from receiver.agents.agents import Agents
 
-        return Agents(self.settings, self.ledger, self.intake, self.agent_transport)
+        agents = Agents(self.settings, self.ledger, self.intake, self.agent_transport)
+        self._stack.push_async_callback(agents.aclose)
+        return agents
 
     @cached_property
     def push_route(self) -> "PushRoute":
@@ -55,7 +75,11 @@ class Components:
         return PushRoute(self.settings, self.ledger, self.intake, self.answer_observers)
 
     def admin_context(self) -> "AdminContext":
-        from receiver.admin.context import AdminContext  # Litestar is slow to import
+        return self._admin_context
+
+    @cached_property
+    def _admin_context(self) -> "AdminContext":
+        from receiver.admin.context import AdminContext
 
         return AdminContext(
             settings=self.settings,
@@ -64,25 +88,64 @@ class Components:
             handlers=self.handlers,
             dispatcher=self.dispatcher,
             answer_observers=self.answer_observers,
+            results=self.results,
+            agents=lambda: self.agents,
         )
+
+    def deadlines(self) -> Deadlines:
+        return Deadlines(self.settings, self.ledger, lambda: self.agents)
+
+    async def reload(self, settings: Settings) -> None:
+        """Use new settings from now on. Those of the listeners and the ledger stay as they are."""
+        built = vars(self)  # the cached properties that have been used
+        if "push_route" in built:
+            self.push_route.reconfigure(settings)  # first, since it can refuse them
+        if "_admin_context" in built:
+            self._admin_context.settings = settings
+        self.settings = self.results.settings = settings
+        self.intake.reconfigure(settings)
+        built.pop("agents", None)  # the old one finishes its calls, and closes with the ledger
+        if self._background is not None:
+            await self._background.aclose()
+            await self._start_background(self._background)
+
+    @asynccontextmanager
+    async def background(self) -> AsyncIterator[None]:
+        """Prune, fire deadlines and follow tasks, each while no other process does."""
+        async with AsyncExitStack() as stack:
+            self._background, self.results.follows = stack, False
+            try:
+                await self._start_background(stack)
+                yield
+            finally:
+                self._background = None
+
+    async def _start_background(self, stack: AsyncExitStack) -> None:
+        jobs: list[Job] = [
+            partial(prune_forever, self.ledger, self.settings),
+            self.deadlines().run_forever,
+        ]
+        await stack.enter_async_context(in_background(self.ledger.roles, "maintenance", jobs))
+        if any(source.agent for source in self.settings.sources.values()):
+            await stack.enter_async_context(self.agents.following())
 
     async def run_on_ledger_loop(self, work: Coroutine[Any, Any, T]) -> T:
         """Await `work` on the ledger's own loop, also from a plain handler's `asyncio.run`."""
-        if asyncio.get_running_loop() is self._loop:
+        if asyncio.get_running_loop() is self.loop:
             return await work
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self.loop))
 
     async def reply_for_run(self, attempt: Attempt, content: Content, key: str) -> bool:
         if attempt.task_id is None:
             raise ReceiverError("run.reply needs a task, and this message has none")
-        reply = self.agents.reply(
-            attempt.task_id, content, key=key, source=attempt.source, question=attempt.run.seq
-        )
-        return await self.run_on_ledger_loop(reply) is not None
 
-    async def close(self) -> None:
-        if "agents" in vars(self):
-            await self.agents.aclose()
+        async def reply(task_id: str) -> bool:
+            sent = await self.agents.reply(
+                task_id, content, key=key, source=attempt.source, question=attempt.run.seq
+            )
+            return sent is not None
+
+        return await self.run_on_ledger_loop(reply(attempt.task_id))
 
 
 @asynccontextmanager
@@ -90,11 +153,11 @@ async def open_components(
     settings: Settings,
     handlers: Mapping[str, Handler],
     clock: Clock,
-    schema: str | None,
     *,
-    create: bool,
+    create: bool = True,
+    agent_transport: "httpx.AsyncBaseTransport | None" = None,
 ) -> AsyncIterator[Components]:
-    """A components that records, and does not yet dispatch."""
+    """Parts that record updates and call agents. They run no handler yet."""
     async with AsyncExitStack() as stack:
         handlers = dict(handlers)
         if settings.forward:
@@ -103,29 +166,29 @@ async def open_components(
             for forward in forward_handlers(settings, stack):
                 if handlers.setdefault(forward.name, forward) is not forward:
                     raise SetupError(f"a handler and a forward are both named {forward.name}")
-        subscriptions = [handler.subscription for handler in handlers.values()]
+        policies = [handler.policy for handler in handlers.values()]
         ledger = await stack.enter_async_context(
-            open_ledger(settings.ledger, clock, subscriptions, create=create)
+            open_ledger(settings.ledger, clock, policies, create=create)
         )
-        if schema:
-            try:
-                await ledger.db.apply_schema(schema)
-            except StatementFailed as error:
-                raise SetupError(f"Receiver(schema=...) failed: {error}") from None
-        components = Components(settings, ledger, handlers)
-        stack.push_async_callback(components.close)
-        yield components
+        components = Components(settings, ledger, handlers, stack, agent_transport)
+        try:
+            yield components
+        finally:
+            components.results.close()
 
 
 @asynccontextmanager
-async def dispatching(
-    components: Components, lifespan: Lifespan, *, background: bool
-) -> AsyncIterator[None]:
+async def local_executor(
+    components: Components, lifespan: Lifespan, schema: str | None
+) -> AsyncIterator[LocalExecutor]:
+    """Get this process ready to run the handlers: apply the schema, and enter the lifespan."""
     settings, ledger = components.settings, components.ledger
     for handler in components.handlers.values():
-        source = handler.subscription.source
+        source = handler.policy.source
         if source is not None and source not in settings.sources:
             raise SetupError(f"handler {handler.name}: the settings have no source {source!r}")
+    if schema:
+        await ledger.apply_schema(schema)
     async with AsyncExitStack() as stack:
         try:
             resources = await stack.enter_async_context(lifespan())
@@ -135,13 +198,24 @@ async def dispatching(
             raise SetupError(
                 f"Receiver(lifespan=...) failed: {describe(error)} ({where})"
             ) from error
-        components.dispatcher = Dispatcher(
-            ledger, components.handlers, settings.concurrency, resources, components.reply_for_run
+        yield LocalExecutor(
+            components.handlers,
+            ledger.tasks,
+            resources,
+            components.reply_for_run,
+            concurrency=settings.concurrency,
         )
-        await stack.enter_async_context(components.dispatcher.running(settings.shutdown_grace))
-        if background:
-            jobs: list[Job] = [partial(prune_forever, ledger, settings)]
-            if any(source.agent for source in settings.sources.values()):
-                jobs.append(components.agents.reconcile_forever)
-            await stack.enter_async_context(in_background(ledger.roles, "maintenance", jobs))
-        yield
+
+
+@asynccontextmanager
+async def dispatching(
+    components: Components, executor: Executor, *, background: bool
+) -> AsyncIterator[Dispatcher]:
+    """Give attempts to `executor`. With `background`, also do the ledger's periodic work."""
+    dispatcher = Dispatcher(components.ledger, executor, components.attempt_observers)
+    components.dispatcher = dispatcher
+    async with AsyncExitStack() as stack:
+        if background:  # entered first, since a handler may wait for a task until it ends
+            await stack.enter_async_context(components.background())
+        await stack.enter_async_context(dispatcher.running(components.settings.shutdown_grace))
+        yield dispatcher

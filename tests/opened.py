@@ -46,6 +46,9 @@ class Opened:
         runs = (await self.ledger.reports.summary()).runs
         return {str(state): count for state, count in runs.items() if count}
 
+    async def has_runs(self, **counts):
+        return await self.counts() == counts
+
     def states(self):
         return [each.state for each in self.finished]
 

@@ -210,6 +210,8 @@ class Sidecar:
     @property
     def output(self):
         """Standard output and error, of every start so far."""
+        if self.running:
+            time.sleep(0.05)  # a thread writes the log lines, a few milliseconds late
         return self._output.read_text(errors="replace")
 
     def events(self, name):

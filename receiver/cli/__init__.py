@@ -2,7 +2,8 @@
 
 import click
 
-from receiver.cli import agents, init, inspect, maintenance, replay, runs, serve, show
+from receiver import logs
+from receiver.cli import agents, init, inspect, maintenance, replay, results, runs, serve, show
 from receiver.cli.process import run_to_exit
 
 
@@ -28,12 +29,15 @@ for _command in (
     runs.retry,
     runs.discard,
     runs.backfill,
+    runs.pause,
+    runs.resume,
     maintenance.export,
     maintenance.backup,
     maintenance.prune,
     maintenance.migrate,
     agents.push_config,
     agents.send,
+    results.watch,
     agents.reconcile,
     init.init,
 ):
@@ -41,4 +45,7 @@ for _command in (
 
 
 def main() -> None:
-    run_to_exit(receiver)
+    try:
+        run_to_exit(receiver)
+    finally:
+        logs.flush()

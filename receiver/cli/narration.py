@@ -2,7 +2,6 @@
 
 import asyncio
 import sys
-import traceback
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -11,7 +10,7 @@ import structlog
 from structlog.typing import EventDict
 
 from receiver.cli import output
-from receiver.dispatch.dispatcher import Finished
+from receiver.dispatch.attempts import Finished
 from receiver.intake.intake import Receipt
 from receiver.ledger.runs.model import NEEDS_OPERATOR, RunState
 from receiver.protocol.model import ArtifactUpdate, StatusUpdate, Update
@@ -105,8 +104,8 @@ class Narrator:
         text = f"  {finished.handler} on {_task(finished.task_id)}"
         if finished.attempt > 1:
             text += f", attempt {finished.attempt}"
-        if finished.error is not None:
-            text += f": {_error(finished.error)}"
+        if finished.error_text is not None:
+            text += f": {finished.error_text}"
         self._tell(finished.state, text)
 
     def _tell(self, word: str, text: str) -> None:
@@ -120,12 +119,6 @@ def _drop_what_is_told(_logger: object, _level: str, event: EventDict) -> EventD
     if str(event.get("event")).startswith(_TOLD):
         raise structlog.DropEvent
     return event
-
-
-def _error(error: BaseException) -> str:
-    text = "".join(traceback.format_exception_only(error)).strip()
-    module = type(error).__module__
-    return text.removeprefix(f"{module}.") if module.startswith("receiver.") else text
 
 
 def _task(task_id: str | None) -> str:

@@ -1,6 +1,6 @@
 """The commands that change runs. They run no handler: a sidecar, or the next replay, does."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import datetime
 from typing import Any
@@ -54,20 +54,22 @@ async def _check(components: Components, selection: manual.Selection) -> None:
     )
 
 
-def _report(mended: manual.Mended, verb: str, selection: manual.Selection, as_json: bool) -> None:
-    missing = [str(run) for run in mended.missing]
+def _report(
+    changed: manual.ChangedRuns, verb: str, selection: manual.Selection, as_json: bool
+) -> None:
+    missing = [str(run) for run in changed.missing]
     if as_json:
-        output.print_json({verb: mended.changed, "skipped": mended.skipped, "missing": missing})
+        output.print_json({verb: changed.changed, "skipped": changed.skipped, "missing": missing})
     else:
-        print(f"{output.count(mended.changed, 'run')} {verb}.")
-        for state, number in mended.skipped.items():
+        print(f"{output.count(changed.changed, 'run')} {verb}.")
+        for state, number in changed.skipped.items():
             needs_force = verb == "retried" and state == RunState.SUCCEEDED
             hint = " --force runs a success again." * needs_force
             print(f"{output.count(number, f'{state} run')} left alone.{hint}")
     filtered = "" if selection == manual.Selection(ids=selection.ids) else " that fits the filters"
     for run in missing:
         output.note(f"There is no run {output.printable(run)}{filtered}.")
-    fail_if(missing or (selection.ids and mended.skipped))
+    fail_if(missing or (selection.ids and changed.skipped))
 
 
 @click.command()
@@ -79,8 +81,8 @@ async def retry(target: Target, force: bool, as_json: bool, **choice: Any) -> No
     selection = _selection(**choice)
     async with target.open() as components:
         await _check(components, selection)
-        mended = await components.ledger.manual.retry(selection, force=force)
-    _report(mended, "retried", selection, as_json)
+        changed = await components.ledger.manual.retry(selection, force=force)
+    _report(changed, "retried", selection, as_json)
 
 
 @click.command()
@@ -91,8 +93,8 @@ async def discard(target: Target, as_json: bool, **choice: Any) -> None:
     selection = _selection(**choice)
     async with target.open() as components:
         await _check(components, selection)
-        mended = await components.ledger.manual.discard(selection)
-    _report(mended, "discarded", selection, as_json)
+        changed = await components.ledger.manual.discard(selection)
+    _report(changed, "discarded", selection, as_json)
 
 
 @click.command()
@@ -108,20 +110,64 @@ async def backfill(
     target.require_handlers()
     async with target.open() as components:
         if name not in components.handlers:
-            names = ", ".join(components.handlers) or "none"
-            raise SetupError(f"there is no handler {name!r}; the handlers are {names}")
+            raise _unknown_handler(name, components.handlers)
         await check_filters(components, source=source)
-        subscription = components.handlers[name].subscription
+        subscription = components.handlers[name].policy
         if source is not None:
             if subscription.source not in (None, source):
                 raise SetupError(f"the handler {name} takes only the source {subscription.source}")
             subscription = replace(subscription, source=source)
         start = None if since is None else _time(since, components.clock.now())
-        added = await components.ledger.manual.backfill(subscription, start)
+        backfilled = await components.ledger.manual.backfill(subscription, start)
     if as_json:
-        output.print_json({"runs": added})
+        output.print_json(backfilled)
     else:
-        print(f"{output.count(added, 'run')} added.")
+        print(f"{output.count(backfilled.runs, 'run')} added.")
+    if backfilled.pruned_tasks:
+        output.note(
+            f"{output.count(backfilled.pruned_tasks, 'pruned task')} got none, since updates are "
+            "deleted after keep_payloads."
+        )
+
+
+@click.command()
+@click.argument("name", metavar="HANDLER")
+@json_option
+@with_target
+async def pause(target: Target, name: str, as_json: bool) -> None:
+    """Start no more of a handler's attempts. Its runs are still recorded, and wait."""
+    await _set_paused(target, name, as_json, paused=True)
+
+
+@click.command()
+@click.argument("name", metavar="HANDLER")
+@json_option
+@with_target
+async def resume(target: Target, name: str, as_json: bool) -> None:
+    """Let a paused handler's runs go on."""
+    await _set_paused(target, name, as_json, paused=False)
+
+
+async def _set_paused(target: Target, name: str, as_json: bool, *, paused: bool) -> None:
+    async with target.open() as components:
+        ledger = components.ledger
+        handlers = {handler.name: handler for handler in await ledger.runs.handlers()}
+        if name not in handlers:
+            raise _unknown_handler(name, handlers)
+        await (ledger.manual.pause(name) if paused else ledger.manual.resume(name))
+    running = handlers[name].running
+    if as_json:
+        output.print_json({"handler": name, "paused": paused, "running": running})
+    elif paused and running:
+        print(f"{name} is paused. {output.count(running, 'attempt')} under way will finish.")
+    else:
+        print(f"{name} is {'paused' if paused else 'running'}.")
+
+
+def _unknown_handler(name: str, known: Iterable[str]) -> SetupError:
+    return SetupError(
+        f"there is no handler {name!r}; the handlers are {', '.join(known) or 'none'}"
+    )
 
 
 def _time(text: str, now: float) -> float:

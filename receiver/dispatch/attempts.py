@@ -1,169 +1,148 @@
 """The attempts under way in this process, from their start to their committed outcome."""
 
 import asyncio
-import time
-from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
-from receiver.db.database import Parameters
-from receiver.dispatch.calling import Call
-from receiver.dispatch.outcomes import choose_outcome
-from receiver.dispatch.registry import Handler
-from receiver.dispatch.run import Replier, Run, log_fields, require_replies_sent, take_writes
+from receiver.dispatch.executor import AttemptResult, Executor
+from receiver.dispatch.outcomes import outcome_of, result_of, unsubscribed
+from receiver.dispatch.run import log_fields
 from receiver.errors import LedgerUnavailable
 from receiver.ledger.ledger import Ledger
 from receiver.ledger.runs.model import Attempt, Outcome, RunId, RunState
 from receiver.logs import log
-from receiver.protocol.model import Task
 
-_PAUSE = 0.25  # between tries while the ledger is unavailable
+_OUTAGE_PAUSE = 0.25
 
 
-class Finished(Struct, frozen=True):
+class Finished(Struct, frozen=True, kw_only=True):
     """An attempt whose outcome is committed."""
 
     run: RunId
     handler: str
     source: str
     task_id: str | None
-    update_id: str
     attempt: int
     state: RunState
-    error: BaseException | None
     seconds: float
-    due_at: float
+    error_text: str | None
+    error: BaseException | None  # only from a handler in this process
 
 
-class _Work:
-    __slots__ = ("abandoned", "attempt", "call", "error", "handler", "seconds", "task", "writes")
-
-    task: asyncio.Task[None]
-
-    def __init__(self, attempt: Attempt, handler: Handler) -> None:
-        self.attempt = attempt
-        self.handler = handler
-        self.call = Call(handler)
-        self.error: BaseException | None = asyncio.CancelledError()  # until it has run
-        self.writes: tuple[tuple[str, Parameters], ...] = ()
-        self.seconds = 0.0
-        self.abandoned = False
+AttemptObserver = Callable[[Finished], None]
 
 
 class Attempts:
-    """Callbacks carry an attempt on after its handler, which may have cancelled its own task."""
-
     def __init__(
-        self,
-        ledger: Ledger,
-        handlers: Mapping[str, Handler],
-        resources: Any,
-        replier: Replier,
-        *,
-        slot_is_wanted: Callable[[], bool],
-        on_settled: Callable[[Attempt, Finished | None], None],
+        self, ledger: Ledger, executor: Executor, observers: Sequence[AttemptObserver]
     ) -> None:
+        self.slots_are_wanted = False  # set by the dispatcher while due runs wait for a slot
         self._ledger = ledger
-        self._handlers = handlers
-        self._resources = resources
-        self._replier = replier
-        self._slot_is_wanted = slot_is_wanted
-        self._on_settled = on_settled
-        self._loop = asyncio.get_running_loop()
-        self.unsettled: set[_Work] = set()
-        self.running = 0  # handlers that have not ended
+        self._executor = executor
+        self._observers = observers
+        self._executing: dict[asyncio.Task[None], Attempt] = {}
+        self._storing: set[asyncio.Task[None]] = set()
+        # Cancelled attempts whose handlers have not stopped yet, by task number.
+        self._abandoned: dict[int, set[asyncio.Task[None]]] = {}
 
-    def start(self, attempt: Attempt, abandoned: Mapping[int, asyncio.Future[Any]]) -> None:
-        work = _Work(attempt, self._handlers[attempt.run.handler])
-        work.task = self._loop.create_task(self._run(work, abandoned.get(attempt.run.task)))
-        work.task.add_done_callback(partial(self._task_ended, work))
-        self.unsettled.add(work)
-        self.running += 1
+    @property
+    def count(self) -> int:
+        return len(self._executing) + len(self._storing)
 
-    def abandon(self) -> dict[int, asyncio.Future[Any]]:
-        """Cancel all, and store no outcome: recovery will count them as interrupted.
+    def start(self, attempt: Attempt) -> None:
+        task = asyncio.create_task(self._run(attempt), name="receiver.attempt")
+        self._executing[task] = attempt
 
-        Returns what may still be running, by task.
-        """
-        left: dict[int, asyncio.Future[Any]] = {}
-        for work in self.unsettled:
-            work.abandoned = True
-            work.task.cancel()
-            stuck = work.call.thread if work.call.is_stuck else None
-            left[work.attempt.run.task] = stuck or work.task
-        return left
+    async def wait(self, timeout: float) -> None:
+        """Wait until the attempts that are now under way have their outcomes stored."""
+        if tasks := [*self._executing, *self._storing]:
+            await asyncio.wait(tasks, timeout=timeout)
 
-    async def _run(self, work: _Work, earlier: asyncio.Future[Any] | None) -> None:
-        attempt, wanted = work.attempt, work.handler.parameters
-        run = Run(attempt, self._replier) if "run" in wanted else None
-        offered = {"update": attempt.update, "run": run, "resources": self._resources}
-        started = time.perf_counter()
+    async def wait_for_outcomes(self, timeout: float | None = None) -> None:
+        """Wait for the attempts whose handlers have ended."""
+        if self._storing:
+            await asyncio.wait(self._storing, timeout=timeout)
+
+    def abandon(self) -> None:
+        """Stop the handlers, and store no outcome. A recovery will count them as interrupted."""
+        for task, attempt in self._executing.items():
+            log.warning("run.abandoned", **log_fields(attempt))
+            task.cancel()
+            self._abandoned.setdefault(attempt.run.task, set()).add(task)
+        self._executing.clear()
+        for number, tasks in list(self._abandoned.items()):
+            if all(task.done() for task in tasks):
+                del self._abandoned[number]
+
+    async def close(self) -> None:
+        """Abandon everything, and wait a moment for the handlers to stop."""
+        self.abandon()
+        left = {task for tasks in self._abandoned.values() for task in tasks}
+        if left:
+            _, left = await asyncio.wait(left, timeout=1)
+        for task in (left := left | self._storing):
+            task.cancel()
+        await asyncio.gather(*left, return_exceptions=True)
+
+    async def _run(self, attempt: Attempt) -> None:
+        """One attempt. Unless it is cancelled, it ends with an outcome in the ledger."""
+        task = asyncio.current_task()
+        assert task is not None
         try:
-            if earlier is not None:
-                await asyncio.wait([earlier])
-            if "task" in wanted:
-                offered["task"] = await self._load_task(attempt)
-            await work.call.run({name: offered[name] for name in wanted})
-            if run is not None:
-                require_replies_sent(run)
-            work.error = None
-        except BaseException as error:  # sys.exit() too is only a failed attempt
-            work.error = error
-        work.seconds = time.perf_counter() - started
-        if run is not None:
-            work.writes = take_writes(run)
+            result = await self._execute(attempt)
+        finally:
+            is_abandoned = self._executing.pop(task, None) is None
+        if is_abandoned:
+            return
+        self._storing.add(task)
+        try:
+            outcome, result = await self._store(attempt, result)
+        finally:
+            self._storing.remove(task)
+        if outcome is None:
+            log.warning("run.abandoned", **log_fields(attempt))
+        elif result.ending != "not started":
+            self._report(outcome, result)
 
-    async def _load_task(self, attempt: Attempt) -> Task | None:
+    async def _execute(self, attempt: Attempt) -> AttemptResult:
+        if not attempt.subscribed:
+            return AttemptResult(ending="failed")
+        if earlier := self._abandoned.get(attempt.run.task):
+            await asyncio.wait(earlier)  # a task's attempts never overlap
+        try:
+            return await self._executor.execute(attempt)
+        except Exception as error:
+            log.error("run.not_executed", cause=error, **log_fields(attempt))
+            return result_of(error)
+
+    async def _store(
+        self, attempt: Attempt, result: AttemptResult
+    ) -> tuple[Outcome | None, AttemptResult]:
+        """Commit the outcome, however long that takes. None: a recovery has taken over the run."""
+        urgent = attempt.has_waiting_runs or attempt.isolated or self.slots_are_wanted
         while True:
-            try:
-                return await self._ledger.tasks.load_by_key(attempt.task_key)
-            except LedgerUnavailable:
-                await asyncio.sleep(_PAUSE)
-
-    def _task_ended(self, work: _Work, _: object) -> None:
-        if work.call.thread and work.call.is_stuck:
-            log.warning("run.stuck", **log_fields(work.attempt))
-            work.call.thread.add_done_callback(partial(self._task_ended, work))
-        else:
-            self.running -= 1
-            self._store(work)
-
-    def _store(self, work: _Work, outcome: Outcome | None = None) -> None:
-        if work.abandoned:
-            self._settle(work, None)
-            return
-        attempt = work.attempt
-        if outcome is None:
             now = self._ledger.clock.now()
-            outcome = choose_outcome(work.handler, attempt, work.error, work.writes, now)
-        urgent = attempt.followed or attempt.resumed or self._slot_is_wanted()
-        stored = self._ledger.writer.finish(outcome, urgent=urgent)
-        stored.add_done_callback(partial(self._stored, work, outcome))
+            try:
+                outcome = (
+                    outcome_of(attempt, result, now)
+                    if attempt.subscribed
+                    else unsubscribed(attempt, now)
+                )
+                is_stored = await self._ledger.runs.finish(outcome, urgent=urgent)
+                return (outcome if is_stored else None), result
+            except LedgerUnavailable:
+                await asyncio.sleep(_OUTAGE_PAUSE)
+            except Exception as error:
+                if not result.writes:  # so it is not the fault of a user's statement
+                    log.error("run.not_stored", cause=error, **log_fields(attempt))
+                    await asyncio.sleep(_OUTAGE_PAUSE)
+                if result.writes or result.ending != "succeeded":
+                    result = result_of(error, result.seconds)
 
-    def _stored(self, work: _Work, outcome: Outcome, stored: asyncio.Future[bool]) -> None:
-        error = stored.exception()
-        if error is None:
-            self._settle(work, outcome if stored.result() else None)
-        elif outcome.writes and not isinstance(error, LedgerUnavailable):
-            work.error = error
-            self._store(work)
-        else:
-            # The handler has done its work, so the outcome waits for as long as it takes.
-            if not isinstance(error, LedgerUnavailable):
-                log.error("run.not_stored", cause=error, **log_fields(work.attempt))
-            self._loop.call_later(_PAUSE, self._store, work, outcome)
-
-    def _settle(self, work: _Work, outcome: Outcome | None) -> None:
-        self.unsettled.discard(work)
-        attempt = work.attempt
-        fields = log_fields(attempt)
-        if outcome is None:
-            log.warning("run.abandoned", **fields)
-            self._on_settled(attempt, None)
-            return
-        event = f"run.{outcome.state}"
+    def _report(self, outcome: Outcome, result: AttemptResult) -> None:
+        attempt = outcome.attempt
+        event, fields = f"run.{outcome.state}", log_fields(attempt)
         if outcome.error is None:
             log.info(event, **fields)
         elif outcome.state is RunState.RETRYING:
@@ -171,15 +150,15 @@ class Attempts:
         else:
             log.error(event, error=outcome.error, **fields)
         finished = Finished(
-            attempt.run,
-            attempt.run.handler,
-            attempt.source,
-            attempt.task_id,
-            attempt.update_id,
-            attempt.number,
-            outcome.state,
-            work.error,
-            work.seconds,
-            outcome.due_at,
+            run=attempt.run,
+            handler=attempt.run.handler,
+            source=attempt.source,
+            task_id=attempt.task_id,
+            attempt=attempt.number,
+            state=outcome.state,
+            seconds=result.seconds,
+            error_text=outcome.error or result.error,
+            error=result.exception,
         )
-        self._on_settled(attempt, finished)
+        for observer in self._observers:
+            observer(finished)

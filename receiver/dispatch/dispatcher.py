@@ -1,250 +1,213 @@
-"""Deciding when to ask the ledger for attempts, and how many."""
+"""The loop that claims attempts from the ledger and starts them."""
 
 import asyncio
 import math
-import time
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from typing import Any
 
 from receiver.db.database import LOCK_TIMEOUT
-from receiver.dispatch.attempts import Attempts, Finished
-from receiver.dispatch.registry import Handler
-from receiver.dispatch.run import Replier
+from receiver.dispatch.attempts import AttemptObserver, Attempts
+from receiver.dispatch.executor import Executor
+from receiver.dispatch.leadership import Leadership
 from receiver.errors import LedgerUnavailable
 from receiver.ledger.ledger import Ledger
-from receiver.ledger.runs.dispatchers import announce, recover
-from receiver.ledger.runs.model import Attempt, Policy, RunState, Want
-from receiver.ledger.runs.scheduling import Claim, Waiting, waiting
+from receiver.ledger.runs.dispatchers import DISPATCHERS_TOPIC
+from receiver.ledger.runs.model import RUNS_TOPIC
+from receiver.ledger.runs.scheduling import Claim, ClaimRequest
 from receiver.logs import log
 
-__all__ = ["Dispatcher", "Finished"]
-
-# After a crash, interrupted runs have the process to themselves for up to this many seconds.
-# One of them may be what killed it, and would take fresh attempts down with it again.
-_CALM = 1.0
-_GLANCE = 0.25
+_REVIEW_INTERVAL = 1.0  # between looks for dead dispatchers. Each is followed by a scan.
+_LOCKED_PAUSE = 0.02  # before trying again for runs that another replica had locked
+_ERROR_PAUSE = 0.25
+_DRAIN_POLL = 0.25
 
 
 class Dispatcher:
+    """A claim is always waiting for this process's next commit, and shares that commit's sync.
+
+    The claim also scans the ledger when there is a reason to: a retry has fallen due, runs are
+    waiting for a slot, or another process has announced runs.
+    """
+
     def __init__(
-        self,
-        ledger: Ledger,
-        handlers: Mapping[str, Handler],
-        concurrency: int,
-        resources: Any,
-        replier: Replier,
+        self, ledger: Ledger, executor: Executor, observers: list[AttemptObserver]
     ) -> None:
-        self.observers: list[Callable[[Finished], None]] = []
+        self.observers = observers
+        self.next_due_at = math.inf  # when a waiting run can start, by the ledger's clock
         self._ledger = ledger
-        self._handlers = handlers
-        self._concurrency = concurrency
-        self._policies = {
-            name: Policy(rank, each.max_attempts, each.at_most_once, "update" in each.parameters)
-            for rank, (name, each) in enumerate(handlers.items())
-        }
-        self._attempts = Attempts(
-            ledger,
-            handlers,
-            resources,
-            replier,
-            slot_is_wanted=lambda: self._backlog,
-            on_settled=self._settled,
-        )
-        self._abandoned: dict[int, asyncio.Future[Any]] = {}
-        self._owner: int | None = None
-        self._stopping = False
-        self._claiming = False  # a transaction is under way that may start attempts
+        self._executor = executor
+        self._attempts = Attempts(ledger, executor, observers)
+        self._leadership = Leadership(ledger, executor, self._attempts)
         self._started = 0
-        self._backlog = False  # runs may be due that no changed task leads to
-        self._interrupted = False  # the same, of interrupted runs
-        self._resumed: tuple[Attempt, float] | None = None  # and until when it has the turn
-        self._calm_until = 0.0
-        self._recovered_at = 0.0
-        self._look_now = asyncio.Event()
-        self._progress = asyncio.Event()
+        self._turns: dict[str, int] = {}  # `_started` at each handler's last start
+        self._scan_wanted = asyncio.Event()
+        self._review_wanted = asyncio.Event()
+        self._scan_waiters: list[asyncio.Future[Claim | None]] = []
+        self._timer: asyncio.TimerHandle | None = None
+        self._stopping = False
+        self._last_error: str | None = None
 
     @property
     def leading(self) -> bool:
-        """Whether this process dispatches. On SQLite only one does."""
-        return self._owner is not None and self._owner == self._ledger.db.owner
-
-    def _only_stuck_left(self) -> bool:
-        """Whether all that `drain` waits for is threads that have outlived their timeouts."""
-        left = self._attempts.unsettled
-        return (
-            bool(left)
-            and not self._claiming
-            and all(work.task.done() and work.call.is_stuck for work in left)
-        )
+        """False while another process runs all our handlers, or the ledger is lost."""
+        return bool(self._leadership.policies) or not self._executor.capacity.policies
 
     @asynccontextmanager
     async def running(self, grace: float) -> AsyncIterator[None]:
         """Dispatch, and on leaving give the handlers `grace` seconds."""
-        self._ledger.writer.claimant = self
-        self._ledger.db.on_change = self._look_now.set
+        self._executor.on_change = self._executor_changed
         with suppress(LedgerUnavailable):
-            await self._keep_leading()
-        watcher = asyncio.create_task(self._watch(), name="receiver.dispatcher")
+            await self._leadership.refresh()
+        self._scan_wanted.set()
+        claiming = asyncio.create_task(self._claim_forever(), name="receiver.dispatcher")
+        reviewing = asyncio.create_task(self._review_forever(), name="receiver.leadership")
+        changes = self._ledger.changes
         try:
-            yield
+            with (
+                changes.subscribe(RUNS_TOPIC, self._request_scan),
+                changes.subscribe(DISPATCHERS_TOPIC, self._review_wanted.set),
+            ):
+                try:
+                    yield
+                finally:
+                    self.stop_claiming()
+                    await asyncio.wait([claiming], timeout=LOCK_TIMEOUT * 2)
+                    await self._attempts.wait(grace)
+                    await self._attempts.wait_for_outcomes(LOCK_TIMEOUT)
         finally:
-            self._stopping = True
-            self._look_now.set()
-            try:
-                await self._until_idle(grace)
-                if not self._attempts.running:  # only outcomes are left
-                    await self._until_idle(LOCK_TIMEOUT)
-            finally:
-                self._ledger.writer.claimant = None
-                left = self._attempts.abandon()
-                await asyncio.wait([watcher, *left.values()], timeout=1)
-                watcher.cancel()
-                await asyncio.wait([watcher])
+            claiming.cancel()
+            reviewing.cancel()
+            self._scan_after(math.inf)
+            await asyncio.gather(
+                claiming, reviewing, self._attempts.close(), return_exceptions=True
+            )
+
+    def stop_claiming(self) -> None:
+        """Start no further attempt."""
+        self._stopping = True
+        self._request_scan()
 
     async def drain(self, *, patience: float = math.inf) -> bool:
-        """Return once no run is due or running.
+        """Return once nothing is running, and no run can start now.
 
-        False if for `patience` seconds nothing ran but threads that had already timed out.
+        False if for `patience` seconds nothing ran but handlers that will not stop.
         """
         waited = 0.0
-        while self.leading:
-            await self._until_idle(_GLANCE)
-            if not self._is_idle():
-                waited = waited + _GLANCE if self._only_stuck_left() else 0.0
+        await self._leadership.refresh()
+        while not self._stopping:
+            await self._attempts.wait(_DRAIN_POLL)
+            if self._attempts.count:
+                waited = waited + _DRAIN_POLL if self._attempts.count == self._executor.stuck else 0
                 if waited > patience:
                     return False
                 continue
             started = self._started
-            if await self._look(0) <= 0:
-                await _wait(self._progress, 0.05)
-            elif started == self._started and self._is_idle():
+            self._scan_waiters.append(scanned := asyncio.get_running_loop().create_future())
+            self._request_scan()
+            claim = await scanned
+            if not self._leadership.policies:
+                break
+            if claim and not claim.more and started == self._started:
                 break
         return True
 
-    def want(self) -> Want | None:
-        if self._owner is None or self._stopping:
-            return None
-        slots, resume = self._slots(), not self._resuming
-        resume = resume and self._attempts.running < self._concurrency
-        scan = (self._backlog and slots > 0) or (self._interrupted and resume)
-        if scan:
-            self._backlog = self._interrupted = False
-        self._claiming = True
-        return Want(self._owner, self._policies, slots, resume, scan)
-
-    def claimed(self, want: Want, claim: Claim) -> None:
-        self._claiming = False
-        self._backlog = self._backlog or claim.more
-        if want.owner == self._owner and self._ledger.writer.claimant is self:
-            for attempt in claim.attempts:
-                if attempt.resumed:
-                    # Once interrupted, it is most likely a bystander. Twice, it is a suspect.
-                    timeout = self._handlers[attempt.run.handler].timeout
-                    turn = _CALM if attempt.number == 2 else timeout
-                    self._resumed = attempt, time.monotonic() + turn
-                self._attempts.start(attempt, self._abandoned)
-            self._started += len(claim.attempts)
-        if self._backlog and self._slots() > 0 and (claim.attempts or not want.scan):
-            self._ledger.writer.wake()
-        if want.scan and claim.attempts and not claim.more:
-            self._look_now.set()  # for the time of the next retry
-        self._progress.set()
-
-    @property
-    def _resuming(self) -> bool:
-        """Interrupted runs take turns, so that one which kills the process takes no other along."""
-        return self._resumed is not None and time.monotonic() < self._resumed[1]
-
-    def _slots(self) -> int:
-        if self._calm_until and time.monotonic() < self._calm_until:
-            return 0
-        return self._concurrency - self._attempts.running
-
-    def _settled(self, attempt: Attempt, finished: Finished | None) -> None:
-        if self._resumed and self._resumed[0] is attempt:
-            self._resumed = None
-        if attempt.resumed or (finished and finished.state is RunState.RETRYING):
-            self._look_now.set()
-        self._progress.set()
-        if finished:
-            for observer in self.observers:
-                observer(finished)
-
-    def _is_idle(self) -> bool:
-        return not (self._claiming or self._attempts.unsettled)
-
-    async def _until_idle(self, timeout: float) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
-                while not self._is_idle():
-                    self._progress.clear()
-                    await self._progress.wait()
-
-    async def _watch(self) -> None:
-        """Notice what no commit of ours shows: due retries, and other processes' changes."""
-        interval = self._ledger.db.poll_interval
-        trouble = None
+    async def _claim_forever(self) -> None:
+        backlog = False
         while not self._stopping:
-            delay = interval
+            waiters, self._scan_waiters = self._scan_waiters, []
+            claim = None
             try:
-                await self._keep_leading()
-                if self.leading:
-                    delay = await self._look(interval)
-                trouble = None
+                claim = await self._claim(backlog)
             except Exception as error:
-                if str(error) != trouble:
-                    unexpected = None if isinstance(error, LedgerUnavailable) else error
-                    log.error("dispatcher.waiting", error=str(error), cause=unexpected)
-                trouble = str(error)
-            await _wait(self._look_now, min(delay, interval) if delay > 0 else interval)
+                self._log_once(error)
+                await asyncio.sleep(_ERROR_PAUSE)
+                self._scan_wanted.set()
+            for waiter in waiters:
+                if not waiter.done():
+                    waiter.set_result(claim)
+            if claim:
+                self._last_error = None
+                self._start(claim)
+                backlog = claim.backlog or (backlog and not claim.scanned)
+                self._attempts.slots_are_wanted = backlog
+        for waiter in self._scan_waiters:
+            waiter.cancel()
 
-    async def _keep_leading(self) -> None:
-        db = self._ledger.db
-        if self._owner is not None and not self.leading:
-            log.warning("dispatcher.lost")  # others may already be resuming these attempts
-            self._owner = None
-            # An attempt that was abandoned earlier may still run, with its successor waiting.
-            left = [*self._attempts.abandon().items(), *self._abandoned.items()]
-            self._abandoned = {task: each for task, each in left if not each.done()}
-        if self._owner is None:
-            owner = await db.lead()
-            if owner is not None:
-                await announce(db, owner, [each.subscription for each in self._handlers.values()])
-                await self._recover()
-                self._owner = owner
-                log.info("dispatcher.leading")
-        elif db.shared and time.monotonic() - self._recovered_at >= db.poll_interval / 2:
-            await self._recover()
-
-    async def _recover(self) -> None:
-        outcomes = await recover(self._ledger.db, self._ledger.clock.now())
-        self._recovered_at = time.monotonic()
-        for outcome in outcomes:
-            log.warning("run.interrupted", run=str(outcome.run), state=outcome.state.value)
-            self._calm_until = self._recovered_at + _CALM
-
-    async def _look(self, ahead: float) -> float:
-        """Ask for what is due. Returns the seconds until a run is, looking only so far ahead."""
-        now = self._ledger.clock.now()
-        found: Waiting = await self._ledger.db.read(
-            lambda tx: waiting(tx, self._policies, now + ahead)
+    async def _claim(self, backlog: bool) -> Claim | None:
+        """The result of this process's next commit, or None if the wait was cut short."""
+        scan_now = self._scan_wanted.is_set()
+        self._scan_wanted.clear()
+        owner, policies = self._leadership.owner, self._leadership.policies
+        if owner is None or not policies or not self._leadership.is_current:
+            if not scan_now:
+                await self._scan_wanted.wait()
+            return None
+        capacity = self._executor.capacity
+        request = ClaimRequest(
+            owner=owner,
+            policies=policies,
+            slots=capacity.slots,
+            isolated_slots=capacity.isolated_slots,
+            turns=self._turns,
+            scan=scan_now or backlog,
         )
-        if not (found.interrupted or self._resuming):
-            self._calm_until = 0.0
-        delay = float("inf") if found.due_at is None else found.due_at - now
-        self._backlog = self._backlog or delay <= 0
-        self._interrupted = self._interrupted or found.interrupted
-        if delay <= 0 or found.interrupted:
-            self._ledger.writer.wake()
-            return 0
-        return delay
+        claim = await self._ledger.runs.claim(request, now=scan_now)
+        if claim is None and scan_now:
+            self._scan_wanted.set()
+        return claim
 
+    def _start(self, claim: Claim) -> None:
+        """Start the claim's attempts, and plan the next scan."""
+        for attempt in claim.attempts:
+            if attempt.owner == self._leadership.owner:  # else a recovery will find it
+                self._started += 1
+                self._turns[attempt.run.handler] = self._started
+                self._attempts.start(attempt)
 
-async def _wait(event: asyncio.Event, seconds: float) -> None:
-    timer = asyncio.get_running_loop().call_later(seconds, event.set)
-    try:
-        await event.wait()
-    finally:
-        timer.cancel()
-    event.clear()
+        if claim.more and claim.attempts:
+            self._scan_wanted.set()
+        elif claim.more:
+            self._scan_after(_LOCKED_PAUSE)
+        elif claim.next_due_at < self.next_due_at or (
+            claim.scanned and (claim.next_due_at < math.inf or self._timer)
+        ):
+            self._scan_after(claim.next_due_at - self._ledger.clock.now())
+        earlier = math.inf if claim.scanned else self.next_due_at
+        self.next_due_at = min(earlier, claim.next_due_at)
+
+    def _scan_after(self, seconds: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        if seconds <= _REVIEW_INTERVAL:  # a later time is found again by the scan after a review
+            delay = max(seconds, 0.001)
+            self._timer = asyncio.get_running_loop().call_later(delay, self._request_scan)
+
+    def _request_scan(self) -> None:
+        self._scan_wanted.set()
+        self._ledger.runs.withdraw_claim()
+
+    def _executor_changed(self) -> None:
+        if not self._leadership.is_current:
+            # Updates get runs for the new handlers from this moment on.
+            self._ledger.runs.own_policies = tuple(self._executor.capacity.policies.values())
+            self._review_wanted.set()
+        self._request_scan()
+
+    async def _review_forever(self) -> None:
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_REVIEW_INTERVAL):
+                    await self._review_wanted.wait()
+            self._review_wanted.clear()
+            try:
+                await self._leadership.refresh()
+            except Exception as error:
+                self._log_once(error)
+            self._request_scan()
+
+    def _log_once(self, error: Exception) -> None:
+        if str(error) != self._last_error:
+            unexpected = None if isinstance(error, LedgerUnavailable) else error
+            log.error("dispatcher.waiting", error=str(error), cause=unexpected)
+        self._last_error = str(error)

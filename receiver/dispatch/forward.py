@@ -2,17 +2,22 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 
 import httpx
 
+from receiver import tracing
+from receiver.bounded_read import TooLarge, read_bounded
 from receiver.dispatch.outcomes import RetryAfter
-from receiver.dispatch.registry import Handler, make_handler
+from receiver.dispatch.registry import UPDATE_KINDS, Handler, make_handler
 from receiver.dispatch.run import Run
 from receiver.errors import ReceiverError, Reject
-from receiver.masking import masked
+from receiver.ledger.runs.notices import Failure
+from receiver.masking import credentials_in, masked
 from receiver.protocol.jsontext import dumps
-from receiver.protocol.model import StatusUpdate, Task, Update
+from receiver.protocol.model import Json, StatusUpdate, Task, Update, present
 from receiver.retry_after import seconds_to_wait
 from receiver.settings import Forward, Settings
 
@@ -31,14 +36,22 @@ def forward_handlers(settings: Settings, stack: AsyncExitStack) -> list[Handler]
     for name, forward in settings.forward.items():
         endpoint = _Endpoint(name, forward, settings)
         stack.push_async_callback(endpoint.client.aclose)
+        kinds = ["status"] if forward.states else [] if forward.failures else [*UPDATE_KINDS]
+        post: Callable[..., Awaitable[None]] = partial(endpoint.post, failure=None)
+        if forward.failures:
+            kinds.append("failure")
+            post = endpoint.post if forward.states else partial(endpoint.post, update=None)
         handlers.append(
             make_handler(
-                endpoint.post,
-                kinds=("status",) if forward.states else ("status", "artifact", "message"),
-                states=forward.states or None,
+                post,
+                kinds=kinds,
+                states=forward.states,
                 include_stale=not forward.states,
                 name=f"forward.{name}",
                 source=forward.source,
+                topic=forward.topic,
+                concurrency=forward.concurrency,
+                rate=forward.rate,
             )
         )
     return handlers
@@ -50,7 +63,7 @@ class _Endpoint:
         self._forward = forward
         self._settings = settings
         # With a transport of its own, the client ignores HTTP_PROXY but honours SSL_CERT_FILE.
-        # Idle connections go before a server's usual 5 s, so that no request crosses their close.
+        # Ours close before a server's usual 5 s, so that none is closed under a request.
         limits = httpx.Limits(max_connections=None, keepalive_expiry=2)
         self.client = httpx.AsyncClient(
             transport=httpx.AsyncHTTPTransport(limits=limits),
@@ -58,20 +71,24 @@ class _Endpoint:
             timeout=_TIMEOUT,
         )
 
-    async def post(self, update: Update, task: Task | None, run: Run) -> None:
+    async def post(
+        self, update: Update | None, failure: Failure | None, task: Task | None, run: Run
+    ) -> None:
         self._settings.require_secrets(f"forward.{self._name}")
-        body = {"update": update.to_dict(), "ref": task.ref if task else None}
-        if task and isinstance(update, StatusUpdate):
+        body: Json = {"update": update.to_dict()} if update else {"failure": failure}
+        body |= {"ref": task.ref if task else None} | present(topic=task and task.topic)
+        if task and (failure or isinstance(update, StatusUpdate)):
             body["task"] = task.to_dict()
         headers = httpx.Headers(self._forward.headers)
         headers["Idempotency-Key"] = run.key
+        headers.update(present(traceparent=tracing.traceparent()))
         try:
             async with self.client.stream(
                 "POST", self._forward.url, content=dumps(body).encode(), headers=headers
             ) as response:
                 said = await self._excerpt(response)
         except httpx.HTTPError as error:
-            # Other errors can quote a header.
+            # The text of other errors can quote a header.
             cause = f": {error}" if isinstance(error, httpx.NetworkError) and str(error) else ""
             raise ForwardFailed(f"no answer ({type(error).__name__}{cause})") from None
 
@@ -85,13 +102,10 @@ class _Endpoint:
         raise ForwardFailed(problem)
 
     async def _excerpt(self, response: httpx.Response) -> str:
-        """The start of the body. The status has decided, whether or not the body arrives."""
-        body = b""
-        with suppress(httpx.HTTPError, TimeoutError):
+        """The start of the body, or as much of it as arrives. Only the status decides."""
+        body = bytearray()
+        with suppress(httpx.HTTPError, TimeoutError, TooLarge):
             async with asyncio.timeout(2):
-                async for chunk in response.aiter_raw():
-                    body += chunk
-                    if len(body) > 64 * 1024:
-                        break
-        text = masked(body.decode(errors="replace"), self._forward.headers.values())
+                await read_bounded(response.aiter_raw(), 64 * 1024, into=body)
+        text = masked(body.decode(errors="replace"), credentials_in(self._forward.headers))
         return " ".join(text[:_EXCERPT].split())

@@ -11,41 +11,58 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from receiver.errors import SetupError
-from receiver.ledger.runs.model import Subscription
+from receiver.ledger.runs.model import Policy
 from receiver.protocol.model import State
+from receiver.settings import values
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_PARAMETERS = ("update", "task", "run", "resources")
+UPDATE_KINDS = ("status", "artifact", "message")
+# The parameter that says what a run is about, for each kind of update or notice.
+_SUBJECTS = {"failure": "failure"} | dict.fromkeys(UPDATE_KINDS, "update")
 _NAME = re.compile(r"[\w.:-]{1,200}")
 
 
 class Options(TypedDict, total=False):
+    """The options of every decorator. docs/handlers.md describes them."""
+
     name: str | None
     source: str | None
+    topic: str | None
     max_attempts: int
     backoff: float
     timeout: float
     at_most_once: bool
+    concurrency: int | None
+    rate: str | None
 
 
 class Handler(Struct, frozen=True, kw_only=True):
     function: Callable[..., Any]
-    subscription: Subscription
+    policy: Policy
     parameters: frozenset[str]
     is_async: bool
-    max_attempts: int = 20
-    backoff: float = 1.0
-    timeout: float = 300.0
-    at_most_once: bool = False
 
     @property
     def name(self) -> str:
-        return self.subscription.name
+        return self.policy.name
+
+    @property
+    def subscription(self) -> Policy:
+        return self.policy
 
 
 class Router:
-    """A set of handlers, for `Receiver.include`. Decorators return the function unchanged."""
+    """A set of handlers, for `Receiver.include`. Decorators return the function unchanged.
+
+    Each decorator takes these options:
+
+    - `name`: what the ledger knows the handler by. By default, the function's name.
+    - `source`, `topic`: handle only the tasks of this source, or with this topic.
+    - `max_attempts` (20), `backoff` (1 s, doubling), `timeout` (300 s): how failures are retried.
+    - `at_most_once`: after a failure or a crash, wait for an operator instead of retrying.
+    - `concurrency`, `rate` (such as "5/s"): limits on its attempts, over all processes.
+    """
 
     def __init__(self) -> None:
         self.handlers: dict[str, Handler] = {}
@@ -54,7 +71,11 @@ class Router:
     def on_status(
         self, *states: State | str, include_stale: bool = False, **options: Unpack[Options]
     ) -> Callable[[F], F]:
-        """Handle status updates in these states, or in any if none is given."""
+        """Handle status updates in these states, or in any if none is given.
+
+        The handler may ask by name for `update`, `task`, `run` and `resources`. A status that has
+        arrived after a newer one is stale, and is left out unless `include_stale` is true.
+        """
         _refuse_arguments("on_status", [each for each in states if callable(each)])
         return self._decorator(("status",), _states(states), include_stale, options)
 
@@ -71,7 +92,23 @@ class Router:
     def on_update(self, *mistaken: Never, **options: Unpack[Options]) -> Callable[[F], F]:
         """Handle every distinct update, stale ones too."""
         _refuse_arguments("on_update", mistaken)
-        return self._decorator(("status", "artifact", "message"), (), True, options)
+        return self._decorator(UPDATE_KINDS, (), True, options)
+
+    def on_overdue(self, *mistaken: Never, **options: Unpack[Options]) -> Callable[[F], F]:
+        """Handle, once, a task that has missed its deadline or that its agent no longer knows.
+
+        The handler may ask for `task`, `run` and `resources`. The task is not cancelled for you.
+        """
+        _refuse_arguments("on_overdue", mistaken)
+        return self._decorator(("overdue",), (), True, options)
+
+    def on_failure(self, *mistaken: Never, **options: Unpack[Options]) -> Callable[[F], F]:
+        """Handle each time that another handler's run becomes `failed`, `rejected` or `held`.
+
+        The handler may ask for `failure`, `task`, `run` and `resources`.
+        """
+        _refuse_arguments("on_failure", mistaken)
+        return self._decorator(("failure",), (), True, options)
 
     def include(self, router: "Router", *, prefix: str | None = None) -> None:
         """Add the handlers of `router`, later ones too. A prefix makes `prefix.refund`."""
@@ -109,43 +146,64 @@ def make_handler(
     function: Callable[..., Any],
     *,
     kinds: Iterable[str],
-    states: Iterable[str] | None = None,
+    states: Iterable[str] = (),
     include_stale: bool = True,
     **options: Unpack[Options],
 ) -> Handler:
     name = _name(options.pop("name", None) or getattr(function, "__name__", repr(function)))
-    subscription = Subscription(
-        name=name,
-        kinds=frozenset(kinds),
-        states=_states(states or ()),
-        source=options.pop("source", None),
-        include_stale=include_stale,
-    )
-    given: dict[str, Any] = dict(options)
-    if unknown := given.keys() - Options.__optional_keys__:
-        known = ", ".join(sorted(Options.__optional_keys__))
-        raise SetupError(f"handler {name}: there is no option {min(unknown)}; there are {known}")
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise SetupError(f"handler {name}: it yields, so calling it would run none of its code")
-    handler = Handler(
-        function=function,
-        subscription=subscription,
-        parameters=_parameters(name, function),
-        is_async=inspect.iscoroutinefunction(function),
-        **given,
+    kinds = frozenset(kinds)
+    parameters = _parameters(name, function, kinds)
+    policy = Policy(
+        name=name,
+        kinds=kinds,
+        states=_states(states),
+        include_stale=include_stale,
+        needs_update=not parameters.isdisjoint(("update", "failure")),
+        **{option: _option(name, option, value) for option, value in options.items()},
     )
-    if type(handler.max_attempts) is not int or not 1 <= handler.max_attempts < 2**63:
-        raise SetupError(f"handler {name}: max_attempts must be a whole number, 1 or more")
-    if not (_is_number(handler.backoff) and handler.backoff >= 0):
-        raise SetupError(f"handler {name}: backoff must be a number of seconds, 0 or more")
-    if not (_is_number(handler.timeout) and handler.timeout > 0):
-        raise SetupError(f"handler {name}: timeout must be a number of seconds, more than 0")
-    return replace(handler, at_most_once=bool(handler.at_most_once))
+    return Handler(
+        function=function,
+        policy=policy,
+        parameters=parameters,
+        is_async=inspect.iscoroutinefunction(function),
+    )
+
+
+def _option(handler: str, option: str, value: Any) -> Any:
+    """An option's value as a `Policy` holds it."""
+    is_count = type(value) is int and 1 <= value < 2**63
+    is_number = isinstance(value, int | float) and math.isfinite(value)
+    match option:
+        case "at_most_once":
+            return bool(value)
+        case "source" | "topic" | "concurrency" | "rate" if value is None:
+            return None
+        case "source" | "topic":
+            valid, expected = isinstance(value, str) and value != "", "text that is not empty"
+        case "max_attempts" | "concurrency":
+            valid, expected = is_count, "a whole number, 1 or more"
+        case "backoff":
+            valid, expected = is_number and value >= 0, "a number of seconds, 0 or more"
+        case "timeout":
+            valid, expected = is_number and value > 0, "a number of seconds, more than 0"
+        case "rate":
+            try:
+                return values.rate(value)
+            except ValueError as error:
+                valid, expected = False, str(error)
+        case _:
+            known = ", ".join(sorted(Options.__optional_keys__))
+            raise SetupError(f"handler {handler}: there is no option {option}; there are {known}")
+    if not valid:
+        raise SetupError(f"handler {handler}: {option} must be {expected}")
+    return float(value) if option in ("backoff", "timeout") else value
 
 
 def _prefixed(handler: Handler, prefix: str | None) -> Handler:
     name = _name(f"{prefix}.{handler.name}") if prefix else handler.name
-    return replace(handler, subscription=replace(handler.subscription, name=name))
+    return replace(handler, policy=replace(handler.policy, name=name))
 
 
 def _refuse_arguments(decorator: str, given: Sequence[object]) -> None:
@@ -153,10 +211,6 @@ def _refuse_arguments(decorator: str, given: Sequence[object]) -> None:
         raise SetupError(f"{decorator} needs its parentheses: write @app.{decorator}()")
     if given:
         raise SetupError(f"{decorator} takes options by name only, not {given[0]!r}")
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) and math.isfinite(value)
 
 
 def _name(name: str) -> str:
@@ -174,14 +228,16 @@ def _states(states: Iterable[str]) -> frozenset[str]:
     return frozenset(State(state).value for state in states)
 
 
-def _parameters(name: str, function: Callable[..., Any]) -> frozenset[str]:
+def _parameters(name: str, function: Callable[..., Any], kinds: frozenset[str]) -> frozenset[str]:
+    subjects = sorted({_SUBJECTS[kind] for kind in kinds if kind in _SUBJECTS})
+    offered = [*subjects, "task", "run", "resources"]
     bound = function.keywords if isinstance(function, partial) else {}
     open_ones = [p for p in inspect.signature(function).parameters.values() if p.name not in bound]
     for each in open_ones:
-        if each.name not in _PARAMETERS:
+        if each.name not in offered:
             raise SetupError(
-                f"handler {name}: cannot fill the parameter {each.name}; a handler may ask for "
-                f"{', '.join(_PARAMETERS)}. Bind any other with functools.partial"
+                f"handler {name}: cannot fill the parameter {each.name}; this handler may ask for "
+                f"{', '.join(offered)}. Bind any other with functools.partial"
             )
         if each.kind not in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY):
             raise SetupError(f"handler {name}: {each.name} is passed by name, so drop its / or *")

@@ -20,7 +20,7 @@ Replier = Callable[[Attempt, Content, str], Coroutine[Any, Any, bool]]
 
 
 class Run:
-    """One handler's work on one update."""
+    """One handler's work on one update. A handler gets it by naming a parameter `run`."""
 
     def __init__(self, attempt: Attempt, replier: Replier) -> None:
         self._attempt = attempt
@@ -35,7 +35,7 @@ class Run:
 
     @cached_property
     def key(self) -> str:
-        """An idempotency key: the same on every attempt, and in a fresh ledger."""
+        """An idempotency key for other systems: the same on every attempt and in every ledger."""
         return run_key(self._attempt.update_id, self._attempt.run.handler)
 
     @cached_property
@@ -44,7 +44,11 @@ class Run:
         return log.bind(**log_fields(self._attempt))
 
     def write_on_success(self, sql: str, params: Sequence[Any] | Mapping[str, Any] = ()) -> None:
-        """Have one statement committed together with this run's success, so exactly once."""
+        """Commit one SQL statement together with this run's success, and so exactly once.
+
+        It runs in the ledger's database, after the handler has returned. `?` and `:name`
+        placeholders work on both databases. If the statement fails, the attempt fails.
+        """
         if self._writes is None:
             raise ReceiverError("write_on_success was called after its handler had ended")
         if not isinstance(sql, str) or isinstance(params, str | bytes):
@@ -53,7 +57,10 @@ class Run:
         self._writes.append((sql, deepcopy(values)))
 
     def reply(self, content: Content, /) -> Coroutine[Any, Any, bool]:
-        """Answer the agent's question, once. Returns False if it is no longer the current one."""
+        """Answer the question that this run is for, once however often the run is retried.
+
+        Await the result. It is False, and nothing is sent, if the task has moved on.
+        """
         self._replies.append(reply := self._replier(self._attempt, content, self.key))
         return reply
 

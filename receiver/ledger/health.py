@@ -1,6 +1,7 @@
 """Finding out whether the ledger can commit, for `/readyz`."""
 
 import asyncio
+from typing import Any
 
 from receiver.db.database import Database, Transaction
 from receiver.errors import LedgerUnavailable
@@ -8,7 +9,7 @@ from receiver.ledger.writer import Writer
 
 
 class Health:
-    def __init__(self, db: Database, writer: Writer) -> None:
+    def __init__(self, db: Database, writer: Writer[Any, Any]) -> None:
         self._db = db
         self._writer = writer
         self._probing: asyncio.Task[str | None] | None = None

@@ -1,22 +1,29 @@
 """An open ledger, on either database. Its attributes are the only way to the stored rows."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 from receiver.clock import Clock
-from receiver.db.database import Database
+from receiver.db.database import Database, Transaction
 from receiver.db.opening import open_database
+from receiver.errors import SetupError, StatementFailed
+from receiver.ledger.commit import Item, write_batch
 from receiver.ledger.deliveries.entries import Entry, Invalid, Receipt
 from receiver.ledger.export import Export
 from receiver.ledger.following import Following
 from receiver.ledger.health import Health
 from receiver.ledger.refused import Refused
 from receiver.ledger.reports import Reports
+from receiver.ledger.results.deadlines import DeadlineStore
+from receiver.ledger.results.reading import TaskResults
 from receiver.ledger.retention import Retention
+from receiver.ledger.runs.dispatchers import Dispatchers
 from receiver.ledger.runs.manual import ManualChanges
-from receiver.ledger.runs.model import Subscription
+from receiver.ledger.runs.model import Policy
+from receiver.ledger.runs.scheduling import Claim, ClaimRequest
+from receiver.ledger.runs.store import Runs
 from receiver.ledger.sends import Sends
 from receiver.ledger.tasks import Tasks
 from receiver.ledger.tokens import Tokens
@@ -24,43 +31,64 @@ from receiver.ledger.writer import Writer
 
 
 class Ledger:
-    def __init__(self, db: Database, clock: Clock, subscriptions: Sequence[Subscription]) -> None:
+    def __init__(self, db: Database, clock: Clock, policies: Sequence[Policy]) -> None:
         self.db = db
-        self.writer = Writer(db, clock, subscriptions)
+        self._writer = Writer[ClaimRequest, Claim](self._commit)
         self.clock = clock
         self.changes = db.changes
         self.roles = db.roles
-        self.health = Health(db, self.writer)
+        self.health = Health(db, self._writer)
         self.tasks = Tasks(db)
         self.export = Export(db, self.tasks)
         self.following = Following(db, clock)
         self.manual = ManualChanges(db, clock)
         self.refused = Refused(db, clock)
         self.reports = Reports(db, clock)
+        self.results = TaskResults(db, clock)
+        self.deadlines = DeadlineStore(db, clock)
         self.retention = Retention(db, clock)
+        self.runs = Runs(db, clock, self._writer, policies)
+        self.dispatchers = Dispatchers(db, clock)
         self.sends = Sends(db, clock)
         self.tokens = Tokens(db, clock)
 
     def record(self, delivery: Entry | Invalid) -> asyncio.Future[Receipt]:
         """Queue a delivery. The future resolves once it is on disk."""
-        return self.writer.record(delivery)
+        return self._writer.submit(delivery, size=len(delivery.body.content))
+
+    async def apply_schema(self, script: str) -> None:
+        """Run the `schema` of a `Receiver`."""
+        try:
+            await self.db.apply_schema(script)
+        except StatementFailed as error:
+            raise SetupError(f"Receiver(schema=...) failed: {error}") from None
 
     async def backup(self, path: str | Path) -> None:
         await self.db.backup(Path(path))
 
     async def flush(self) -> None:
         """Commit what is queued, and accept no more."""
-        await self.writer.close()
+        await self._writer.close()
         await self.health.close()
+
+    async def _commit(
+        self, items: Sequence[Item], request: ClaimRequest | None
+    ) -> tuple[Sequence[Receipt | bool], Claim | None]:
+        def work(tx: Transaction) -> Awaitable[tuple[Sequence[Receipt | bool], Claim | None]]:
+            # Once its connection is lost, a dispatcher may claim nothing under its old number.
+            valid = request if request and request.owner == self.db.owner else None
+            return write_batch(tx, items, valid, self.runs.own_policies, self.clock.now())
+
+        return await self.db.write(work)
 
 
 @asynccontextmanager
 async def open_ledger(
-    location: str, clock: Clock, subscriptions: Sequence[Subscription] = (), *, create: bool = True
+    location: str, clock: Clock, policies: Sequence[Policy] = (), *, create: bool = True
 ) -> AsyncIterator[Ledger]:
     async with AsyncExitStack() as stack:
         db = await open_database(location, create=create)
         stack.push_async_callback(db.close)
-        ledger = Ledger(db, clock, subscriptions)
+        ledger = Ledger(db, clock, policies)
         stack.push_async_callback(ledger.flush)
         yield ledger

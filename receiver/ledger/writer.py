@@ -1,168 +1,181 @@
-"""One writer that commits whatever has queued, so that many deliveries share one sync."""
+"""Group commit: one task commits whatever has queued, so that many items share one sync."""
 
 import asyncio
 from collections import deque
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, Generic, TypeVar
 
-from receiver.clock import Clock
-from receiver.db.database import Database, Transaction
-from receiver.errors import LedgerUnavailable
-from receiver.ledger.counts import count
-from receiver.ledger.deliveries.batch import Recording
-from receiver.ledger.deliveries.entries import Entry, Invalid, Receipt
-from receiver.ledger.runs.dispatchers import subscribed
-from receiver.ledger.runs.model import Outcome, Subscription, Want
-from receiver.ledger.runs.outcomes import finish_some
-from receiver.ledger.runs.scheduling import Claim, schedule
-from receiver.logs import log
+from msgspec import Struct
+
+from receiver.errors import LedgerDamaged, LedgerUnavailable
+
+Request = TypeVar("Request")
+Answer = TypeVar("Answer")
 
 _MAX_ITEMS = 256
 _MAX_BYTES = 16 * 2**20
-# An outcome that nothing waits for may ride with the next delivery, so that a lone sender's
-# delivery does not queue behind a sync of its own handler's outcome.
-_LINGER = 0.002
-
-_Queued = tuple[Entry | Invalid | Outcome, asyncio.Future[Any]]
+# Items that are not urgent wait this long, so that they share an fsync with the next delivery.
+_DELAY = 0.002
 
 
-class Claimant(Protocol):
-    """A dispatcher. Its attempts start in the commits of deliveries and outcomes."""
-
-    def want(self) -> Want | None: ...
-
-    def claimed(self, want: Want, claim: Claim) -> None:
-        """Follows each `want`, whether or not anything was committed."""
+class _Queued(Struct):
+    item: object
+    future: asyncio.Future[Any]
+    size: int = 0
 
 
-class Writer:
-    def __init__(self, db: Database, clock: Clock, subscriptions: Sequence[Subscription]) -> None:
-        self._db = db
-        self._clock = clock
-        self._subscriptions = subscriptions
-        self._main: deque[_Queued] = deque()
-        # A user's statement can take its whole transaction down, so these stay apart.
-        self._effects: deque[_Queued] = deque()
+class Writer(Generic[Request, Answer]):
+    """`commit` writes items and an optional attached request in one transaction.
+
+    It returns the items' results and the request's answer. Of risky items, it may write only the
+    first few. The others then go back into the queue.
+    """
+
+    def __init__(
+        self,
+        commit: Callable[
+            [Sequence[Any], Request | None], Awaitable[tuple[Sequence[object], Answer | None]]
+        ],
+    ) -> None:
+        self.last_error: str | None = None  # why the last batch found the ledger unavailable
+        self._commit = commit
+        self._ordinary: deque[_Queued] = deque()
+        self._singles: deque[_Queued] = deque()  # from a batch that has failed
+        self._risky: deque[_Queued] = deque()
+        self._risky_singles: deque[_Queued] = deque()
+        self._attached: tuple[Request, asyncio.Future[Answer | None]] | None = None
+        self._attached_is_urgent = False
         self._wake = asyncio.Event()
-        self._linger: asyncio.TimerHandle | None = None
+        self._timer: asyncio.TimerHandle | None = None
         self._closing = False
         self._loop = asyncio.get_running_loop()
         self._task = self._loop.create_task(self._work(), name="receiver.writer")
-        self.claimant: Claimant | None = None
-        self.last_error: str | None = None  # why the last commit failed, if it did
 
-    def record(self, item: Entry | Invalid) -> asyncio.Future[Receipt]:
-        """Resolves once the delivery is on disk."""
-        self._wake.set()
-        return self._enqueue(self._main, item)
-
-    def finish(self, outcome: Outcome, *, urgent: bool) -> asyncio.Future[bool]:
-        """Resolves once the outcome is on disk, or to False if the run has moved on."""
-        if urgent or outcome.writes:
+    def submit(self, item: object, *, size: int = 0, urgent: bool = True) -> asyncio.Future[Any]:
+        """Queue an item. Items are written in the order of these calls."""
+        future = self._new_future()
+        self._ordinary.append(_Queued(item, future, size))
+        if urgent:
             self._wake.set()
-        elif self._linger is None:
-            self._linger = self._loop.call_later(_LINGER, self._wake.set)
-        return self._enqueue(self._effects if outcome.writes else self._main, outcome)
+        elif self._timer is None:
+            self._timer = self._loop.call_later(_DELAY, self._wake.set)
+        return future
 
-    def wake(self) -> None:
-        """Have the claimant asked what it wants."""
+    def submit_risky(self, item: object) -> asyncio.Future[Any]:
+        """Queue an item that runs a user's SQL. It shares no transaction with ordinary items."""
+        future = self._new_future()
+        self._risky.append(_Queued(item, future))
         self._wake.set()
+        return future
+
+    def attach(self, request: Request, *, now: bool) -> asyncio.Future[Answer | None]:
+        """Add a request to the next commit. With `now`, commit even if nothing is queued."""
+        future = self._new_future()
+        self._attached, self._attached_is_urgent = (request, future), now
+        if now:
+            self._wake.set()
+        return future
+
+    def detach(self) -> None:
+        """Answer the attached request with None, unless a commit has taken it."""
+        if self._attached:
+            (_, future), self._attached = self._attached, None
+            _resolve(future, None)
 
     async def close(self) -> None:
+        """Commit what is queued, and accept no more."""
         self._closing = True
+        self.detach()
         self._wake.set()
         await self._task
 
-    def _enqueue(
-        self, queue: deque[_Queued], item: Entry | Invalid | Outcome
-    ) -> asyncio.Future[Any]:
+    def _new_future(self) -> asyncio.Future[Any]:
         if self._closing:
             raise LedgerUnavailable("the ledger is closed")
-        future = self._loop.create_future()
-        queue.append((item, future))
-        return future
+        return self._loop.create_future()
 
     async def _work(self) -> None:
-        alone: deque[_Queued] = deque()
-        while not (self._closing and not (self._main or self._effects or alone)):
+        while not self._closing or self._ordinary or self._risky or self._risky_singles:
             await self._wake.wait()
             self._wake.clear()
-            if self._linger:
-                self._linger.cancel()
-                self._linger = None
-            batch = _take(self._main)
-            if not await self._commit(batch):
-                for queued in batch:  # at once and in order, since order is part of identity
-                    await self._commit([queued])
-            if self._effects and not await self._commit(batch := _take(self._effects)):
-                alone.extend(batch)
-            if alone:  # one a turn, so that deliveries are not kept waiting
-                await self._commit([alone.popleft()])
-            if self._closing or self._effects or alone or (self._main and not self._linger):
+            if self._timer:
+                self._timer.cancel()
+                self._timer = None
+
+            if self._ordinary or (self._attached and self._attached_is_urgent):
+                # Redone at once and in order, since the order of deliveries decides what is new.
+                self._singles += await self._write_shared(_take(self._ordinary))
+                while self._singles:
+                    await self._write_alone(self._singles.popleft())
+            if self._risky:
+                self._risky_singles += await self._write_shared(_take(self._risky), risky=True)
+            if self._risky_singles:  # one in each round, so that deliveries are not kept waiting
+                await self._write_alone(self._risky_singles.popleft(), risky=True)
+
+            has_urgent = self._ordinary and not self._timer
+            if self._closing or has_urgent or self._risky or self._risky_singles:
                 self._wake.set()
 
-    async def _commit(self, batch: list[_Queued]) -> bool:
-        """Settle the batch's futures, or return False if its items must be tried one by one."""
-        claimant = self.claimant
-        want = claimant.want() if claimant else None
-        items = [item for item, _ in batch]
-        claim = Claim()
+    async def _write_shared(self, batch: list[_Queued], *, risky: bool = False) -> list[_Queued]:
+        """Commit a batch with the attached request. Returns the items to redo one by one."""
+        (request, answered), self._attached = self._attached or (None, None), None
         try:
-            if not batch and not (want and want.scan):
-                return True
-            receipts, stored, claim = await self._db.write(lambda tx: self._write(tx, items, want))
+            results, answer = await self._commit([each.item for each in batch], request)
         except Exception as error:
-            if isinstance(error, LedgerUnavailable):
-                self.last_error = str(error)
-            elif len(batch) > 1:
-                return False
-            elif not batch:
-                log.error("ledger.claim_failed", cause=error)
-            for _, future in batch:
-                if not future.done():
-                    future.set_exception(error)
+            is_outage = _is_outage(error)
+            if answered:
+                _resolve(answered, error if is_outage or not batch else None)
+            is_alone = len(batch) == 1 and request is None
+            if not (is_alone or (is_outage and not risky)):
+                return batch  # any one of them, or the request, may be the cause
+            self._fail(batch, error, risky=risky)
+            return []
+        if answered:
+            _resolve(answered, answer)
+            await asyncio.sleep(0)  # its maker can now attach the next one, in time for our commit
+        self._risky.extendleft(reversed(batch[len(results) :]))
+        self._settle(batch, results)
+        return []
+
+    async def _write_alone(self, queued: _Queued, *, risky: bool = False) -> None:
+        try:
+            results, _ = await self._commit([queued.item], None)
+        except Exception as error:
+            self._fail([queued], error, risky=risky)
         else:
-            if batch:
-                self.last_error = None
-            in_order = iter(receipts)
-            left = []
-            for item, future in batch:
-                result = stored.get(id(item)) if isinstance(item, Outcome) else next(in_order)
-                if result is None:
-                    left.append((item, future))
-                elif not future.done():
-                    future.set_result(result)
-            self._effects.extendleft(reversed(left))
-        finally:
-            if claimant and want:
-                claimant.claimed(want, claim)
-        return True
+            self._settle([queued], results)
 
-    async def _write(
-        self, tx: Transaction, items: list[Entry | Invalid | Outcome], want: Want | None
-    ) -> tuple[list[Receipt], dict[int, bool], Claim]:
-        """Returns the receipts, whether each outcome was stored, and what was started.
+    def _settle(self, batch: list[_Queued], results: Sequence[object]) -> None:
+        if batch:
+            self.last_error = None
+        for queued, result in zip(batch, results, strict=False):
+            _resolve(queued.future, result)
 
-        Outcomes go by their `id`. One that is missing has to wait for the next turn.
-        """
-        now, owner = self._clock.now(), self._db.owner
-        if want and want.owner != owner:
-            want = None
-        outcomes = [item for item in items if isinstance(item, Outcome) and item.owner == owner]
-        deliveries = [item for item in items if not isinstance(item, Outcome)]
-        recording = Recording(deliveries, now)
-        await tx.lock(recording.locks() | {outcome.task_key for outcome in outcomes})
-        stored = {id(i): False for i in items if isinstance(i, Outcome) and i.owner != owner}
-        stored.update(zip(map(id, outcomes), await finish_some(tx, outcomes, now), strict=False))
-        outcomes = [outcome for outcome in outcomes if stored.get(id(outcome))]
-        if deliveries:
-            sole = want is not None and not self._db.shared  # no other dispatcher can exist
-            own = self._subscriptions
-            await recording.record(tx, own if sole else await subscribed(tx, own))
-        lines = recording.lines | {(each.run.task, each.run.handler) for each in outcomes}
-        claim = await schedule(tx, lines, now, want, recording.runs)
-        await count(tx, recording.totals, recording.traffic, now)
-        return recording.receipts, stored, claim
+    def _fail(self, batch: list[_Queued], error: Exception, *, risky: bool) -> None:
+        if isinstance(error, LedgerUnavailable):
+            self.last_error = str(error)
+        if _is_outage(error) and not risky:
+            # The items behind fail too. Otherwise a chunk could be recorded while the chunk
+            # before it is in the spool.
+            batch = [*batch, *self._singles, *self._ordinary]
+            self._singles.clear()
+            self._ordinary.clear()
+        for queued in batch:
+            _resolve(queued.future, error)
+
+
+def _is_outage(error: Exception) -> bool:
+    """Whether other work would have failed as well."""
+    return isinstance(error, LedgerUnavailable) and not isinstance(error, LedgerDamaged)
+
+
+def _resolve(future: asyncio.Future[Any], result: object) -> None:
+    if future.done():  # its caller was cancelled
+        return
+    if isinstance(result, Exception):
+        future.set_exception(result)
+    else:
+        future.set_result(result)
 
 
 def _take(queue: deque[_Queued]) -> list[_Queued]:
@@ -170,6 +183,5 @@ def _take(queue: deque[_Queued]) -> list[_Queued]:
     size = 0
     while queue and len(batch) < _MAX_ITEMS and size < _MAX_BYTES:
         batch.append(queue.popleft())
-        item = batch[-1][0]
-        size += 0 if isinstance(item, Outcome) else len(item.body.content)
+        size += batch[-1].size
     return batch

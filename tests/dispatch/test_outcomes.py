@@ -7,8 +7,8 @@ from decimal import Decimal
 import pytest
 
 from receiver import Receiver, Reject, RetryLater
-from receiver.dispatch.outcomes import retry_delay
 from receiver.ledger.runs.manual import Selection
+from receiver.ledger.runs.model import retry_delay
 from tests.opened import open_app
 from tests.support import status, until
 
@@ -146,7 +146,7 @@ async def test_backfill_adds_only_the_missing_runs(ledger_url):
             for since in (clock.now(), None, None)
         ]
         await r.drain()
-        assert (added, await r.counts()) == ([1, 1, 0], {"succeeded": 2})
+        assert ([each.runs for each in added], await r.counts()) == ([1, 1, 0], {"succeeded": 2})
 
 
 async def test_only_the_last_50_failures_are_kept(ledger_url):
@@ -232,6 +232,7 @@ async def test_mending_reports_the_runs_that_are_under_way(ledger_url):
     app.on_status(name="slow")(go.wait)
     async with open_app(app, ledger_url) as r:
         await r.push(status())
+        await until(lambda: r.has_runs(running=1))
         mended = await r.ledger.manual.discard(Selection(handler="slow"))
         go.set()
     assert (mended.changed, mended.skipped) == (0, {"running": 1})

@@ -1,16 +1,23 @@
 """What an operator does to runs. It goes page by page, so a running sidecar keeps answering."""
 
+import math
 from collections import Counter
 from collections.abc import AsyncIterator, Collection, Sequence
-from typing import Any
 
 from msgspec import Struct
 
 from receiver.db.database import Row, Transaction
-from receiver.db.text import escape
-from receiver.ledger.counts import count
-from receiver.ledger.runs.model import DISCARDABLE, RETRIABLE, RunId, RunState, Subscription
-from receiver.ledger.runs.scheduling import schedule
+from receiver.db.text import escape, unescape
+from receiver.ledger.runs.model import (
+    DISCARDABLE,
+    RETRIABLE,
+    RUNS_TOPIC,
+    Route,
+    RunId,
+    RunState,
+    Subscription,
+)
+from receiver.ledger.runs.scheduling import reorder
 from receiver.ledger.store import Store
 
 _PAGE = 250
@@ -24,91 +31,167 @@ class Selection(Struct, frozen=True, kw_only=True):
     handler: str | None = None
     task_id: str | None = None
     source: str | None = None
+    unchanged_since: float | None = None  # a time, such as when the operator last saw the runs
 
 
-class Mended(Struct, frozen=True):
+class ChangedRuns(Struct, frozen=True, kw_only=True):
     changed: int
     skipped: dict[RunState, int]  # selected, but in a state that the change does not apply to
     missing: list[RunId]
 
 
+class Backfilled(Struct, frozen=True, kw_only=True):
+    runs: int
+    pruned_tasks: int  # that the handler might have wanted, but whose updates are deleted
+
+
+class _SelectedRow(Struct):
+    task_number: int
+    seq: int
+    handler: str
+    state: str
+    task_key: str
+
+    @property
+    def id(self) -> RunId:
+        return RunId(self.task_number, self.seq, self.handler)
+
+
+class _UpdateRow(Struct):
+    task_number: int
+    seq: int
+    task_key: str
+    source: str
+    topic: str | None
+    kind: str
+    state: str | None
+    stale: int
+
+    @property
+    def route(self) -> Route:
+        return Route(
+            source=self.source,
+            topic=unescape(self.topic),
+            kind=self.kind,
+            state=self.state,
+            stale=bool(self.stale),
+        )
+
+
 class ManualChanges(Store):
-    """Retries, discards and backfills runs."""
+    """Retries, discards and backfills runs, and pauses handlers."""
 
-    async def retry(self, selection: Selection, force: bool = False) -> Mended:
+    async def retry(self, selection: Selection, force: bool = False) -> ChangedRuns:
         states = RETRIABLE | {RunState.SUCCEEDED} if force else RETRIABLE
-        return await self._mend(selection, states, "retry_runs")
+        return await self._change_selected(selection, states, "retry_runs")
 
-    async def discard(self, selection: Selection) -> Mended:
-        return await self._mend(selection, DISCARDABLE, "discard_runs")
+    async def discard(self, selection: Selection) -> ChangedRuns:
+        return await self._change_selected(selection, DISCARDABLE, "discard_runs")
 
-    async def backfill(self, subscription: Subscription, since: float | None = None) -> int:
-        """Give a handler runs for the stored updates that it has none for. Returns how many."""
-        added, task, seq = 0, 0, 0
-        while rows := await self._db.query(
-            "backfill_candidates", after_task=task, after_seq=seq, since=since or 0.0, limit=_PAGE
+    async def pause(self, handler: str) -> None:
+        """Start no more of the handler's attempts. Those under way go on."""
+        await self._set_paused(handler, True)
+
+    async def resume(self, handler: str) -> None:
+        await self._set_paused(handler, False)
+
+    async def backfill(self, subscription: Subscription, since: float | None = None) -> Backfilled:
+        """Give a handler runs for the stored updates that it has none for."""
+        added, task, seq, since = 0, 0, 0, since or 0.0
+        while rows := await self._db.fetch(
+            _UpdateRow, "stored_updates", after_task=task, after_seq=seq, since=since, limit=_PAGE
         ):
-            task, seq = rows[-1][:2]
-            if wanted := [row for row in rows if subscription.matches(*row[3:])]:
-                keys, updates = {row[2] for row in wanted}, [row[:2] for row in wanted]
+            task, seq = rows[-1].task_number, rows[-1].seq
+            if wanted := [row for row in rows if subscription.wants(row.route)]:
                 added += await self._change(
-                    keys, "backfill_runs", adds=True, updates=updates, handler=subscription.name
+                    {row.task_key for row in wanted},
+                    "backfill_runs",
+                    [(row.task_number, row.seq, subscription.name) for row in wanted],
+                    adds_runs=True,
                 )
-        return added
+        [pruned] = await self._db.values(
+            "count_pruned_tasks",
+            since=since,
+            source=subscription.source,
+            topic=escape(subscription.topic),
+        )
+        return Backfilled(runs=added, pruned_tasks=pruned)
 
-    async def _mend(
+    async def _set_paused(self, handler: str, paused: bool) -> None:
+        async def work(tx: Transaction) -> None:
+            await tx.run("set_paused", name=escape(handler), paused=int(paused))
+            tx.announce(RUNS_TOPIC)
+
+        await self._db.write(work)
+
+    async def _change_selected(
         self, selection: Selection, states: Collection[RunState], statement: str
-    ) -> Mended:
+    ) -> ChangedRuns:
         changed = 0
         skipped: Counter[RunState] = Counter()
         missing = set(selection.ids)
         async for rows in self._select(selection, states):
-            missing -= {RunId(*row[:3]) for row in rows}
-            skipped.update(RunState(row[3]) for row in rows if row[3] not in states)
-            if wanted := [row for row in rows if row[3] in states]:
-                changed += await self._change({row[4] for row in wanted}, statement, runs=wanted)
-        return Mended(changed, dict(skipped), sorted(missing))
+            missing -= {row.id for row in rows}
+            skipped.update(RunState(row.state) for row in rows if row.state not in states)
+            if wanted := [row for row in rows if row.state in states]:
+                changed += await self._change(
+                    {row.task_key for row in wanted},
+                    statement,
+                    [(row.task_number, row.seq, row.handler, row.state) for row in wanted],
+                    unchanged_since=selection.unchanged_since,
+                )
+        return ChangedRuns(changed=changed, skipped=dict(skipped), missing=sorted(missing))
 
     async def _select(
         self, selection: Selection, states: Collection[RunState]
-    ) -> AsyncIterator[Sequence[Row]]:
+    ) -> AsyncIterator[Sequence[_SelectedRow]]:
         filters = {
             name: escape(getattr(selection, name)) for name in ("handler", "task_id", "source")
         }
         ids = sorted(set(selection.ids))
         for start in range(0, len(ids), _PAGE):
-            rows = await self._db.query("runs_by_id", ids=ids[start : start + _PAGE], **filters)
-            yield [row for row in rows if selection.state in (None, row[3])]
+            page = ids[start : start + _PAGE]
+            rows = await self._db.fetch(_SelectedRow, "runs_by_id", ids=page, **filters)
+            yield [row for row in rows if selection.state in (None, row.state)]
         if ids:
             return
-        # One task's runs, and the running ones, are few enough to say that they were left alone.
+        # One task's runs, and the running ones, are few enough to report as left alone.
         wanted = list(RunState) if selection.task_id else [*states, RunState.RUNNING]
         if selection.state:
             wanted = [selection.state]
-        task, seq, handler = 0, 0, ""
-        while rows := await self._db.query(
+        after = RunId(0, 0, "")
+        while rows := await self._db.fetch(
+            _SelectedRow,
             "select_runs",
-            after_task=task,
-            after_seq=seq,
-            after_handler=handler,
+            after_task=after.task,
+            after_seq=after.seq,
+            after_handler=after.handler,
             states=wanted,
             limit=_PAGE,
             **filters,
         ):
-            task, seq, handler = rows[-1][:3]
+            after = rows[-1].id
             yield rows
 
     async def _change(
-        self, task_keys: Collection[str], statement: str, adds: bool = False, **given: Any
+        self,
+        task_keys: Collection[str],
+        statement: str,
+        runs: Sequence[Row],
+        *,
+        adds_runs: bool = False,
+        unchanged_since: float | None = None,
     ) -> int:
+        since = math.inf if unchanged_since is None else unchanged_since
+
         async def work(tx: Transaction) -> int:
             now = self._clock.now()
             await tx.lock(task_keys)
-            rows = await tx.run(statement, now=now, **given)
-            lines = {(task, handler) for task, handler in rows}
-            await tx.run("unready_pending", lines=list(lines))
-            await schedule(tx, lines, now)
-            await count(tx, {"runs": len(rows) * adds})
+            rows = await tx.run(statement, runs=runs, now=now, unchanged_since=since)
+            queues = {(task, handler) for task, handler in rows}
+            await tx.run("unready_pending", lines=list(queues))
+            await reorder(tx, queues, now, totals=Counter(runs=len(rows) if adds_runs else 0))
+            tx.announce(*task_keys)
             return len(rows)
 
         return await self._db.write(work)

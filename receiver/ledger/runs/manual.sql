@@ -1,6 +1,7 @@
 -- name: select_runs
 -- A page of the runs that match an operator's filters.
-SELECT r.task, r.seq, r.handler, r.state, t.key FROM ledger_runs r CROSS JOIN ledger_tasks t
+SELECT r.task AS task_number, r.seq, r.handler, r.state, t.key AS task_key
+FROM ledger_runs r CROSS JOIN ledger_tasks t
 WHERE (r.task, r.seq, r.handler) > (:after_task, :after_seq, :after_handler) AND t.number = r.task
   AND r.state IN (SELECT s.state FROM rows(:states, state TEXT) s)
   AND (CAST(:handler AS TEXT) IS NULL OR r.handler = :handler)
@@ -10,7 +11,7 @@ ORDER BY r.task, r.seq, r.handler LIMIT :limit;
 
 -- name: runs_by_id
 -- The runs that an operator has named.
-SELECT r.task, r.seq, r.handler, r.state, t.key
+SELECT r.task AS task_number, r.seq, r.handler, r.state, t.key AS task_key
 FROM rows(:ids, task BIGINT, seq BIGINT, handler TEXT) n
 CROSS JOIN ledger_runs r CROSS JOIN ledger_tasks t
 WHERE r.task = n.task AND r.seq = n.seq AND r.handler = n.handler AND t.number = r.task
@@ -27,7 +28,7 @@ SET state = CASE WHEN n.state = 'retrying' THEN 'retrying' ELSE 'pending' END,
     changed_at = :now
 FROM rows(:runs, task BIGINT, seq BIGINT, handler TEXT, state TEXT) n
 WHERE ledger_runs.task = n.task AND ledger_runs.seq = n.seq AND ledger_runs.handler = n.handler
-  AND ledger_runs.state = n.state
+  AND ledger_runs.state = n.state AND ledger_runs.changed_at <= :unchanged_since
 RETURNING ledger_runs.task, ledger_runs.handler;
 
 -- name: discard_runs
@@ -35,12 +36,12 @@ RETURNING ledger_runs.task, ledger_runs.handler;
 UPDATE ledger_runs SET state = 'discarded', ready = 0, extra = 0, deferred = 0, changed_at = :now
 FROM rows(:runs, task BIGINT, seq BIGINT, handler TEXT, state TEXT) n
 WHERE ledger_runs.task = n.task AND ledger_runs.seq = n.seq AND ledger_runs.handler = n.handler
-  AND ledger_runs.state = n.state
+  AND ledger_runs.state = n.state AND ledger_runs.changed_at <= :unchanged_since
 RETURNING ledger_runs.task, ledger_runs.handler;
 
--- name: backfill_candidates
+-- name: stored_updates
 -- A page of stored updates.
-SELECT u.task, u.seq, t.key, t.source, u.kind, u.state, u.stale
+SELECT u.task AS task_number, u.seq, t.key AS task_key, t.source, t.topic, u.kind, u.state, u.stale
 FROM ledger_updates u CROSS JOIN ledger_tasks t
 WHERE (u.task, u.seq) > (:after_task, :after_seq) AND u.received_at >= :since AND t.number = u.task
 ORDER BY u.task, u.seq LIMIT :limit;
@@ -48,8 +49,15 @@ ORDER BY u.task, u.seq LIMIT :limit;
 -- name: backfill_runs
 -- -> pending, for the updates that are still stored and that the handler has no run for
 INSERT INTO ledger_runs (task, seq, handler, state, due_at, changed_at)
-SELECT u.task, u.seq, :handler, 'pending', :now, :now
-FROM rows(:updates, task BIGINT, seq BIGINT) n CROSS JOIN ledger_updates u
+SELECT u.task, u.seq, n.handler, 'pending', :now, :now
+FROM rows(:runs, task BIGINT, seq BIGINT, handler TEXT) n CROSS JOIN ledger_updates u
 WHERE u.task = n.task AND u.seq = n.seq
 ON CONFLICT (task, seq, handler) DO NOTHING
 RETURNING task, handler;
+
+-- name: count_pruned_tasks
+-- The tasks, heard of since some time, whose updates have been deleted.
+SELECT count(*) FROM ledger_tasks INDEXED BY ledger_tasks_by_age
+WHERE stage = 2 AND heard_at >= :since
+  AND (CAST(:source AS TEXT) IS NULL OR source = :source)
+  AND (CAST(:topic AS TEXT) IS NULL OR topic = :topic);

@@ -1,7 +1,7 @@
-"""Runs, and the ways from each of their states to the next."""
+"""Runs: their states, the handlers that they are for, and their attempts."""
 
+import random
 import re
-from collections.abc import Mapping
 from enum import StrEnum
 from typing import Self
 
@@ -9,7 +9,15 @@ from msgspec import Struct
 
 from receiver.db.database import Parameters
 from receiver.errors import SetupError
-from receiver.protocol.model import Update
+from receiver.ledger.stored import StoredUpdate
+
+# Kinds of row in ledger_updates that the receiver writes itself. See notices.py.
+NOTICE_KINDS = ("overdue", "failure")
+RUNS_TOPIC = "runs"  # announced when a commit leaves runs that a dispatcher should look at
+
+# The `due_at` of an interrupted run, which goes before all others.
+DUE_FIRST = 0.0
+_MAX_DELAY = 3600.0
 
 
 class RunState(StrEnum):
@@ -29,11 +37,9 @@ WOKEN_BY_REDELIVERY = frozenset({RunState.RETRYING, RunState.FAILED})
 RETRIABLE = NEEDS_OPERATOR | {RunState.RETRYING, RunState.DISCARDED}
 DISCARDABLE = NEEDS_OPERATOR | {RunState.RETRYING, RunState.PENDING}
 
-INTERRUPTED = 0.0  # the `due_at` of a run whose attempt ended with its process
-
 
 class RunId(Struct, frozen=True, order=True, array_like=True):
-    task: int
+    task: int  # the task's number
     seq: int
     handler: str
 
@@ -48,6 +54,16 @@ class RunId(Struct, frozen=True, order=True, array_like=True):
         return cls(int(match[1]), int(match[2]), match[3])
 
 
+class Route(Struct, frozen=True, kw_only=True):
+    """The facts about an update that decide which handlers get it."""
+
+    source: str
+    topic: str | None
+    kind: str
+    state: str | None = None
+    stale: bool = False
+
+
 class Subscription(Struct, frozen=True, kw_only=True):
     """Which updates a handler gets."""
 
@@ -55,79 +71,124 @@ class Subscription(Struct, frozen=True, kw_only=True):
     kinds: frozenset[str]
     states: frozenset[str] = frozenset()  # empty: all
     source: str | None = None
+    topic: str | None = None
     include_stale: bool = True
 
-    def matches(self, source: str, kind: str, state: str | None, stale: bool) -> bool:
+    def wants(self, route: Route) -> bool:
         return (
-            kind in self.kinds
-            and (not self.states or state in self.states)
-            and (self.source is None or self.source == source)
-            and (self.include_stale or not stale)
+            route.kind in self.kinds
+            and (route.state is None or not self.states or route.state in self.states)
+            and self.source in (None, route.source)
+            and self.topic in (None, route.topic)
+            and (self.include_stale or not route.stale)
         )
 
+    def matches(
+        self, source: str, kind: str, state: str | None, stale: bool, topic: str | None = None
+    ) -> bool:
+        return self.wants(Route(source=source, topic=topic, kind=kind, state=state, stale=stale))
 
-class Policy(Struct, frozen=True):
-    """What the ledger must know of a handler to start its runs."""
+    def is_same_as(self, other: "Subscription") -> bool:
+        """Whether both have one name and get the same updates."""
+        fields = Subscription.__struct_fields__
+        return all(getattr(self, field) == getattr(other, field) for field in fields)
 
-    rank: int  # in registration order
+
+class Policy(Subscription, frozen=True, kw_only=True):
+    """All that is known of a handler apart from its code. Ledgers store it as JSON."""
+
+    max_attempts: int = 20
+    backoff: float = 1.0
+    timeout: float = 300.0
+    at_most_once: bool = False
+    concurrency: int | None = None
+    rate: float | None = None  # attempts a second
+    needs_update: bool = True  # whether its attempts need the update's payload
+
+
+class RetryBudget(Struct, frozen=True, kw_only=True):
+    """What decides a run's state after a failed attempt."""
+
+    used: int  # attempts that have counted against `max_attempts`
+    free: bool  # a redelivery caused this attempt, so it does not count
     max_attempts: int
     at_most_once: bool
-    wants_update: bool
+    backoff: float
+    interruptions: int  # of the attempts before this one, in a row
 
+    @property
+    def used_after_failure(self) -> int:
+        return self.used + (not self.free)
 
-class Want(Struct, frozen=True):
-    """A dispatcher's request for attempts."""
-
-    owner: int
-    policies: Mapping[str, Policy]
-    slots: int
-    resume: bool  # whether one interrupted run may start as well
-    scan: bool  # whether to look beyond the tasks that the transaction changes
-
-
-class RetryBudget(Struct, frozen=True):
-    """What decides the state after a failed attempt."""
-
-    used: int
-    extra: bool
-    max_attempts: int
-    at_most_once: bool
-
-    def after_failure(self) -> tuple[RunState, int]:
-        """The run's state, and how many attempts it has then used."""
-        used = self.used + (not self.extra)
+    @property
+    def state_after_failure(self) -> RunState:
         if self.at_most_once:
-            return RunState.HELD, used
-        return RunState.FAILED if used >= self.max_attempts else RunState.RETRYING, used
+            return RunState.HELD
+        is_spent = self.used_after_failure >= self.max_attempts
+        return RunState.FAILED if is_spent else RunState.RETRYING
+
+    def delay_after_failure(self) -> float:
+        return retry_delay(self.backoff, self.used_after_failure, random.random())
 
 
-class Attempt(Struct, frozen=True):
+class Attempt(Struct, frozen=True, kw_only=True):
     """An attempt whose start is committed."""
 
     run: RunId
     number: int
-    owner: int
-    tally: RetryBudget
-    resumed: bool  # after a crash
-    followed: bool  # whether other runs may be waiting for it
+    owner: int  # the dispatcher that has claimed it
+    budget: RetryBudget
     task_key: str
     source: str
     task_id: str | None
+    kind: str  # of its update
     update_id: str
-    update: Update | None  # if the handler wants it
+    isolated: bool = False  # it may kill its process, so it must run alone
+    subscribed: bool = True  # False: the handler has changed, and no longer wants this update
+    has_waiting_runs: bool = False
+    update: StoredUpdate | None = None  # if the handler needs it
+    traceparent: str | None = None
 
 
-class Outcome(Struct, frozen=True):
-    run: RunId
-    attempt: int
-    owner: int
-    task_key: str
+class Outcome(Struct, frozen=True, kw_only=True):
+    """The state in which an attempt leaves its run."""
+
+    attempt: Attempt
     state: RunState
     used: int
     due_at: float
+    interruptions: int = 0
+    isolated: bool = False
     error: str | None = None
     traceback: str = ""
     writes: tuple[tuple[str, Parameters], ...] = ()
+
+
+def retry_delay(first: float, failures: int, chance: float) -> float:
+    """`first * 2^(failures - 1)`, at most an hour or `first`, less up to a quarter by chance."""
+    doubled = first * 2.0 ** min(max(failures - 1, 0), 64)
+    return min(doubled, max(first, _MAX_DELAY)) * (1 - chance / 4)
+
+
+def interrupted(attempt: Attempt, error: str, now: float, *, handler_process: bool) -> Outcome:
+    """The outcome of an attempt that ended without a result. It counts as a failed one.
+
+    A run whose attempts keep being interrupted may be the cause, so it is retried alone and with
+    backoff. That takes two interruptions in a row if the process that ran the handler has died,
+    and four if it was only the sidecar, which a handler can seldom kill.
+    """
+    budget = attempt.budget
+    interruptions = budget.interruptions + 1
+    isolated = attempt.isolated or interruptions >= (2 if handler_process else 4)
+    return Outcome(
+        attempt=attempt,
+        state=budget.state_after_failure,
+        used=budget.used_after_failure,
+        due_at=now + budget.delay_after_failure() if isolated else DUE_FIRST,
+        interruptions=interruptions,
+        isolated=isolated,
+        error=error,
+    )
 
 
 def answer_outcome(states: set[str]) -> str:

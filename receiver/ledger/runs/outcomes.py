@@ -1,57 +1,98 @@
 """Storing how attempts ended."""
 
 import time
+from collections import Counter
 from collections.abc import Sequence
+
+from msgspec import Struct, field
 
 from receiver.db.database import Transaction
 from receiver.db.text import escape
-from receiver.ledger.runs.model import Outcome
+from receiver.ledger.runs.model import NEEDS_OPERATOR, Outcome
+from receiver.ledger.runs.notices import add_notices, failure_notice
+from receiver.ledger.runs.queues import NewRun, Queue
+from receiver.ledger.runs.subscribers import Subscribers
 
 _FAILURES_KEPT = 50
-_TURN = 0.25  # seconds in which a transaction begins users' statements. Deliveries wait meanwhile.
+# Deliveries wait while users' statements run. So after this many seconds, a transaction leaves
+# the remaining outcomes to the next one.
+_STATEMENTS_BUDGET = 0.25
 
 
-async def finish_some(tx: Transaction, outcomes: Sequence[Outcome], now: float) -> list[bool]:
-    """`finish` for each of the first outcomes: all, unless their statements take too long."""
-    if not any(outcome.writes for outcome in outcomes):
-        return [await finish(tx, outcomes, now)] * len(outcomes) if outcomes else []
-    stored: list[bool] = []
-    deadline = time.monotonic() + _TURN
-    for outcome in outcomes:
-        stored.append(await finish(tx, [outcome], now))
-        if time.monotonic() > deadline:
-            break
+class StoredOutcomes(Struct):
+    # For each outcome that was tried, in order. False: its run is no longer at that attempt.
+    results: list[bool] = []
+    queues: set[Queue] = set()
+    new_runs: list[NewRun] = []  # of `on_failure` handlers
+    totals: Counter[str] = field(default_factory=Counter)
+
+
+async def store_outcomes(
+    tx: Transaction, outcomes: Sequence[Outcome], subscribers: Subscribers, now: float
+) -> StoredOutcomes:
+    """Store outcomes, with their `write_on_success` statements. The caller locks their tasks."""
+    stored = StoredOutcomes()
+    if any(outcome.writes for outcome in outcomes):
+        deadline = time.monotonic() + _STATEMENTS_BUDGET
+        for outcome in outcomes:
+            stored.results += await _finish(tx, [outcome], now)
+            for sql, parameters in outcome.writes if stored.results[-1] else ():
+                await tx.run_users(sql, parameters)
+            if time.monotonic() > deadline:
+                break
+    elif outcomes:
+        stored.results = await _finish(tx, outcomes, now)
+
+    finished = [each for each, is_new in zip(outcomes, stored.results, strict=False) if is_new]
+    stored.queues = {(each.attempt.run.task, each.attempt.run.handler) for each in finished}
+    tx.announce(*[each.attempt.task_key for each in finished])
+    if failed := [each for each in finished if each.error is not None]:
+        await _keep_errors(tx, failed, now)
+        # The failure of an `on_failure` handler raises no further one.
+        notices = [
+            failure_notice(each)
+            for each in failed
+            if each.state in NEEDS_OPERATOR and each.attempt.kind != "failure"
+        ]
+        stored.new_runs = await add_notices(tx, notices, subscribers, now, stored.totals)
     return stored
 
 
-async def finish(tx: Transaction, outcomes: Sequence[Outcome], now: float) -> bool:
-    """Store outcomes and run their statements. False if their runs are past those attempts.
+async def _finish(tx: Transaction, outcomes: Sequence[Outcome], now: float) -> list[bool]:
+    """Whether each outcome was stored. One is not if a recovery has taken over its run."""
+    rows = [
+        (
+            each.attempt.run.task,
+            each.attempt.run.seq,
+            each.attempt.run.handler,
+            each.attempt.number,
+            each.attempt.owner,
+            each.state,
+            each.used,
+            each.due_at,
+            each.interruptions,
+            int(each.isolated),
+        )
+        for each in outcomes
+    ]
+    changed = set(map(tuple, await tx.run("finish_attempts", outcomes=rows, now=now)))
+    return [row[:4] in changed for row in rows]
 
-    If only some are, this raises, and they must be stored one by one.
-    """
-    stored = await tx.change(
-        "finish_attempts",
-        now=now,
-        outcomes=[
-            (o.run.task, o.run.seq, o.run.handler, o.attempt, o.owner, o.state, o.used, o.due_at)
-            for o in outcomes
-        ],
-    )
-    if not stored:
-        return False
-    if stored < len(outcomes):
-        raise LookupError("some of the runs are no longer at these attempts")
-    failures = []
-    for outcome in outcomes:
-        run = outcome.run
-        for sql, parameters in outcome.writes:
-            await tx.run_users(sql, parameters)
-        if outcome.error is not None:
-            error, traceback = escape(outcome.error), escape(outcome.traceback)
-            failures.append((run.task, run.seq, run.handler, outcome.attempt, error, traceback))
-    if failures:
-        await tx.run("add_failures", failures=failures, now=now)
-    for task, seq, handler, attempt, _, _ in failures:
-        if attempt > _FAILURES_KEPT:
-            await tx.run("trim_failures", task=task, seq=seq, handler=handler, keep=_FAILURES_KEPT)
-    return True
+
+async def _keep_errors(tx: Transaction, failed: Sequence[Outcome], now: float) -> None:
+    rows = []
+    for outcome in failed:
+        run, error = outcome.attempt.run, escape(outcome.error)
+        number, traceback = outcome.attempt.number, escape(outcome.traceback)
+        rows.append((run.task, run.seq, run.handler, number, error, traceback))
+    await tx.run("add_failures", failures=rows, now=now)
+    for outcome in failed:
+        if outcome.attempt.number > _FAILURES_KEPT:
+            run = outcome.attempt.run
+            await tx.run(
+                "trim_failures",
+                task=run.task,
+                seq=run.seq,
+                handler=run.handler,
+                keep=_FAILURES_KEPT,
+            )

@@ -2,11 +2,13 @@
 -- running -> its outcome, if the run is still at that attempt
 UPDATE ledger_runs
 SET state = n.state, used = n.used, due_at = n.due_at, extra = 0, changed_at = :now,
+    interruptions = n.interruptions, isolated = n.isolated,
     owner = NULL, max_attempts = NULL, at_most_once = NULL
 FROM rows(:outcomes, task BIGINT, seq BIGINT, handler TEXT, attempt BIGINT, owner BIGINT,
-    state TEXT, used BIGINT, due_at DOUBLE PRECISION) n
+    state TEXT, used BIGINT, due_at DOUBLE PRECISION, interruptions BIGINT, isolated BIGINT) n
 WHERE ledger_runs.task = n.task AND ledger_runs.seq = n.seq AND ledger_runs.handler = n.handler
-  AND ledger_runs.attempt = n.attempt AND ledger_runs.owner = n.owner;
+  AND ledger_runs.attempt = n.attempt AND ledger_runs.owner = n.owner
+RETURNING ledger_runs.task, ledger_runs.seq, ledger_runs.handler, ledger_runs.attempt;
 
 -- name: add_failures
 -- Keep what went wrong.

@@ -1,206 +1,253 @@
-"""Which runs go next.
+"""The last step of each commit: put the changed queues in order, and start what there is room for.
 
-A handler's open runs on one task form a line, and only its first is `ready`. So runs that wait
-behind another, or for a retry, cost the search for work nothing however many they are.
+Most attempts start in the commit that has made their run due, with no search. A claim with `scan`
+also searches the whole ledger, for retries and for runs that found no slot earlier.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from operator import attrgetter, itemgetter
+import math
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 
 from msgspec import Struct
 
-from receiver.db.database import Row, Transaction
+from receiver.db.database import Transaction
 from receiver.db.text import unescape
-from receiver.ledger.runs.model import INTERRUPTED, Attempt, RetryBudget, RunId, RunState, Want
-from receiver.ledger.stored import read_update
-from receiver.protocol.model import Update
+from receiver.ledger.counts import count
+from receiver.ledger.runs import queues as _q
+from receiver.ledger.runs.choosing import choose
+from receiver.ledger.runs.limits import Room
+from receiver.ledger.runs.model import RUNS_TOPIC, Attempt, Policy, RetryBudget, Route, RunId
+from receiver.ledger.runs.queues import OpenRun, Queue, Queues
+from receiver.ledger.runs.subscribers import Subscribers
+from receiver.ledger.stored import StoredUpdate
 
-Line = tuple[int, str]  # task and handler
-_RESUMABLE = 8  # tasks to look at for one to resume; other replicas may hold some
+Line = Queue
 
 
-class OpenRun(Struct):
+class NewRun(Struct):
     task: int
     seq: int
     handler: str
     deferred: int
     due_at: float
-    state: str = RunState.PENDING
-    attempt: int = 0
-    used: int = 0
-    extra: int = 0
-    ready: int = 0
-
-
-class NewRun(OpenRun, kw_only=True):
-    """A run that has no row yet. It gets one in the state that scheduling gives it."""
-
     task_key: str
-    update: Update
+    update: object
+    state: str = "pending"
 
 
-class Claim(Struct):
+class ClaimRequest(Struct, frozen=True, kw_only=True):
+    """A dispatcher's request for attempts. The ledger knows how many it has under way."""
+
+    owner: int
+    policies: Mapping[str, Policy]  # in registration order
+    slots: int
+    isolated_slots: int
+    turns: Mapping[str, int]  # higher for a handler that has started an attempt more recently
+    scan: bool
+
+
+class Claim(Struct, kw_only=True):
+    """The attempts that a commit has started, and when to look for more."""
+
     attempts: list[Attempt] = []
-    more: bool = False  # runs are due that found no slot
+    scanned: bool = False
+    backlog: bool = False  # due runs may be waiting for an attempt to end
+    more: bool = False  # due runs are left that another scan could start now
+    next_due_at: float = math.inf  # of the runs that were seen waiting for a time
 
 
-class Waiting(Struct, frozen=True):
-    due_at: float | None  # of the next ordinary run
-    interrupted: bool
+class _ReadyRow(Struct):
+    due_at: float
+    task_number: int
+    task_key: str
 
 
-async def waiting(tx: Transaction, handlers: Collection[str], until: float) -> Waiting:
-    interrupted = await tx.run("interrupted_runs", handlers=list(handlers))
-    due = await _ready(tx, handlers, until, [row[0] for row in interrupted], 1)
-    return Waiting(due[0][0] if due else None, bool(interrupted))
+class _UpdateRow(Struct):
+    task_number: int
+    task_key: str
+    source: str
+    task_id: str | None
+    topic: str | None
+    traceparent: str | None
+    id: str
+    kind: str
+    state: str | None
+    stale: int
+    ambiguous: int
+    payload: str | None
+    last_seq: int
 
 
-async def schedule(
+async def reorder(
     tx: Transaction,
-    changed: Collection[Line],
+    changed: Collection[Queue],
     now: float,
-    want: Want | None = None,
-    new: Sequence[NewRun] = (),
-) -> Claim:
-    """Add the new runs, put the changed lines in order, and start what there is room for.
+    new: Sequence[_q.NewRun] = (),
+    totals: Counter[str] | None = None,
+) -> None:
+    """Add the new runs, put the changed queues in order, and wake the dispatchers.
 
-    The caller holds the locks of their tasks.
+    The caller holds the locks of their tasks. With `totals`, this ends the transaction's writes.
     """
-    claim = Claim()
-    lines = [*changed, *[(run.task, run.handler) for run in new]]
-    tasks = {task for task, _ in lines}
-    handlers = {handler for _, handler in lines}
-    if want:
-        handlers.update(want.policies)
-        if want.scan:
-            tasks |= await _scan(tx, want, now, claim)
+    touched = {*changed, *[(run.task_number, run.handler) for run in new]}
+    if touched:
+        tasks, handlers = map(set, zip(*touched, strict=True))
+        queues = await Queues.load(tx, tasks, handlers, new)
+        await queues.store(tx, now)
+        if queues.candidates:
+            tx.announce(RUNS_TOPIC)
+    if totals:
+        await count(tx, totals)
+
+
+async def reorder_and_claim(
+    tx: Transaction,
+    changed: Collection[Queue],
+    now: float,
+    new: Sequence[_q.NewRun],
+    request: ClaimRequest,
+    subscribers: Subscribers,
+) -> Claim:
+    """`reorder`, and start attempts for the dispatcher that makes the request."""
+    claim, policies = Claim(scanned=request.scan), request.policies
+    touched = {*changed, *[(run.task_number, run.handler) for run in new]}
+    if not (touched or request.scan):
+        return claim
+    room = Room(policies, now)
+    await room.load(tx, request.owner, request.slots, request.isolated_slots)
+    tasks = {task for task, _ in touched}
+    if request.scan:
+        tasks |= await _scan(tx, policies, room, now, claim)
     if not tasks:
         return claim
 
-    rows = await tx.run("open_runs", tasks=list(tasks), handlers=list(handlers))
-    runs = [*[OpenRun(*row) for row in sorted(rows, key=itemgetter(1))], *new]
-    busy = {run.task for run in runs if run.state == RunState.RUNNING}
-    firsts = {(run.task, run.handler): run for run in reversed(runs)}
-    due = [run for run in firsts.values() if run.task not in busy and _is_due(run, now)]
-    chosen = _choose(due, want, claim) if want else {}
+    queues = await Queues.load(tx, tasks, {*policies, *[name for _, name in touched]}, new)
+    ours = [run for run in queues.candidates if room.is_open(run.handler)]
+    ranks = {name: rank for rank, name in enumerate(policies)}
+    chosen = choose([run for run in ours if run.is_due(now)], room, ranks, request.turns)
+    if chosen:
+        claim.attempts = await _attempts(tx, chosen, queues, request, subscribers)
+    starting = {attempt.run.task: chosen[attempt.run.task] for attempt in claim.attempts}
+    await queues.store(tx, now, starting, request.owner, policies)
+    await room.store(tx)
 
-    added: list[Row] = []
-    marks: list[Row] = []
-    starts: list[Row] = []
-    crowded = set()
-    for run in runs:
-        which = (run.task, run.seq, run.handler)
-        if want and chosen.get(run.task) is run:
-            policy = want.policies[run.handler]
-            terms = (want.owner, policy.max_attempts, int(policy.at_most_once))
-            if isinstance(run, NewRun):
-                added.append((*which, 0, run.due_at, "running", 1, 0, *terms))
-            else:
-                starts.append((*which, *terms))
-            continue
-        crowded.add(run.task)
-        ready = int(run.state != RunState.RUNNING and firsts[run.task, run.handler] is run)
-        if isinstance(run, NewRun):
-            added.append((*which, run.deferred, run.due_at, "pending", 0, ready, None, None, None))
-        elif ready != run.ready:
-            marks.append((*which, ready))
-    for statement, table in (("add_runs", added), ("set_ready", marks), ("start_attempts", starts)):
-        if table:
-            await tx.run(statement, runs=table, now=now)
-    if lines and any(run.task not in chosen for run in due):
-        await tx.notify()
-    if want and chosen:
-        claim.attempts = await _attempts(tx, chosen, want, crowded)
+    for run in ours:
+        if run.task_number not in chosen:
+            due_at = now if run.is_due(now) else run.due_at
+            _note_waiting(claim, room, run.handler, due_at, now, isolated=bool(run.isolated))
+    claim.more |= room.is_contended
+    if touched and any(run.task_number not in starting for run in queues.candidates):
+        tx.announce(RUNS_TOPIC, here=False)
     return claim
 
 
-def _is_due(run: OpenRun, now: float) -> bool:
-    # A pending run does not ask the clock, so replicas whose clocks differ keep the order.
-    return run.due_at <= now or (run.state == RunState.PENDING and not run.deferred)
+async def _scan(
+    tx: Transaction, policies: Mapping[str, Policy], room: Room, now: float, claim: Claim
+) -> set[int]:
+    """Find and lock the tasks that have the earliest due runs of each handler."""
+    handlers = [name for name in policies if room.is_open(name)]
+    found: list[_ReadyRow] = []
+    claim.more = room.is_contended
+    if room.slots <= 0:
+        claim.backlog = True
+    for handler in handlers if room.slots > 0 else ():
+        # One more than can start, to learn what is waiting.
+        limit = int(min(room.slots, room.allowance(handler))) + 1
+        rows = await tx.fetch(_ReadyRow, "ready_runs", handler=handler, limit=limit)
+        if limit > 1:
+            found += rows
+        elif rows:
+            _note_waiting(claim, room, handler, rows[0].due_at, now, isolated=False)
+    allowed = [name for name in handlers if room.allowance(name)]
+    if room.isolated_slots > 0 and allowed:
+        limit = room.isolated_slots + 1
+        found += await tx.fetch(_ReadyRow, "ready_isolated_runs", handlers=allowed, limit=limit)
+
+    later = [row.due_at for row in found if row.due_at > now]
+    claim.next_due_at = min([claim.next_due_at, *later])
+    due = {row.task_key: row.task_number for row in found if row.due_at <= now}
+    locked = await tx.try_lock(due) if due else ()
+    # A task that was found may start another handler's run, and so hide the runs behind it.
+    claim.backlog |= bool(due)
+    claim.more |= len(locked) < len(due)
+    return {due[key] for key in locked}
 
 
-async def _ready(
-    tx: Transaction, handlers: Iterable[str], until: float, skip: list[int], limit: int
-) -> list[tuple[float, int, str]]:
-    found = []
-    for handler in handlers:
-        rows = await tx.run("ready_runs", handler=handler, until=until, skip=skip, limit=limit)
-        found += [(due_at, task, key) for due_at, task, key in rows]
-    return sorted(found)[:limit]
-
-
-async def _scan(tx: Transaction, want: Want, now: float, claim: Claim) -> set[int]:
-    """Find and lock tasks that have runs due."""
-    interrupted = await tx.run("interrupted_runs", handlers=list(want.policies))
-    found = {key: task for task, key in interrupted[:_RESUMABLE]} if want.resume else {}
-    due = await _ready(tx, want.policies, now, [row[0] for row in interrupted], want.slots + 1)
-    claim.more = len(due) > want.slots
-    found |= {key: task for _, task, key in due}
-    return {found[key] for key in await tx.try_lock(found)} if found else set()
-
-
-def _choose(due: list[OpenRun], want: Want, claim: Claim) -> dict[int, OpenRun]:
-    """Each task's next run, for as many tasks as there are slots, the longest due first."""
-    policies = want.policies
-    ours = [run for run in due if run.handler in policies]
-    ours.sort(key=lambda run: (run.seq, policies[run.handler].rank))
-    nexts: dict[int, OpenRun] = {}
-    for run in ours:
-        first = nexts.setdefault(run.task, run)
-        # Or a run that is always due again at once would keep its task's other handlers waiting.
-        if first.state == RunState.RETRYING and run.due_at < first.due_at:
-            nexts[run.task] = run
-    chosen: dict[int, OpenRun] = {}
-    slots, resume = want.slots, want.resume
-    for run in sorted(nexts.values(), key=attrgetter("due_at")):
-        if run.due_at == INTERRUPTED:
-            if resume:
-                chosen[run.task], resume, slots = run, False, slots - 1
-        elif slots > 0:
-            chosen[run.task], slots = run, slots - 1
-        else:
-            claim.more = True
-    return chosen
+def _note_waiting(
+    claim: Claim, room: Room, handler: str, due_at: float, now: float, *, isolated: bool
+) -> None:
+    """Record in the claim what a run that has not started is waiting for."""
+    due_at = max(due_at, room.rate_allows_at(handler))
+    if due_at > now:
+        claim.next_due_at = min(claim.next_due_at, due_at)
+    elif room.allowance(handler) and room.has_slot(isolated=isolated):
+        claim.more = True
+    else:
+        claim.backlog = True
 
 
 async def _attempts(
-    tx: Transaction, chosen: Mapping[int, OpenRun], want: Want, crowded: Collection[int]
+    tx: Transaction,
+    chosen: Mapping[int, OpenRun],
+    queues: Queues,
+    request: ClaimRequest,
+    subscribers: Subscribers,
 ) -> list[Attempt]:
-    def attempt(
-        run: OpenRun,
-        later: bool,
-        task_key: str,
-        source: str,
-        task_id: str | None,
-        update_id: str,
-        update: Update | None,
-    ) -> Attempt:
-        policy = want.policies[run.handler]
-        return Attempt(
-            RunId(run.task, run.seq, run.handler),
-            run.attempt + 1,
-            want.owner,
-            RetryBudget(run.used, bool(run.extra), policy.max_attempts, policy.at_most_once),
-            run.due_at == INTERRUPTED,
-            later or run.task in crowded,
-            task_key,
-            source,
-            task_id,
-            update_id,
-            update,
+    """An attempt for each chosen run, unless it is for another version of its handler."""
+    wanted = [
+        (run.task_number, run.seq, int(request.policies[run.handler].needs_update))
+        for run in chosen.values()
+    ]
+    waiting = queues.waiting_tasks(chosen)
+    attempts = []
+    for row in await tx.fetch(_UpdateRow, "attempt_updates", runs=wanted):
+        run = chosen[row.task_number]
+        policy = request.policies[run.handler]
+        route = Route(
+            source=row.source,
+            topic=unescape(row.topic),
+            kind=row.kind,
+            state=row.state,
+            stale=bool(row.stale),
         )
-
-    attempts, reads = [], []
-    for run in chosen.values():
-        if isinstance(run, NewRun):
-            new = run.update
-            attempts.append(attempt(run, False, run.task_key, new.source, new.task_id, new.id, new))
-        else:
-            reads.append((run.task, run.seq, int(want.policies[run.handler].wants_update)))
-    for row in await tx.run("attempt_updates", runs=reads) if reads else ():
-        task, key, source, task_id, update_id, stale, ambiguous, payload, later = row
-        update = payload and read_update(source, update_id, stale, ambiguous, payload)
+        subscribed = policy.wants(route)
+        if not subscribed and run.handler in subscribers.handlers_for(route):
+            continue
         attempts.append(
-            attempt(chosen[task], bool(later), key, source, unescape(task_id), update_id, update)
+            Attempt(
+                run=RunId(run.task_number, run.seq, run.handler),
+                number=run.attempt + 1,
+                owner=request.owner,
+                budget=RetryBudget(
+                    used=run.used,
+                    free=bool(run.extra),
+                    max_attempts=policy.max_attempts,
+                    at_most_once=policy.at_most_once,
+                    backoff=policy.backoff,
+                    interruptions=run.interruptions,
+                ),
+                task_key=row.task_key,
+                source=row.source,
+                task_id=unescape(row.task_id),
+                kind=row.kind,
+                update_id=row.id,
+                isolated=bool(run.isolated),
+                subscribed=subscribed,
+                has_waiting_runs=run.task_number in waiting or row.last_seq > run.seq,
+                update=None if row.payload is None else _stored_update(row, run.seq, row.payload),
+                traceparent=unescape(row.traceparent),
+            )
         )
     return attempts
+
+
+def _stored_update(row: _UpdateRow, seq: int, payload: str) -> StoredUpdate:
+    return StoredUpdate(
+        task_number=row.task_number,
+        seq=seq,
+        source=row.source,
+        id=row.id,
+        stale=bool(row.stale),
+        ambiguous=bool(row.ambiguous),
+        payload=payload,
+    )

@@ -1,0 +1,103 @@
+"""Notices: events that the receiver raises itself, for `on_overdue` and `on_failure` handlers.
+
+A notice is stored as the next update of its task, so its runs are ordinary runs. Its payload is
+plain JSON, not A2A. A notice that no handler subscribes to is not stored.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import msgspec
+from msgspec import Struct
+
+from receiver.db.database import Transaction
+from receiver.db.text import unescape
+from receiver.dedupe.state import TaskState
+from receiver.ledger.runs.model import Outcome, Route
+from receiver.ledger.runs.queues import NewRun
+from receiver.ledger.runs.subscribers import Subscribers
+from receiver.protocol.digest import digest
+from receiver.protocol.jsontext import dumps
+
+
+class Failure(Struct, frozen=True, kw_only=True):
+    """A run that has become `failed`, `rejected` or `held`, as an `on_failure` handler gets it.
+
+    `handler` and `run_id` name the run, as `receiver runs` lists it. `error` is the text of its
+    last error. `task_id` is None if the run was for a message without a task.
+    """
+
+    handler: str
+    state: str
+    error: str
+    task_id: str | None
+    run_id: str
+
+
+class Notice(Struct, frozen=True, kw_only=True):
+    task_key: str
+    kind: str
+    id: str
+    payload: str = "{}"
+
+
+class _TaskRow(Struct):
+    number: int
+    source: str
+    topic: str | None
+    memory: str
+
+
+def overdue_notice(task_key: str) -> Notice:
+    return Notice(task_key=task_key, kind="overdue", id=digest(task_key, "overdue"))
+
+
+def failure_notice(outcome: Outcome) -> Notice:
+    attempt = outcome.attempt
+    failure = Failure(
+        handler=attempt.run.handler,
+        state=outcome.state.value,
+        error=outcome.error or "",
+        task_id=attempt.task_id,
+        run_id=str(attempt.run),
+    )
+    return Notice(
+        task_key=attempt.task_key,
+        kind="failure",
+        id=digest(attempt.update_id, "failure", attempt.run.handler, attempt.number),
+        payload=dumps(msgspec.structs.asdict(failure)),
+    )
+
+
+async def add_notices(
+    tx: Transaction,
+    notices: Sequence[Notice],
+    subscribers: Subscribers,
+    now: float,
+    totals: Counter[str],
+) -> list[NewRun]:
+    """Store notices, count them in `totals`, and return their runs. The caller locks the tasks."""
+    runs = []
+    for notice in notices:
+        [task] = await tx.fetch(_TaskRow, "task_for_notice", key=notice.task_key)
+        route = Route(source=task.source, topic=unescape(task.topic), kind=notice.kind)
+        if not (handlers := subscribers.handlers_for(route)):
+            continue
+        state = msgspec.json.decode(task.memory, type=TaskState)
+        state.seq += 1
+        await tx.run("count_notice", task=task.number, memory=dumps(state))
+        await tx.run(
+            "add_notice",
+            task=task.number,
+            seq=state.seq,
+            id=notice.id,
+            kind=notice.kind,
+            payload=notice.payload,
+            now=now,
+        )
+        totals.update(updates=1, runs=len(handlers))
+        runs += [
+            NewRun(task_number=task.number, seq=state.seq, handler=handler, due_at=now)
+            for handler in handlers
+        ]
+    return runs

@@ -1,0 +1,50 @@
+"""Which handlers get a run for an update.
+
+Each dispatcher stores its handlers in the ledger. So a process that does not import a handler,
+such as a script or an older replica, still creates that handler's runs.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+
+import msgspec
+
+from receiver.db.database import Transaction
+from receiver.ledger.runs.model import Policy, Route
+
+read_policies = msgspec.json.Decoder(tuple[Policy, ...]).decode
+
+
+class Subscribers:
+    """Every known version of every handler."""
+
+    def __init__(self, policies: Sequence[Policy]) -> None:
+        self._policies = policies
+        self.handlers_for = lru_cache(maxsize=1024)(self._handlers_for)
+
+    def _handlers_for(self, route: Route) -> tuple[str, ...]:
+        return tuple({each.name: None for each in self._policies if each.wants(route)})
+
+    def __iter__(self) -> Iterator["_Named"]:
+        return (_Named(name, self) for name in dict.fromkeys(p.name for p in self._policies))
+
+
+class _Named(msgspec.Struct):
+    name: str
+    subscribers: Subscribers
+
+    def matches(
+        self, source: str, kind: str, state: str | None, stale: bool, topic: str | None = None
+    ) -> bool:
+        route = Route(source=source, topic=topic, kind=kind, state=state, stale=stale)
+        return self.name in self.subscribers.handlers_for(route)
+
+
+async def read_subscribers(tx: Transaction, own: tuple[Policy, ...] = ()) -> Subscribers:
+    """This process's handlers, and those that dispatchers have stored."""
+    return _combine(own, tuple(await tx.values("stored_policies")))
+
+
+@lru_cache(maxsize=16)
+def _combine(own: tuple[Policy, ...], stored: tuple[str, ...]) -> Subscribers:
+    return Subscribers([*own, *(each for text in stored for each in read_policies(text))])
