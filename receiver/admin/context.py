@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from receiver.agents.agents import Agents
+from receiver.dispatch.attempts import AttemptObserver
 from receiver.dispatch.dispatcher import Dispatcher
 from receiver.dispatch.registry import Handler
 from receiver.intake.intake import Intake
@@ -52,8 +53,10 @@ class AdminContext(Struct, kw_only=True):
     settings: Settings
     ledger: Ledger
     intake: Intake
-    handlers: Mapping[str, Handler]
-    dispatcher: Dispatcher | None
+    handlers: Mapping[str, Handler] = {}
+    dispatcher: Dispatcher | None = None
+    attempt_observers: list[AttemptObserver] | None = None
+    dispatching: Callable[[], bool] | None = None
     answer_observers: list[Callable[[int, float], None]]
     results: Results | None = None
     agents: Callable[[], Agents] | None = None  # a function, because a reload replaces them
