@@ -1,6 +1,7 @@
 """Firing deadlines: ask the agent once more, then create the `on_overdue` runs."""
 
 import asyncio
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -31,16 +32,19 @@ class Deadlines:
             for source in self._settings.sources:
                 group.create_task(self._watch(source))
 
-    async def fire_due(self) -> float | None:
-        """Fire the deadlines that have passed, one by one. Returns when the next is due."""
-        upcoming = []
+    async def next_due_at(self) -> float:
+        """When the earliest deadline that has not fired is due, or infinity."""
+        earliest = self._ledger.deadlines.earliest
+        due = [each.due_at for name in self._settings.sources for each in await earliest(name, 1)]
+        return min(due, default=math.inf)
+
+    async def fire_due(self) -> None:
+        """Fire the deadlines that have passed, one by one."""
         for source in self._settings.sources:
             while earliest := await self._ledger.deadlines.earliest(source, 1):
                 if earliest[0].due_at > self._ledger.clock.now():
-                    upcoming.append(earliest[0].due_at)
                     break
                 await self._fire(source, earliest[0])
-        return min(upcoming, default=None)
 
     async def _watch(self, source: str) -> None:
         limit = self._settings.reconcile_concurrency

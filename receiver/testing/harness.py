@@ -1,7 +1,9 @@
 """An app's real intake and dispatcher, on a temporary ledger and a clock that stands still."""
 
+import math
 import sqlite3
 import time
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, closing
 from pathlib import Path
@@ -15,23 +17,24 @@ from receiver.clock import Clock
 from receiver.dispatch.attempts import Finished
 from receiver.errors import InvalidPayload, Reject, RetryLater, SetupError
 from receiver.intake.intake import Receipt
+from receiver.ledger.deliveries.entries import TaskLabels
 from receiver.ledger.report_rows import RunRow
-from receiver.ledger.runs.model import RunId, RunState
+from receiver.ledger.runs.model import RunId, RunState, Subscription
 from receiver.protocol.jsontext import dumps
-from receiver.protocol.model import Task
+from receiver.protocol.model import StatusUpdate, Task, Update
 from receiver.replay.feed import replay
 from receiver.replay.files import read_paths
-from receiver.settings import Settings, Source
+from receiver.settings import DEFAULT_SOURCE, Settings, Source
 from receiver.testing.agent import Agent, AgentCall, agent_url
 from receiver.wiring import Components
 
-_ALL = 2**31
-_PATIENCE = 5.0
+_NO_LIMIT = 2**31
+_STUCK_HANDLER_WAIT = 5.0  # seconds, after its timeout
 
 
 class _StillClock(Clock):
     def __init__(self) -> None:
-        self._now = time.time()
+        self._now = float(int(time.time()))  # whole, so that sums of seconds are stored exactly
 
     def now(self) -> float:
         return self._now
@@ -41,7 +44,7 @@ class _StillClock(Clock):
 
 
 class Harness:
-    """Use it as `async with Harness(app) as harness`.
+    """Runs an app's handlers in a test. Use it as `async with Harness(app) as harness`.
 
     `resources` stands in for what the app's lifespan yields, which is then not entered. `sources`
     names sources besides `default` and those of the handlers. With `raise_errors`, a handler's
@@ -56,36 +59,39 @@ class Harness:
         sources: Iterable[str] = (),
         raise_errors: bool = True,
     ) -> None:
-        self.errors: list[BaseException] = []
+        self.errors: list[BaseException] = []  # the exception of each failed attempt
         self._app = app
         self._resources = resources
         self._sources = [sources] if isinstance(sources, str) else list(sources)
         self._raise_errors = raise_errors
-        self._unraised: list[BaseException] = []
+        self._errors_to_raise: list[BaseException] = []
         self._agent = Agent(self._load_task)
         self._stack = AsyncExitStack()
         self._opened: Components | None = None
 
     async def __aenter__(self) -> Self:
-        named = (handler.subscription.source for handler in self._app.handlers.values())
-        names = ["default", *self._sources, *filter(None, named)]
+        named = (handler.policy.source for handler in self._app.handlers.values())
+        names = [DEFAULT_SOURCE, *self._sources, *filter(None, named)]
         async with AsyncExitStack() as stack:
             folder = stack.enter_context(TemporaryDirectory(prefix="receiver-harness-"))
             settings = Settings(
                 ledger=str(Path(folder, "receiver.db")),
                 sources={name: Source(agent=agent_url(name)) for name in names},
-                # Nothing reconciles here, and a handler that a test left blocked will not return.
+                # No artifact overtakes an ending here, so an ending's runs need not wait.
                 reconcile_hold=0,
-                shutdown_grace=1,
+                ending_grace=0,
+                shutdown_grace=1,  # a handler that a test left blocked will not return
             )
             components = await stack.enter_async_context(
                 self._app.open(
-                    settings, dispatch=True, clock=_StillClock(), resources=self._resources
+                    settings,
+                    dispatch=True,
+                    clock=_StillClock(),
+                    resources=self._resources,
+                    harness_transport=httpx.MockTransport(self._agent.answer),
                 )
             )
-            components.agent_transport = httpx.MockTransport(self._agent.answer)
-            assert components.dispatcher
-            components.dispatcher.observers.append(self._note)
+            components.attempt_observers.append(self._collect_error)
             self._opened, self._stack = components, stack.pop_all()
         return self
 
@@ -106,20 +112,31 @@ class Harness:
         self,
         payload: Mapping[str, Any] | str | bytes,
         *,
-        source: str = "default",
+        source: str | None = None,
         ref: str | None = None,
+        topic: str | None = None,
         sender_key: str | None = None,
         drain: bool = True,
     ) -> Receipt:
-        """Deliver one body, and unless `drain` is false, wait for the runs that it starts."""
-        self._check_source(source)
+        """Deliver one body, and unless `drain` is false, wait for the runs that it starts.
+
+        `ref` and `topic` label the task, as they would in `send`. Without `source`, the body goes
+        to `default`, with a warning if it plainly belongs to another source.
+        """
+        if source is not None:
+            self._check_source(source)
         if isinstance(payload, Mapping):
             payload = dumps(payload)
         body = payload.encode("utf-8", "surrogatepass") if isinstance(payload, str) else payload
         receipt = await self._components.intake.receive(
-            body, source=source, ref=ref, sender_key=sender_key
+            body,
+            source=source or DEFAULT_SOURCE,
+            labels=TaskLabels(ref=ref, topic=topic),
+            sender_key=sender_key,
         )
         self._check_receipt(receipt, "the payload")
+        if source is None and (hint := self._forgotten_source(receipt)):
+            warnings.warn(hint, stacklevel=2)
         if drain:
             await self.drain()
         return receipt
@@ -129,36 +146,54 @@ class Harness:
         if source is not None:
             self._check_source(source)
         entries = read_paths([Path(path) for path in paths])
-        fates = [
-            fate
-            async for fate in replay(
+        results = [
+            result
+            async for result in replay(
                 self._components.settings, self._components.intake, entries, source=source
             )
         ]
-        for entry, receipt in fates:
+        for entry, receipt in results:
             self._check_receipt(receipt, entry.place)
         await self.drain()
-        return [receipt for _, receipt in fates]
+        return [receipt for _, receipt in results]
 
     async def drain(self) -> None:
-        """Wait until no run is due or running."""
-        assert self._components.dispatcher
-        if not await self._components.dispatcher.drain(patience=_PATIENCE):
-            raise TimeoutError(f"a plain handler still runs {_PATIENCE:g} s after its timeout")
-        self._raise_new_errors()
+        """Wait until no deadline has passed unnoticed, and no run is due or running."""
+        components, deadlines = self._components, self._components.deadlines()
+        assert components.dispatcher
+        while True:
+            if not await components.dispatcher.drain(patience=_STUCK_HANDLER_WAIT):
+                raise TimeoutError(
+                    f"a plain handler still runs {_STUCK_HANDLER_WAIT:g} s after its timeout"
+                )
+            self._raise_new_errors()
+            if await deadlines.next_due_at() > components.clock.now():
+                return
+            await deadlines.fire_due()
 
     async def advance(self, seconds: float) -> None:
-        """Let time pass, with each attempt that falls due on the way made at its time."""
-        if not seconds >= 0:
-            raise ValueError(f"time only moves forward, not by {seconds} s")
-        clock = self._components.clock
+        """Let time pass. Each retry, deadline and rate-limited run on the way gets its time."""
+        if not 0 <= seconds < math.inf:
+            raise ValueError(f"time moves forward by a finite number of seconds, not by {seconds}")
+        clock, dispatcher = self._components.clock, self._components.dispatcher
+        assert dispatcher
         end = clock.now() + seconds
         await self.drain()
         while clock.now() < end:
-            waiting = [*await self.runs(state="retrying"), *await self.runs(state="pending")]
-            stop = min([end, *(run.due_at for run in waiting if run.due_at > clock.now())])
-            clock.advance(stop - clock.now())
+            deadline = await self._components.deadlines().next_due_at()
+            clock.advance(min(end, deadline, dispatcher.next_due_at) - clock.now())
             await self.drain()
+
+    async def pause(self, handler: str) -> None:
+        """Keep a handler's runs from starting, as `receiver pause` does."""
+        self._check_handler(handler)
+        await self._components.ledger.manual.pause(handler)
+
+    async def resume(self, handler: str) -> None:
+        """Let a paused handler's runs start, and wait for them."""
+        self._check_handler(handler)
+        await self._components.ledger.manual.resume(handler)
+        await self.drain()
 
     async def runs(
         self, *, handler: str | None = None, state: str | None = None, task_id: str | None = None
@@ -166,10 +201,10 @@ class Harness:
         """The runs, by task, update and handler name."""
         if state is not None and state not in set(RunState):
             raise ValueError(f"{state!r} is not a run state; they are {', '.join(RunState)}")
-        if handler is not None and handler not in self._app.handlers:
-            raise ValueError(f"the app has no handler {handler!r}")
+        if handler is not None:
+            self._check_handler(handler)
         page = await self._components.ledger.reports.runs(
-            handler=handler, state=state, task_id=task_id, limit=_ALL
+            handler=handler, state=state, task_id=task_id, limit=_NO_LIMIT
         )
         return sorted(page.items, key=lambda run: RunId.parse(run.id))
 
@@ -186,7 +221,30 @@ class Harness:
         return self._opened
 
     async def _load_task(self, source: str, task_id: str) -> Task | None:
-        return await self._components.ledger.tasks.load(source, task_id)
+        # Through the app, because a test client may call from another event loop.
+        return await self._app.get_task(task_id, source=source)
+
+    def _forgotten_source(self, receipt: Receipt) -> str | None:
+        """A warning, if a push to `default` is plainly meant for another source."""
+        sent_to = {call.source for call in self.sent if call.task_id == receipt.task_id}
+        handled_in = {
+            handler.policy.source or DEFAULT_SOURCE
+            for handler in self._app.handlers.values()
+            if handler.policy.source == DEFAULT_SOURCE
+            or any(_subscribes(handler.policy, update) for update in receipt.new)
+        }
+        for owner, sources in (("its task belongs", sent_to), ("its handlers belong", handled_in)):
+            if sources and DEFAULT_SOURCE not in sources:
+                choices = " or ".join(f"source={name!r}" for name in sorted(sources))
+                return (
+                    f"this push went to the source 'default', but {owner} to another: "
+                    f"pass {choices}, or source='default' if you mean it"
+                )
+        return None
+
+    def _check_handler(self, handler: str) -> None:
+        if handler not in self._app.handlers:
+            raise ValueError(f"the app has no handler {handler!r}")
 
     def _check_source(self, source: str) -> None:
         if source not in self._components.settings.sources:
@@ -196,7 +254,7 @@ class Harness:
         if self._raise_errors and receipt.result not in ("accepted", "duplicate"):
             raise InvalidPayload(f"{what} was refused: {receipt.reason}")
 
-    def _note(self, finished: Finished) -> None:
+    def _collect_error(self, finished: Finished) -> None:
         error = finished.error
         if error is None or isinstance(error, Reject | RetryLater):
             return
@@ -209,11 +267,18 @@ class Harness:
             wrapper = RuntimeError(f"a handler raised {error!r}")
             wrapper.__cause__, error = error, wrapper
         error.add_note(f"In {where}. To test failures, use Harness(app, raise_errors=False).")
-        self._unraised.append(error)
+        self._errors_to_raise.append(error)
 
     def _raise_new_errors(self) -> None:
-        errors, self._unraised = self._unraised, []
+        errors, self._errors_to_raise = self._errors_to_raise, []
         if len(errors) > 1:
             errors[0].add_note(f"{len(errors) - 1} more attempts failed: see harness.errors.")
         if errors:
             raise errors[0]
+
+
+def _subscribes(subscription: Subscription, update: Update) -> bool:
+    """Whether a handler takes this kind of update, whatever its source and topic."""
+    states = subscription.states
+    in_state = not states or (isinstance(update, StatusUpdate) and update.state in states)
+    return update.kind in subscription.kinds and in_state
