@@ -144,6 +144,13 @@ def stories():
         UPGRADE,
         streamed(task, "input-required", [], users=2),
     ]
+    task = "status-with-metadata"
+    yield [
+        artifact(task, "draft"),
+        status(task, "working", text="writing", metadata={"percent": 10}),
+        UPGRADE,
+        streamed(task, "working", ["rewritten"], text="writing"),
+    ]
     task = "final-content"
     yield [
         streamed(task, "completed", ["all", "of it"], at=4),
