@@ -14,16 +14,36 @@ import psutil
 from tests.bench import report
 from tests.bench.contestants import PEERS
 from tests.bench.plan import Plan
-from tests.bench.processes import ROOT, Unsound
-from tests.bench.sections.chunks import chunks
-from tests.bench.sections.footprint import footprint
+from tests.bench.processes import ROOT, WorkNotDone
+from tests.bench.sections.agents import restart, send, streams
+from tests.bench.sections.chunks import cache, chunks, snapshots
+from tests.bench.sections.footprint import footprint, idle
 from tests.bench.sections.million import million
-from tests.bench.sections.peers import lone, rate
+from tests.bench.sections.peers import rate, single
 from tests.bench.sections.replay import replay
 from tests.bench.sections.replicas import replicas
+from tests.bench.sections.workers import busy, latency, released
 
-SECTIONS = {s.__name__: s for s in (rate, lone, million, chunks, footprint, replay, replicas)}
-PACKAGES = ("litestar", "uvicorn", "aiosqlite", "asyncpg", "huey", "knockerlite", "dbos")
+SECTIONS = {
+    section.__name__: section
+    for group in (
+        (rate, released, single, busy, latency),
+        (send, streams, restart),
+        (million, chunks, snapshots, cache, idle, footprint, replay, replicas),
+    )
+    for section in group
+}
+PACKAGES = (
+    "litestar",
+    "uvicorn",
+    "granian",
+    "a2a-sdk",
+    "aiosqlite",
+    "asyncpg",
+    "huey",
+    "knockerlite",
+    "dbos",
+)
 
 
 @click.command()
@@ -73,7 +93,7 @@ def main(sections, quick, rounds, peers, large_ledger, folder):
             )
             try:
                 SECTIONS[name](plan)
-            except (Unsound, ConnectionError) as error:
+            except (WorkNotDone, ConnectionError, TimeoutError) as error:
                 raise click.ClickException(f"{name}: {error}") from error
         report.progress(f"{name} took {time.monotonic() - started_at:.0f} s")
 

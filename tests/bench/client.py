@@ -1,4 +1,4 @@
-"""The load client: ready-made bytes on bare connections, one request in flight on each."""
+"""The load client. It writes prebuilt requests to plain sockets, one at a time on each."""
 
 import asyncio
 import re
@@ -10,7 +10,7 @@ import uvloop
 from tests.bench.workload import Delivery
 
 TOKEN = "the-token-of-the-benchmark"
-PATIENCE = 600
+TIMEOUT = 600  # seconds that one load may take
 _HEAD = (
     "POST /push HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Type: application/json\r\n"
     f"X-A2A-Notification-Token: {TOKEN}\r\nContent-Length: %d\r\n\r\n"
@@ -35,7 +35,7 @@ def message_size(data):
 
 
 class _Sender(asyncio.Protocol):
-    """Sends one task's deliveries in order, then takes the next task that nobody has taken."""
+    """Sends one task's deliveries in order, then takes the next task from the shared queue."""
 
     def __init__(self, requests, answers):
         self._requests = requests
@@ -83,7 +83,7 @@ async def _push(ports, tasks, connections):
     try:
         for sender in senders:
             sender.send_next()
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(TIMEOUT):
             await asyncio.gather(*(sender.done for sender in senders))
     finally:
         for sender in senders:

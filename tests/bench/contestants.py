@@ -1,4 +1,4 @@
-"""Who is measured, and how much faster than each peer the sidecar should be."""
+"""The servers that are compared, and how much faster than each the sidecar should be."""
 
 import sys
 from collections.abc import Callable
@@ -7,28 +7,29 @@ from functools import partial
 from importlib.util import find_spec
 
 from tests.bench import processes, report, trial, workload
-from tests.bench.trial import EVERYTHING, Promises
+from tests.bench.trial import ALL_GUARANTEES, Guarantees
 
-ANSWERS_ONLY = Promises(handles=False, tells_duplicates=False)
+ANSWERS_ONLY = Guarantees(handles=False, tells_duplicates=False)
 
 
 @dataclass(frozen=True)
 class Contestant:
     title: str
     start: Callable
-    tasks_per_connection: int  # Fewer for the slower, so that each round takes a few seconds.
+    tasks_per_connection: int  # fewer for slow servers, so that a trial takes a few seconds
     target: float | None = None
-    promises: Promises = EVERYTHING
-    needs: str | None = None
+    guarantees: Guarantees = ALL_GUARANTEES
+    needs: str | None = None  # a package that must be installed
+    has_ledger: bool = False
 
     def measure(self, plan, tasks, connections=trial.CONNECTIONS):
         """One trial on a new process and an empty database."""
         folder = plan.folder()
         with self.start(folder) as server:
-            warm = trial.warm([server], self.promises)
+            warm = trial.warm_up([server], self.guarantees)
             load = workload.lifecycles(tasks)
-            result = trial.run([server], load, connections=connections, promises=self.promises)
-        if self is SIDECAR:
+            result = trial.run([server], load, connections=connections, guarantees=self.guarantees)
+        if self.has_ledger:
             trial.require_recorded(folder, warm, result)
         report.progress(f"{self.title}: {result.rate:,.0f}/s for {result.seconds:.1f} s")
         return result
@@ -38,15 +39,28 @@ def _peer(module):
     return partial(processes.peer, module=module)
 
 
-SIDECAR = Contestant("a2a-receiver", processes.sidecar, 40)
-MIRROR = Contestant("The client's own limit", processes.mirror, 120, promises=ANSWERS_ONLY)
+def sidecar(title, tasks_per_connection=40, **options):
+    """A contestant that runs `receiver serve`. The options are those of `processes.sidecar`."""
+    start = partial(processes.sidecar, **options)
+    return Contestant(title, start, tasks_per_connection, has_ledger=True)
+
+
+SIDECAR = sidecar("a2a-receiver")
+INSTANT_SERVER = Contestant(
+    "The client's own limit", processes.instant_server, 120, guarantees=ANSWERS_ONLY
+)
 PEERS = {
     "nothing": Contestant("An endpoint that does nothing", _peer("nothing"), 60, 0.6, ANSWERS_ONLY),
     "hand-rolled": Contestant("Hand-rolled aiosqlite", _peer("hand_rolled"), 20, 2.5),
     "huey": Contestant("Huey", _peer("on_huey"), 6, 3, needs="huey"),
     "knocker": Contestant("Knocker", _peer("on_knocker"), 6, 3.5, needs="knocker"),
     "dbos": Contestant(
-        "DBOS", _peer("on_dbos"), 1, 20, Promises(tells_duplicates=False, keeps_order=False), "dbos"
+        "DBOS",
+        _peer("on_dbos"),
+        1,
+        20,
+        Guarantees(tells_duplicates=False, keeps_order=False),
+        "dbos",
     ),
 }
 

@@ -1,4 +1,4 @@
-"""What the command line chose, as the sections need it."""
+"""The command line's choices, which each section is given."""
 
 import tempfile
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class Plan:
         return Path(tempfile.mkdtemp(dir=self.scratch))
 
     def interleave(self, contestants, measure):
-        """Measure each contestant once a round, starting each round one further along."""
+        """Measure each contestant once a round, in an order that rotates from round to round."""
         contestants = list(contestants)
         results = {contestant: [] for contestant in contestants}
         for turn in range(self.rounds):

@@ -3,7 +3,6 @@
 import http.client
 import json
 import os
-import socket
 import subprocess
 import sys
 import threading
@@ -15,22 +14,27 @@ from pathlib import Path
 import psutil
 
 from tests.bench import tally
-from tests.bench.client import PATIENCE, TOKEN
+from tests.bench.client import TIMEOUT, TOKEN
+from tests.ports import free_port
+from tests.released import source
 
 ROOT = Path(__file__).parents[2]
 
 
-class Unsound(Exception):
-    """The work was not all done, so its time means nothing."""
+class WorkNotDone(Exception):
+    """Some work was lost or repeated, so the measurement is invalid."""
 
 
 def require(what, found, expected):
     if found != expected:
-        raise Unsound(f"{what}: expected {expected}, found {found}.")
+        raise WorkNotDone(f"{what}: expected {expected}, found {found}.")
 
 
 class Process:
-    """A Python child in `folder`, with a tally, its output in files, and its memory sampled."""
+    """A Python child in `folder`, with a tally and its output in files.
+
+    Memory and CPU time include its own children, such as the sidecar's worker.
+    """
 
     def __init__(self, folder, *arguments, **variables):
         stem = folder / uuid.uuid4().hex[:8]
@@ -64,15 +68,29 @@ class Process:
                 self._child.wait()
 
     def _sample(self):
-        with suppress(psutil.Error):
-            while self._child.returncode is None:
-                resident = self._child.memory_info().rss / 1e6
-                self.peak_megabytes = max(self.peak_megabytes, resident)
-                time.sleep(0.05)
+        while self._child.returncode is None:
+            with suppress(psutil.Error):
+                family = self.family()  # only once a second, since it reads all of /proc
+                for _ in range(20):
+                    self.peak_megabytes = max(self.peak_megabytes, self.megabytes(family))
+                    time.sleep(0.05)
+            time.sleep(0.01)
+
+    def family(self):
+        return [self._child, *self._child.children(recursive=True)]
+
+    def megabytes(self, family=None):
+        """The sum of resident memory. A page that two processes share counts twice."""
+        return sum(each.memory_info().rss for each in family or self.family()) / 1e6
+
+    def private_megabytes(self):
+        return sum(each.memory_full_info().uss for each in self.family()) / 1e6
 
     def cpu_seconds(self):
-        family = [self._child, *self._child.children()]
-        return sum(times.user + times.system for times in (each.cpu_times() for each in family))
+        return sum(
+            times.user + times.system + times.children_user + times.children_system
+            for times in (each.cpu_times() for each in self.family())
+        )
 
     def require_alive(self):
         if self._child.poll() is not None:
@@ -80,11 +98,11 @@ class Process:
 
     def failure(self, what):
         log = self.log.read_text(errors="replace")[-3000:]
-        return Unsound(f"`{' '.join(self._child.args[1:])}` {what}. Its log ends:\n{log}")
+        return WorkNotDone(f"`{' '.join(self._child.args[1:])}` {what}. Its log ends:\n{log}")
 
     def finish(self):
         """Wait for a successful end, and note how long the process lived."""
-        deadline = time.monotonic() + 3 * PATIENCE
+        deadline = time.monotonic() + 3 * TIMEOUT
         while self._child.poll() is None:
             if time.monotonic() > deadline:
                 raise self.failure("did not end")
@@ -109,8 +127,8 @@ def server(folder, port, *arguments, **variables):
 
 @contextmanager
 def sidecar(folder, app="counting", ledger="receiver.db", **variables):
-    """`receiver serve` as shipped. The process gains `admin_port`."""
-    port, admin_port = free_ports(2)
+    """`receiver serve` with its defaults. The process gains `admin_port`."""
+    port, admin_port = free_port(), free_port()
     arguments = ("-m", "receiver", "serve", "--app", f"tests.bench.handlers:{app}")
     arguments += ("--ledger", ledger, "--port", port, "--admin-port", admin_port)
     with server(folder, port, *arguments, RECEIVER_TOKEN=TOKEN, **variables) as process:
@@ -120,46 +138,66 @@ def sidecar(folder, app="counting", ledger="receiver.db", **variables):
 
 def peer(folder, module):
     """A peer on uvicorn at its quickest: uvloop, httptools and no access log."""
-    (port,) = free_ports(1)
+    port = free_port()
     arguments = ("-m", "uvicorn", f"tests.bench.peers.{module}:app", "--port", port)
     arguments += ("--loop", "uvloop", "--http", "httptools", "--no-access-log")
     # A peer that blocks the loop must not lose its connections to the keep-alive timer.
-    return server(folder, port, *arguments, "--timeout-keep-alive", PATIENCE)
+    return server(folder, port, *arguments, "--timeout-keep-alive", TIMEOUT)
 
 
-def mirror(folder):
-    (port,) = free_ports(1)
-    return server(folder, port, "-m", "tests.bench.mirror", port)
+def instant_server(folder):
+    port = free_port()
+    return server(folder, port, "-m", "tests.bench.instant_server", port)
 
 
-def command(folder, *arguments, ledger="receiver.db"):
+@contextmanager
+def agent(folder, *capabilities):
+    """The benchmark's agent. The settings in `folder` name it as the default source's."""
+    port = free_port()
+    with server(folder, port, "-m", "tests.bench.agent", port, *capabilities) as process:
+        process.url = f"http://127.0.0.1:{port}/"
+        (folder / "receiver.toml").write_text(f'[sources.default]\nagent = "{process.url}"\n')
+        yield process
+
+
+def caller(folder, *arguments):
+    """One of the programs in caller.py, on the ledger in `folder`."""
+    return Process(folder, "-m", "tests.bench.caller", *arguments, RECEIVER_TOKEN=TOKEN)
+
+
+def released_code(folder):
+    """Export the released commit, and return the variables that make a process run it."""
+    source.export(folder, "receiver")
+    variables = {"PYTHONPATH": f"{folder}{os.pathsep}{ROOT}"}
+    with Process(
+        folder.parent, "-c", "import receiver; print(*receiver.__path__)", **variables
+    ) as probe:
+        probe.finish()
+    require("The released package", probe.output.read_text().strip(), str(folder / "receiver"))
+    return variables
+
+
+def command(folder, *arguments, ledger="receiver.db", **variables):
     """Run `receiver ARGUMENTS --json`. The ended process gains `result`, what it printed."""
-    with Process(folder, "-m", "receiver", *arguments, "--ledger", ledger, "--json") as process:
+    arguments += ("--ledger", ledger, "--json")
+    with Process(folder, "-m", "receiver", *arguments, **variables) as process:
         process.finish()
     process.result = json.loads(process.output.read_bytes())
     return process
 
 
-def get(port, path):
+def request(port, path, method="GET", body=None):
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
     try:
-        connection.request("GET", path)
+        connection.request(method, path, body)
         response = connection.getresponse()
         return response.status, response.read()
     finally:
         connection.close()
 
 
-def free_ports(count):
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [each.getsockname()[1] for each in sockets]
-    for each in sockets:
-        each.close()
-    return ports
-
-
 def _is_ready(port):
     try:
-        return get(port, "/readyz")[0] != 503  # A peer's 404 shows that it is serving.
+        return request(port, "/readyz")[0] != 503  # A peer's 404 shows that it is serving.
     except ConnectionError:
         return False

@@ -25,18 +25,30 @@ def at_most(value, target, unit=""):
     return f"at most {target:g}{unit}: {_verdict(value <= target)}"
 
 
+def under(value, target, unit=""):
+    return f"under {target:g}{unit}: {_verdict(value < target)}"
+
+
 def milliseconds(seconds):
     return f"{seconds * 1000:,.{2 if abs(seconds) < 0.1 else 0}f} ms"
 
 
+def spread(rates):
+    """The median, with the lowest and the highest."""
+    return f"{statistics.median(rates):,.0f} ({min(rates):,.0f} to {max(rates):,.0f})"
+
+
 def rates(trials):
-    """The median rate, with the slowest and the quickest round."""
-    found = [trial.rate for trial in trials]
-    return f"{median_rate(trials):,.0f} ({min(found):,.0f} to {max(found):,.0f})"
+    return spread([trial.rate for trial in trials])
 
 
 def median_rate(trials):
     return statistics.median(trial.rate for trial in trials)
+
+
+def cpu_per_delivery(trials):
+    seconds = statistics.median(trial.server_cpu / len(trial.answers) for trial in trials)
+    return f"{seconds * 1e6:,.0f} µs"
 
 
 def _verdict(met):

@@ -1,4 +1,4 @@
-"""The one thing that every contestant's handler does: note which update it got, and when.
+"""A record of handler runs. Every handler in the benchmark notes which update it got, and when.
 
 The notes go to a memory-mapped file, so they cost the server no system call and the benchmark
 can watch them without asking the server. The monotonic clock is the same in all processes.
@@ -15,7 +15,10 @@ CAPACITY = 4_000_000  # The file is sparse.
 
 
 class Tally:
-    """An array of doubles: the count, then a number and a time for each run. One writer only."""
+    """An array of doubles: the count, then an update's number and a time for each run.
+
+    Only one process may write to it, so a sidecar must have at most one worker.
+    """
 
     def __init__(self, path):
         with Path(path).open("a+b") as file:

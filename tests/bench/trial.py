@@ -1,4 +1,4 @@
-"""One timed load on running servers, and the proof that they did all of its work."""
+"""A trial: one timed load on running servers, with checks that they did all of its work."""
 
 import time
 from collections import Counter
@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from tests.bench import client, workload
-from tests.bench.processes import Unsound, command, require
+from tests.bench.processes import WorkNotDone, command, require
 
 CONNECTIONS = 64
-STALL = 60  # Seconds without a run, after which the missing ones are taken for lost.
+MAX_SILENCE = 60  # Seconds without a run, after which the missing runs count as lost.
 
 
 @dataclass(frozen=True, kw_only=True)
-class Promises:
+class Guarantees:
     """What a contestant claims to do, and so what is checked."""
 
     handles: bool = True  # Each update reaches the handler once.
@@ -21,7 +21,7 @@ class Promises:
     keeps_order: bool = True  # A task's updates reach the handler in order.
 
 
-EVERYTHING = Promises()
+ALL_GUARANTEES = Guarantees()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,8 +36,14 @@ class Trial:
     def rate(self):
         return len(self.answers) / self.seconds
 
+    @property
+    def answer_rate(self):
+        """Deliveries a second until the last answer, however far the handlers are behind."""
+        started_at = min(answer.sent_at for answer in self.answers)
+        return len(self.answers) / (self.answers[-1].answered_at - started_at)
 
-def run(servers, tasks, *, connections=CONNECTIONS, promises=EVERYTHING):
+
+def run(servers, tasks, *, connections=CONNECTIONS, guarantees=ALL_GUARANTEES):
     tasks = list(tasks)
     numbers = [[each.number for each in task if not each.repeat] for task in tasks]
     marks = [len(server.tally) for server in servers]
@@ -48,17 +54,17 @@ def run(servers, tasks, *, connections=CONNECTIONS, promises=EVERYTHING):
     wrong = Counter(
         answer.status
         for answer in answers
-        if answer.status != (200 if answer.delivery.repeat and promises.tells_duplicates else 202)
+        if answer.status != (200 if answer.delivery.repeat and guarantees.tells_duplicates else 202)
     )
     if wrong:
         raise servers[0].failure(f"gave wrong answers, by status: {dict(wrong)}")
-    if promises.handles:
-        _await_runs(servers, sum(marks) + sum(map(len, numbers)))
+    if guarantees.handles:
+        wait_for_runs(servers, sum(marks) + sum(map(len, numbers)))
     cpu = sum(server.cpu_seconds() for server in servers) - cpu
 
     runs = [run for s, mark in zip(servers, marks, strict=True) for run in s.tally.runs(mark)]
-    if promises.handles:
-        require_each_once(runs, numbers, in_order=promises.keeps_order)
+    if guarantees.handles:
+        require_each_once(runs, numbers, in_order=guarantees.keeps_order)
     ended_at = max([answers[-1].answered_at, *(at for at, _ in runs)])
     return Trial(
         answers=answers,
@@ -69,9 +75,9 @@ def run(servers, tasks, *, connections=CONNECTIONS, promises=EVERYTHING):
     )
 
 
-def warm(servers, promises=EVERYTHING):
+def warm_up(servers, guarantees=ALL_GUARANTEES):
     """A few untimed tasks, so that lazy imports and first connections are not measured."""
-    return run(servers, workload.lifecycles(8), connections=8, promises=promises)
+    return run(servers, workload.lifecycles(8), connections=8, guarantees=guarantees)
 
 
 def require_each_once(runs, tasks, *, in_order=True):
@@ -81,7 +87,7 @@ def require_each_once(runs, tasks, *, in_order=True):
     require("Updates that never reached the handler", len(sent - handled_at.keys()), 0)
     require("Runs of the handler", len(runs), len(sent))
     if in_order and any(handled_at[a] > handled_at[b] for task in tasks for a, b in pairwise(task)):
-        raise Unsound("A task's updates were handled out of order.")
+        raise WorkNotDone("A task's updates were handled out of order.")
 
 
 def require_recorded(folder, *trials, before=0, ledger="receiver.db"):
@@ -93,13 +99,14 @@ def require_recorded(folder, *trials, before=0, ledger="receiver.db"):
     require("Runs in the ledger", runs, {"succeeded": updates})
 
 
-def _await_runs(servers, total):
+def wait_for_runs(servers, total):
+    """Wait until the tallies of `servers` hold `total` runs."""
     seen, seen_at = 0, time.monotonic()
     while (done := sum(len(server.tally) for server in servers)) < total:
         for server in servers:
             server.require_alive()
         if done > seen:
             seen, seen_at = done, time.monotonic()
-        elif time.monotonic() - seen_at > STALL:
+        elif time.monotonic() - seen_at > MAX_SILENCE:
             raise servers[0].failure(f"left {total - done} updates unhandled")
         time.sleep(0.01)

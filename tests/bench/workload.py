@@ -1,7 +1,9 @@
 """What is sent. A workload is built whole before its clock starts."""
 
+import base64
 import itertools
 import json
+import os
 import uuid
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
@@ -50,10 +52,10 @@ def lifecycles(tasks, *, repeats=True, context_id=None):
         yield deliveries
 
 
-def stream(chunks):
-    """One task: an artifact in `chunks` chunks, then `completed`."""
+def stream(chunks, *, file_bytes=0):
+    """One task: a file if it is given a size, an artifact in `chunks` chunks, then `completed`."""
     task_id, context_id = new_id(), new_id()
-    deliveries = []
+    deliveries = [_file(task_id, context_id, file_bytes)] if file_bytes else []
     for index in range(chunks):
         number = next(_numbers)
         event = {
@@ -65,6 +67,30 @@ def stream(chunks):
         }
         deliveries.append(Delivery(number, _encode({"artifactUpdate": event})))
     return [*deliveries, status(task_id, context_id, "COMPLETED")]
+
+
+def _file(task_id, context_id, size):
+    number = next(_numbers)
+    parts = [{"text": chunk_text(number)}, {"raw": base64.b64encode(os.urandom(size)).decode()}]
+    artifact = {"artifactId": "file", "parts": parts}
+    event = {"taskId": task_id, "contextId": context_id, "artifact": artifact}
+    return Delivery(number, _encode({"artifactUpdate": event}))
+
+
+def growing_snapshots(count):
+    """One A2A 0.3 task. Each snapshot repeats the whole text so far, with one more chunk."""
+    task_id, context_id, text = new_id(), new_id(), ""
+    for _ in range(count):
+        number = next(_numbers)
+        text += chunk_text(number)
+        artifact = {"artifactId": "answer", "parts": [{"kind": "text", "text": text}]}
+        task = {"kind": "task", "id": task_id, "contextId": context_id, "artifacts": [artifact]}
+        yield Delivery(number, _encode(task | {"status": {"state": "working"}}))
+
+
+def new_numbers(count):
+    """Numbers for updates that an agent will make."""
+    return list(itertools.islice(_numbers, count))
 
 
 def chunk_text(number):

@@ -1,1 +1,1 @@
-"""What one would use instead. Each module has an ASGI `app`, and keeps its data in the cwd."""
+"""Other ways to take a webhook. Each has an ASGI `app`, and keeps its data in the cwd."""

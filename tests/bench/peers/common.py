@@ -1,4 +1,4 @@
-"""What each peer that stores anything does first: check the token, and name the update."""
+"""What the peers share: checking the token, finding an update's key, and the handler."""
 
 import hmac
 

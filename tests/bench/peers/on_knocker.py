@@ -1,4 +1,4 @@
-"""Knocker as it comes, which is with `synchronous=NORMAL`: its commits are not synced."""
+"""Knocker with its defaults. These include `synchronous=NORMAL`, so commits are not synced."""
 
 import asyncio
 from contextlib import asynccontextmanager

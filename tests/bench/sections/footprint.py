@@ -10,19 +10,19 @@ def footprint(plan):
     """Memory, backlog, idling and disk"""
     waiting = plan.size(100_000)
     folder, backlog_folder = plan.folder(), plan.folder()
-    # The blocked handler never returns, so there is no use in waiting for it at the end.
-    impatient = {"RECEIVER_SHUTDOWN_GRACE": "1s"}
+    # The blocked handler never returns, so a stop should not wait for it.
+    short_grace = {"RECEIVER_SHUTDOWN_GRACE": "1s"}
     with (
         processes.sidecar(folder, "stalling") as clear,
-        processes.sidecar(backlog_folder, "stalling", **impatient) as behind,
+        processes.sidecar(backlog_folder, "stalling", **short_grace) as behind,
     ):
-        warm = trial.warm([clear])
-        trial.warm([behind])
+        warm = trial.warm_up([clear])
+        trial.warm_up([behind])
         _build_backlog(behind, waiting)
         results = plan.interleave(
             [clear, behind], lambda server: trial.run([server], workload.lifecycles(plan.tasks()))
         )
-        idle = _idle_percent([clear, behind], seconds=1 if plan.quick else 10)
+        idle_shares = _idle_percent([clear, behind], seconds=1 if plan.quick else 10)
         runs = processes.command(backlog_folder, "status").result["runs"]
         require("Waiting runs", runs["pending"] + runs["retrying"] + runs["running"], waiting)
         require("Runs that succeeded", runs["succeeded"], len(behind.tally))
@@ -35,14 +35,14 @@ def footprint(plan):
         [
             ["Deliveries a second", *map(report.rates, results.values()), f"ratio {ratio:.2f}"],
             [
-                "Peak resident memory",
+                "Peak resident memory, with the worker",
                 *(f"{peak:.0f} MB" for peak in peaks),
                 report.at_most(max(peaks), 150, " MB"),
             ],
             [
                 "Share of a core when idle",
-                *(f"{percent:.1f}%" for percent in idle),
-                report.at_most(max(idle), 1, "%"),
+                *(f"{percent:.1f}%" for percent in idle_shares),
+                report.at_most(max(idle_shares), 1, "%"),
             ],
         ],
     )
@@ -51,6 +51,23 @@ def footprint(plan):
     report.paragraph(
         f"An update of {body} bytes takes {size / len(clear.tally):,.0f} bytes on disk, "
         "with its run and its share of the task and the indexes."
+    )
+
+
+def idle(plan):
+    """The idle sidecar with its worker"""
+    with processes.sidecar(plan.folder()) as server:
+        trial.warm_up([server])
+        (percent,) = _idle_percent([server], seconds=1 if plan.quick else 10)
+        resident, private = server.megabytes(), server.private_megabytes()
+        count = len(server.family())
+    report.table(
+        ["", f"All {count} processes", "Target"],
+        [
+            ["Resident memory", f"{resident:.0f} MB", report.under(resident, 150, " MB")],
+            ["Without shared pages", f"{private:.0f} MB", ""],
+            ["Share of a core", f"{percent:.1f}%", report.at_most(percent, 1, "%")],
+        ],
     )
 
 

@@ -7,7 +7,7 @@ import time
 from statistics import median
 
 from tests.bench import processes, report, trial, workload
-from tests.bench.multiply import multiply
+from tests.bench.grow_ledger import grow_ledger
 from tests.bench.processes import require
 from tests.bench.sections.replay import replay_updates
 
@@ -49,10 +49,10 @@ def _large_ledger(plan):
         shutil.copyfile(kept, folder / LEDGER)
     else:
         replay_updates(folder, plan.size(10_000))
-        multiply(folder / LEDGER, times=100)
+        grow_ledger(folder / LEDGER, times=100)
         if kept:
             shutil.copyfile(folder / LEDGER, kept)
-    os.sync()  # Or the first round's commits would wait for these pages to be written.
+    os.sync()  # Otherwise the first round's commits would wait for these pages.
     return folder
 
 
@@ -60,7 +60,7 @@ def _measure(plan, folder):
     """A trial, and the seconds that each way of looking at the ledger took just before it."""
     before = processes.command(folder, "status")
     with processes.sidecar(folder) as server:
-        warm = trial.warm([server])
+        warm = trial.warm_up([server])
         task_id = json.loads(warm.answers[0].delivery.body)["statusUpdate"]["taskId"]
         show = processes.command(folder, "show", task_id)
         require("Updates shown", len(show.result["updates"]), len(workload.STATES))
@@ -96,7 +96,7 @@ def _page_seconds(server, path, text):
     times = []
     for _ in range(3):  # The first also compiles the template.
         started_at = time.monotonic()
-        status, body = processes.get(server.admin_port, path)
+        status, body = processes.request(server.admin_port, path)
         times.append(time.monotonic() - started_at)
         require(f"The status of {path}", status, 200)
         require(f"{text} in {path}", text.encode() in body, True)

@@ -3,13 +3,13 @@
 from statistics import median, quantiles
 
 from tests.bench import report
-from tests.bench.contestants import MIRROR, PEERS, SIDECAR, installed
+from tests.bench.contestants import INSTANT_SERVER, PEERS, SIDECAR, installed
 
 
 def rate(plan):
     """Beside the peers"""
     results = plan.interleave(
-        [SIDECAR, *installed(plan.peers), MIRROR],
+        [SIDECAR, *installed(plan.peers), INSTANT_SERVER],
         lambda each: each.measure(plan, plan.tasks(each.tasks_per_connection)),
     )
     rows = []
@@ -19,7 +19,7 @@ def rate(plan):
             [
                 contestant.title,
                 report.rates(trials),
-                f"{median(t.server_cpu / len(t.answers) for t in trials) * 1e6:,.0f} µs",
+                report.cpu_per_delivery(trials),
                 f"{median(t.client_cpu / t.seconds for t in trials):.0%}",
                 f"{ratio:.2f}" if contestant.target else "",
                 report.at_least(ratio, contestant.target) if contestant.target else "",
@@ -29,7 +29,7 @@ def rate(plan):
     report.table(header, rows)
 
 
-def lone(plan):
+def single(plan):
     """One sender alone"""
     hand_rolled = PEERS["hand-rolled"]
     results = plan.interleave(

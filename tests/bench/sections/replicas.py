@@ -44,7 +44,7 @@ def _measure(plan, cluster, count, tasks):
     folder, url = plan.folder(), cluster.create_database()
     with ExitStack() as stack:
         servers = [stack.enter_context(processes.sidecar(folder, ledger=url)) for _ in range(count)]
-        warm = trial.warm(servers)
+        warm = trial.warm_up(servers)
         result = trial.run(servers, workload.lifecycles(tasks))
     trial.require_recorded(folder, warm, result, ledger=url)
     report.progress(f"{TITLES[count]}: {result.rate:,.0f}/s for {result.seconds:.1f} s")

@@ -8,7 +8,7 @@ import uvloop
 from tests.bench.client import message_size
 
 
-class Mirror(asyncio.Protocol):
+class InstantAnswers(asyncio.Protocol):
     def connection_made(self, transport):
         self._transport = transport
         self._buffer = b""
@@ -21,7 +21,7 @@ class Mirror(asyncio.Protocol):
 
 
 async def serve(port):
-    server = await asyncio.get_running_loop().create_server(Mirror, "127.0.0.1", port)
+    server = await asyncio.get_running_loop().create_server(InstantAnswers, "127.0.0.1", port)
     await server.serve_forever()
 
 

@@ -1,8 +1,7 @@
 """Grow a ledger by copying its tasks, many times quicker than the intake could fill it.
 
-Each copy has a random id, and so its own place in the index of keys. Its rows are written in the
-order that real traffic writes them. It keeps the original's digests and payloads, which are of the
-right size, and which nothing in the benchmark reads.
+Each copy gets a random task id, so that the index of keys is as scattered as with real traffic.
+A copy keeps its original's digests and payloads: only their size matters to the benchmark.
 """
 
 import sqlite3
@@ -21,7 +20,7 @@ _TASK = {
 }
 
 
-def multiply(path, times):
+def grow_ledger(path, times):
     """Make the ledger, which must be closed and have no unfinished run, `times` times as large."""
     ids = {}
     with closing(sqlite3.connect(path)) as db, db:
