@@ -1,0 +1,73 @@
+"""Run each agent beside a sidecar that knows only its URL, and print a table in Markdown."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import click
+
+from tests.interop.checks import LIMIT, Checks
+from tests.interop.frameworks import AGENTS, running
+from tests.support import ROOT, Sidecar
+
+HANDLERS = (Path(__file__).parent / "handlers.py").read_text()
+COLUMNS = {
+    "Answer": Checks.answer,
+    "Failure": Checks.failure,
+    "Question and reply": Checks.question,
+    "After `kill -9`": Checks.crash,
+}
+FAILED = "**failed**"
+
+
+@click.command()
+@click.argument("names", nargs=-1, type=click.Choice(list(AGENTS)))
+@click.option(
+    "--folder",
+    default=ROOT / "build" / "interop",
+    type=click.Path(file_okay=False, resolve_path=True, path_type=Path),
+    help="Where each agent's logs and ledger are left.  [default: build/interop]",
+)
+def main(names, folder):
+    """Check the named agents, or all of them. Exit 1 means that a check failed.
+
+    The frameworks are installed into .venv-interop, or into the folder that INTEROP_ENVS names.
+    """
+    rows = [check_agent(AGENTS[name], folder / name) for name in names or AGENTS]
+    header = ["Agent", "Protocol", "Updates by", *COLUMNS]
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(row)} |")
+    print(
+        "\nEach time is from the end of the agent's work to the start of the handler, which ran "
+        f"once. The limit is {LIMIT:g} s."
+    )
+    sys.exit(any(FAILED in row for row in rows))
+
+
+def check_agent(agent, folder):
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    with running(agent, folder) as url:
+        settings = f'[sources.default]\nagent = "{url}"\n'
+        with Sidecar(folder, HANDLERS, toml=settings, env={"RECEIVER_TOKEN": None}) as sidecar:
+            checks, cells = Checks(agent, sidecar), []
+            for title, check in COLUMNS.items():
+                try:
+                    cells.append(check(checks))
+                except (AssertionError, subprocess.TimeoutExpired) as error:
+                    print(f"{agent.title}: {title}: {error} (see {folder})", file=sys.stderr)
+                    cells.append(FAILED)
+            row = [agent.title, *describe(sidecar), *cells]
+    print("  " + ", ".join(filter(None, row)), file=sys.stderr)
+    return row
+
+
+def describe(sidecar):
+    """The protocol in which the receiver has called the agent, and how its updates come."""
+    [found] = sidecar.json("agents")
+    return f"{found['binding']} {found['version']}", found["updates"]
+
+
+if __name__ == "__main__":
+    main()
