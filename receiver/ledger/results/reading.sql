@@ -28,14 +28,14 @@ SELECT t.source FROM rows(:keys, key TEXT) k CROSS JOIN ledger_tasks t WHERE t.k
 
 -- name: tasks_with_ref
 -- The tasks with a reference.
-SELECT key, source, topic, state, held_until FROM ledger_tasks
+SELECT key, source, topic, state, held_until FROM ledger_tasks INDEXED BY ledger_tasks_by_ref
 WHERE ref IS NOT NULL AND substr(ref, 1, 200) = substr(CAST(:ref AS TEXT), 1, 200) AND ref = :ref
   AND task_id IS NOT NULL
 ORDER BY number;
 
 -- name: tasks_with_topic
 -- The tasks of a topic.
-SELECT key, source, topic, state, held_until FROM ledger_tasks
+SELECT key, source, topic, state, held_until FROM ledger_tasks INDEXED BY ledger_tasks_by_topic
 WHERE topic IS NOT NULL AND substr(topic, 1, 200) = substr(CAST(:topic AS TEXT), 1, 200)
   AND topic = :topic AND task_id IS NOT NULL
 ORDER BY number;
