@@ -60,7 +60,8 @@ PACKAGES = (
 @click.option(
     "--large-ledger",
     type=click.Path(dir_okay=False, resolve_path=True, path_type=Path),
-    help="Keep the ledger of `million` in this file, and use it again if it is there.",
+    help="Keep the ledger of `million` in this file, and use it again if it is there. Delete it "
+    "when the schema changes, or after 7 days, when it is due for pruning.",
 )
 @click.option(
     "--folder",

@@ -1,9 +1,9 @@
 """The source of the released version, taken from this repository's history."""
 
 import subprocess
+from pathlib import Path
 
-from tests.support import ROOT
-
+ROOT = Path(__file__).parents[2]  # not from tests.support: the benchmark runs without pytest
 COMMIT = "1798096"
 
 
