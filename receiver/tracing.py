@@ -1,26 +1,128 @@
-"""OpenTelemetry spans. Without the extra `otel`, each call here does nothing."""
+"""OpenTelemetry spans.
 
+Spans are made only once a tracer provider is set, by `configure` or by a host program. Until
+then nothing here imports OpenTelemetry, and each call returns at once.
+"""
+
+import os
+import sys
 from contextlib import AbstractContextManager, nullcontext
-from typing import Literal
+from functools import cache
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Literal
+
+from receiver.errors import SetupError
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Tracer, TracerProvider
 
 SpanKind = Literal["SERVER", "CLIENT", "CONSUMER"]
+
+_NO_SPAN = nullcontext()
+_EXPORT_VARIABLES = (
+    "OTEL_TRACES_EXPORTER",
+    "OTEL_EXPORTER_OTLP_ENDPOINT",
+    "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT",
+)
 
 
 def span(
     name: str, kind: SpanKind, parent: str | None = None, **attributes: str | int | None
 ) -> AbstractContextManager[object]:
     """A span around a block. `parent` is a W3C `traceparent`; without it, the current span."""
-    return nullcontext()
+    if (provider := _provider()) is None:
+        return _NO_SPAN
+    from opentelemetry import trace
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    return _tracer(provider).start_as_current_span(
+        name,
+        TraceContextTextMapPropagator().extract({"traceparent": parent}) if parent else None,
+        trace.SpanKind[kind],
+        {f"a2a.{key}": _attribute(value) for key, value in attributes.items() if value is not None},
+        record_exception=False,  # an exception's text may hold a payload
+    )
 
 
 def traceparent() -> str | None:
     """The current span as a W3C `traceparent`, or None if there is none."""
-    return None
+    if _provider() is None:
+        return None
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    carrier: dict[str, str] = {}
+    TraceContextTextMapPropagator().inject(carrier)
+    return carrier.get("traceparent")
 
 
 def mark_failed(error_type: str) -> None:
-    """Give the current span the status "error". An error's text may hold a payload."""
+    """Give the current span the status "error"."""
+    if _provider() is not None:
+        from opentelemetry import trace
+
+        trace.get_current_span().set_status(trace.StatusCode.ERROR)
+        trace.get_current_span().set_attribute("error.type", error_type)
 
 
 def configure() -> None:
-    """Export spans as the `OTEL_*` variables say. Only the `receiver` command calls this."""
+    """Export spans if the extra `otel` is installed and an `OTEL_*` variable says where to."""
+    is_wanted = any(map(os.environ.get, _EXPORT_VARIABLES))
+    if not is_wanted or os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true":
+        return
+    if not (find_spec("opentelemetry") and find_spec("opentelemetry.sdk")) or _provider():
+        return
+    from importlib.metadata import entry_points
+
+    from opentelemetry import trace
+    from opentelemetry.sdk.resources import Resource
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    is_named = os.environ.get("OTEL_SERVICE_NAME") or "service.name=" in os.environ.get(
+        "OTEL_RESOURCE_ATTRIBUTES", ""
+    )
+    resource = Resource.create({} if is_named else {"service.name": "a2a-receiver"})
+    provider = TracerProvider(resource=resource)
+    installed = entry_points(group="opentelemetry_traces_exporter")
+    for name in _exporter_names():
+        if name not in installed.names:
+            raise SetupError(
+                f"the OTEL_* variables ask for the trace exporter {name}, which is not installed. "
+                f"There are: {', '.join(sorted(installed.names))}"
+            )
+        provider.add_span_processor(BatchSpanProcessor(installed[name].load()()))
+    trace.set_tracer_provider(provider)
+
+
+def flush() -> None:
+    """Export the spans that are waiting, before the process ends."""
+    if force_flush := getattr(_provider(), "force_flush", None):
+        force_flush(2000)
+
+
+def _exporter_names() -> list[str]:
+    """As OpenTelemetry's entry points name them."""
+    protocol = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or os.environ.get(
+        "OTEL_EXPORTER_OTLP_PROTOCOL"
+    )
+    otlp = "otlp_proto_grpc" if protocol == "grpc" else "otlp_proto_http"
+    names = map(str.strip, (os.environ.get("OTEL_TRACES_EXPORTER") or "otlp").split(","))
+    return [otlp if name == "otlp" else name for name in names if name != "none"]
+
+
+def _provider() -> "TracerProvider | None":
+    if (trace := sys.modules.get("opentelemetry.trace")) is None:
+        return None
+    provider: TracerProvider = trace.get_tracer_provider()
+    is_unset = isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider)
+    return None if is_unset else provider
+
+
+@cache
+def _tracer(provider: "TracerProvider") -> "Tracer":
+    return provider.get_tracer("a2a-receiver")
+
+
+def _attribute(value: str | int) -> str | int:
+    """A sender's lone surrogate would fail the export of every span in its batch."""
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value

@@ -2,7 +2,7 @@
 
 import click
 
-from receiver import logs
+from receiver import logs, tracing
 from receiver.cli import agents, init, inspect, maintenance, replay, results, runs, serve, show
 from receiver.cli.process import run_to_exit
 
@@ -16,6 +16,7 @@ def receiver() -> None:
     To begin:  receiver init && receiver replay samples && receiver serve
     Exit 0: done. 1: something was refused or failed. 2: a wrong call or setting.
     """
+    tracing.configure()
 
 
 for _command in (
@@ -48,4 +49,5 @@ def main() -> None:
     try:
         run_to_exit(receiver)
     finally:
+        tracing.flush()
         logs.flush()

@@ -10,7 +10,7 @@ from receiver.dispatch.outcomes import outcome_of, result_of, unsubscribed
 from receiver.dispatch.run import log_fields
 from receiver.errors import LedgerUnavailable
 from receiver.ledger.ledger import Ledger
-from receiver.ledger.runs.model import Attempt, Outcome, RunId, RunState
+from receiver.ledger.runs.model import Attempt, Outcome, Policy, RunId, RunState
 from receiver.logs import log
 
 _OUTAGE_PAUSE = 0.25
@@ -50,8 +50,8 @@ class Attempts:
     def count(self) -> int:
         return len(self._executing) + len(self._storing)
 
-    def start(self, attempt: Attempt) -> None:
-        task = asyncio.create_task(self._run(attempt), name="receiver.attempt")
+    def start(self, attempt: Attempt, policy: Policy) -> None:
+        task = asyncio.create_task(self._run(attempt, policy), name="receiver.attempt")
         self._executing[task] = attempt
 
     async def wait(self, timeout: float) -> None:
@@ -85,12 +85,12 @@ class Attempts:
             task.cancel()
         await asyncio.gather(*left, return_exceptions=True)
 
-    async def _run(self, attempt: Attempt) -> None:
+    async def _run(self, attempt: Attempt, policy: Policy) -> None:
         """One attempt. Unless it is cancelled, it ends with an outcome in the ledger."""
         task = asyncio.current_task()
         assert task is not None
         try:
-            result = await self._execute(attempt)
+            result = await self._execute(attempt, policy)
         finally:
             is_abandoned = self._executing.pop(task, None) is None
         if is_abandoned:
@@ -105,11 +105,13 @@ class Attempts:
         elif result.ending != "not started":
             self._report(outcome, result)
 
-    async def _execute(self, attempt: Attempt) -> AttemptResult:
+    async def _execute(self, attempt: Attempt, policy: Policy) -> AttemptResult:
         if not attempt.subscribed:
             return AttemptResult(ending="failed")
         if earlier := self._abandoned.get(attempt.run.task):
             await asyncio.wait(earlier)  # a task's attempts never overlap
+        if self._executor.capacity.policies.get(policy.name) != policy:
+            return AttemptResult(ending="not started")  # it was claimed for code since replaced
         try:
             return await self._executor.execute(attempt)
         except Exception as error:

@@ -119,7 +119,11 @@ class Dispatcher:
             try:
                 claim = await self._claim(backlog)
             except Exception as error:
-                self._log_once(error)
+                if isinstance(error, LedgerUnavailable):
+                    self._log_once(error)
+                elif str(error) != self._last_error:
+                    log.error("ledger.claim_failed", cause=error)
+                    self._last_error = str(error)
                 await asyncio.sleep(_ERROR_PAUSE)
                 self._scan_wanted.set()
             for waiter in waiters:
@@ -127,14 +131,14 @@ class Dispatcher:
                     waiter.set_result(claim)
             if claim:
                 self._last_error = None
-                self._start(claim)
+                self._plan_scan(claim)
                 backlog = claim.backlog or (backlog and not claim.scanned)
                 self._attempts.slots_are_wanted = backlog
         for waiter in self._scan_waiters:
             waiter.cancel()
 
     async def _claim(self, backlog: bool) -> Claim | None:
-        """The result of this process's next commit, or None if the wait was cut short."""
+        """Start what this process's next commit claims. None if the wait was cut short."""
         scan_now = self._scan_wanted.is_set()
         self._scan_wanted.clear()
         owner, policies = self._leadership.owner, self._leadership.policies
@@ -154,26 +158,21 @@ class Dispatcher:
         claim = await self._ledger.runs.claim(request, now=scan_now)
         if claim is None and scan_now:
             self._scan_wanted.set()
-        return claim
-
-    def _start(self, claim: Claim) -> None:
-        """Start the claim's attempts, and plan the next scan."""
-        for attempt in claim.attempts:
-            if attempt.owner == self._leadership.owner:  # else a recovery will find it
+        if claim and owner == self._leadership.owner:  # else a recovery will find the attempts
+            for attempt in claim.attempts:
                 self._started += 1
                 self._turns[attempt.run.handler] = self._started
-                self._attempts.start(attempt)
+                self._attempts.start(attempt, policies[attempt.run.handler])
+        return claim
 
+    def _plan_scan(self, claim: Claim) -> None:
+        if claim.scanned or claim.next_due_at < self.next_due_at:
+            self.next_due_at = claim.next_due_at
+            self._scan_after(self.next_due_at - self._ledger.clock.now())
         if claim.more and claim.attempts:
             self._scan_wanted.set()
         elif claim.more:
             self._scan_after(_LOCKED_PAUSE)
-        elif claim.next_due_at < self.next_due_at or (
-            claim.scanned and (claim.next_due_at < math.inf or self._timer)
-        ):
-            self._scan_after(claim.next_due_at - self._ledger.clock.now())
-        earlier = math.inf if claim.scanned else self.next_due_at
-        self.next_due_at = min(earlier, claim.next_due_at)
 
     def _scan_after(self, seconds: float) -> None:
         if self._timer:

@@ -18,6 +18,7 @@ class ModelRun:
     used: int = 0
     free: bool = False
     due: bool = True
+    crashes: int = 0  # in a row
 
     def attempt(self, behaviour):
         self.attempts += 1
@@ -27,7 +28,8 @@ class ModelRun:
             self.state = "held" if self.handler == "once" else out_of_attempts
         else:
             self.state = {"ok": "succeeded", "reject": "rejected", "later": "retrying"}[behaviour]
-        self.free, self.due = False, behaviour == "crash"
+        self.crashes = self.crashes + 1 if behaviour == "crash" else 0
+        self.free, self.due = False, self.crashes == 1
 
 
 @dataclass

@@ -1,0 +1,115 @@
+"""Several dispatchers on one ledger, with different handlers or different versions of one."""
+
+import asyncio
+from functools import partial
+
+from receiver import Receiver
+from tests.opened import open_app
+from tests.support import status, until
+
+
+def version(label, seen, **handlers):
+    """Each handler takes the states given for its name."""
+    app = Receiver()
+    for name, states in handlers.items():
+
+        def note(update, name):
+            seen.append((label, name, update.task_id))
+
+        app.on_status(*states, name=name)(partial(note, name=name))
+    return app
+
+
+async def test_a_new_handler_runs_for_pushes_to_the_old_process(ledger_url):
+    seen = []
+    async with (
+        open_app(version("old", seen, kept=()), ledger_url) as old,
+        open_app(version("new", seen, kept=(), added=()), ledger_url),
+    ):
+        await old.push(status())
+        await until(lambda: old.has_runs(succeeded=2))
+    assert ("new", "added", "t1") in seen
+    assert sorted(name for _, name, _ in seen) == ["added", "kept"]
+
+
+async def test_code_gets_only_the_states_that_it_subscribes_to(ledger_url):
+    seen = []
+    async with (
+        open_app(version("old", seen, work=["completed"]), ledger_url) as old,
+        open_app(version("new", seen, work=["failed"]), ledger_url) as new,
+    ):
+        for name, process in (("old", old), ("new", new)):
+            for state in ("completed", "failed"):
+                await process.push(status(f"{state} to {name}", state))
+        await until(lambda: old.has_runs(succeeded=4))
+    assert {(label, task.split()[0]) for label, _, task in seen} == {
+        ("old", "completed"),
+        ("new", "failed"),
+    }
+
+
+async def test_a_run_that_no_version_wants_is_held_and_blocks_nothing(ledger_url):
+    seen = []
+    async with open_app(version("old", seen, work=()), ledger_url, dispatch=False) as r:
+        await r.push(status(state="working"))
+    async with open_app(version("new", seen, work=["completed"]), ledger_url) as r:
+        await r.handle(status())
+        assert r.states() == ["held", "succeeded"]
+        assert "no longer subscribes" in r.finished[0].error_text
+    assert len(seen) == 1
+
+
+async def test_a_process_without_handlers_keeps_no_run_waiting(ledger_url):
+    seen = []
+    async with open_app(version("sidecar", seen, work=()), ledger_url):
+        pass
+    async with open_app(Receiver(), ledger_url) as script:
+        await script.handle(status("while it was down"))
+        async with open_app(version("sidecar", seen, work=()), ledger_url) as sidecar:
+            await sidecar.handle(status())
+            assert await sidecar.counts() == {"succeeded": 2}
+
+
+async def test_a_handler_misses_nothing_while_its_process_restarts_beside_older_code(ledger_url):
+    seen = []
+    new = version("new", seen, kept=(), added=())
+    async with open_app(version("old", seen, kept=()), ledger_url) as old:
+        async with open_app(new, ledger_url):
+            pass
+        await old.drain()
+        await old.handle(status())
+        async with open_app(new, ledger_url):
+            await until(lambda: old.has_runs(succeeded=2))
+
+
+async def test_a_removed_handler_gets_no_more_runs_once_its_process_has_ended(ledger_url):
+    seen = []
+    async with open_app(version("old", seen, kept=(), removed=()), ledger_url):
+        pass
+    async with open_app(version("new", seen, kept=()), ledger_url) as new:
+        await new.handle(status())
+        assert await new.counts() == {"succeeded": 1}
+
+
+async def test_interrupted_runs_resume_together_and_alone_only_the_second_time(ledger_url):
+    app, running, go = Receiver(), [], asyncio.Event()
+
+    @app.on_status(backoff=10)
+    async def work(run):
+        running.append(run.attempt)
+        await go.wait()
+
+    for attempt in (1, 2):
+        async with open_app(app, ledger_url, shutdown_grace=0) as r:
+            if attempt == 1:
+                await asyncio.gather(*(r.push(status(f"t{n}")) for n in range(20)))
+            await until(lambda: running.count(attempt) == 20)  # noqa: B023
+    async with open_app(app, ledger_url) as r:
+        await r.drain()
+        assert await r.counts() == {"retrying": 20}
+        r.components.clock.advance(20)
+        await r.push(status("fresh"))
+        await until(lambda: r.has_runs(running=2, retrying=19))
+        go.set()
+        await r.drain()
+        assert await r.counts() == {"succeeded": 21}
