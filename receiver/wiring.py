@@ -88,6 +88,8 @@ class Components:
             handlers=self.handlers,
             dispatcher=self.dispatcher,
             answer_observers=self.answer_observers,
+            attempt_observers=self.attempt_observers,
+            dispatching=lambda: bool(self.dispatcher and self.dispatcher.leading),
             results=self.results,
             agents=lambda: self.agents,
         )

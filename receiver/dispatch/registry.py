@@ -47,10 +47,6 @@ class Handler(Struct, frozen=True, kw_only=True):
     def name(self) -> str:
         return self.policy.name
 
-    @property
-    def subscription(self) -> Policy:
-        return self.policy
-
 
 class Router:
     """A set of handlers, for `Receiver.include`. Decorators return the function unchanged.

@@ -13,7 +13,9 @@ from tests.support import message, status, until
 
 def alerting(**options):
     app, failures = Receiver(), []
-    app.on_failure(name="alert", **options)(lambda failure, run: failures.append((failure, run.key)))
+    app.on_failure(name="alert", **options)(
+        lambda failure, run: failures.append((failure, run.key))
+    )
     return app, failures
 
 
@@ -34,7 +36,12 @@ async def hangs():
     [
         (raises, {"max_attempts": 2, "backoff": 0}, "failed", "ValueError: boom"),
         (rejects, {}, "rejected", "Reject: no"),
-        (hangs, {"at_most_once": True, "timeout": 0.01}, "held", "TimeoutError: it ran for more than 0.01 s"),
+        (
+            hangs,
+            {"at_most_once": True, "timeout": 0.01},
+            "held",
+            "TimeoutError: it ran for more than 0.01 s",
+        ),
     ],
 )
 async def test_each_final_failure_is_reported_once(ledger_url, function, options, state, error):
@@ -43,7 +50,9 @@ async def test_each_final_failure_is_reported_once(ledger_url, function, options
     app.on_update(name="all")(lambda update: updates.append(update.kind))
     async with open_app(app, ledger_url) as r:
         await r.handle(status())
-        expected = Failure(handler="work", state=state, error=error, task_id="t1", run_id="1.1.work")
+        expected = Failure(
+            handler="work", state=state, error=error, task_id="t1", run_id="1.1.work"
+        )
         assert [failure for failure, _ in failures] == [expected]
 
         await r.ledger.manual.retry(Selection(handler="work"))

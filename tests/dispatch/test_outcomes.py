@@ -140,7 +140,7 @@ async def test_backfill_adds_only_the_missing_runs(ledger_url):
         clock = r.components.clock
     app = raising()
     async with open_app(app, ledger_url, clock=clock) as r:
-        subscription = app.handlers["work"].subscription
+        subscription = app.handlers["work"].policy
         added = [
             await r.ledger.manual.backfill(subscription, since)
             for since in (clock.now(), None, None)
