@@ -3,19 +3,24 @@
 import sqlite3
 from contextlib import AsyncExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import aiosqlite
 
 from receiver.db.database import SCHEMA
 from receiver.db.opening import open_database
+from receiver.db.sqlite import Sqlite
 from receiver.errors import ReceiverError, SetupError
 from receiver.logs import log
 
 if TYPE_CHECKING:
-    from receiver.db.postgres_session import Connection
+    from receiver.db.postgres import Postgres
+    from receiver.db.postgres_transaction import PostgresConnection
 
 _PAGE = 32  # rows in memory at once. One may hold a whole body.
+_NO_HURRY = 24 * 3600  # seconds
+# A replica that was started and given nothing has left rows only in these tables.
+_BOOKKEEPING = ("ledger_agents", "ledger_dispatchers", "ledger_handlers", "ledger_retention")
 
 
 async def migrate(source_path: Path, url: str) -> dict[str, int]:
@@ -24,30 +29,38 @@ async def migrate(source_path: Path, url: str) -> dict[str, int]:
     Runs that were running belong to no live dispatcher, so the first replica recovers them.
     """
     async with AsyncExitStack() as stack:
-        ledger = await open_database(str(source_path), create=False)
-        stack.push_async_callback(ledger.close)
-        if await ledger.lead() is None:
-            raise SetupError(f"a process is running handlers on {source_path}; stop it first")
-        await (await open_database(url)).close()  # which makes the tables
+        old = await Sqlite.open(str(source_path), create=False)
+        stack.push_async_callback(old.close)
+        _require_no_dispatcher(old)
+        new = cast("Postgres", await open_database(url))  # which makes the tables
+        stack.push_async_callback(new.close)
 
-        import asyncpg  # only now, since `open_database` says what to install
+        from receiver.db.postgres_transaction import DRIVER_ERRORS, OWNERS  # needs asyncpg
 
-        uri = f"{source_path.expanduser().resolve().as_uri()}?mode=ro"
+        if await new.values("live_owners", owners=OWNERS):
+            raise SetupError(
+                "a replica is running handlers on the PostgreSQL ledger; stop it first"
+            )
+        target = await stack.enter_async_context(new.separate_connection())
         try:
             source = await stack.enter_async_context(
-                aiosqlite.connect(uri, uri=True, iter_chunk_size=_PAGE)
+                aiosqlite.connect(f"{old.path.as_uri()}?mode=ro", uri=True, iter_chunk_size=_PAGE)
             )
-            target = await asyncpg.connect(url)
-            stack.callback(target.terminate)
             await target.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
             copied = await _copy(source, target)
-            await target.execute("COMMIT")
-        except (asyncpg.PostgresError, asyncpg.InterfaceError, sqlite3.Error, OSError) as error:
+            _require_no_dispatcher(old)
+            await target.execute("COMMIT", timeout=_NO_HURRY)
+        except (*DRIVER_ERRORS, sqlite3.Error) as error:
             raise ReceiverError(f"the copy failed: {error}") from None
         return copied
 
 
-async def _copy(source: aiosqlite.Connection, target: "Connection") -> dict[str, int]:
+def _require_no_dispatcher(ledger: Sqlite) -> None:
+    if ledger.has_dispatcher():
+        raise SetupError(f"a process is running handlers on {ledger.path}; stop it first")
+
+
+async def _copy(source: aiosqlite.Connection, target: "PostgresConnection") -> dict[str, int]:
     tables = await _lock_empty_tables(target)
     version = await source.execute_fetchall("PRAGMA data_version")
     copied = {}
@@ -55,10 +68,10 @@ async def _copy(source: aiosqlite.Connection, target: "Connection") -> dict[str,
         async with source.execute(f"SELECT * FROM {table}") as rows:
             columns = [column[0] for column in rows.description]
             status = await target.copy_records_to_table(
-                table, records=rows, columns=columns, schema_name=SCHEMA
+                table, records=rows, columns=columns, schema_name=SCHEMA, timeout=_NO_HURRY
             )
         copied[table] = int(status.removeprefix("COPY "))
-        await target.execute(f"ANALYZE {table}")
+        await target.execute(f"ANALYZE {table}", timeout=_NO_HURRY)
 
     # Not max(number): a run id must not come to mean another run once its task is pruned.
     for table, last in await source.execute_fetchall("SELECT name, seq FROM sqlite_sequence"):
@@ -77,10 +90,10 @@ async def _copy(source: aiosqlite.Connection, target: "Connection") -> dict[str,
     return copied
 
 
-async def _lock_empty_tables(target: "Connection") -> list[str]:
+async def _lock_empty_tables(target: "PostgresConnection") -> list[str]:
     await target.execute(
         f"SET LOCAL search_path = {SCHEMA}; SET LOCAL synchronous_commit = on;"
-        "SET LOCAL statement_timeout = 0; SET LOCAL lock_timeout = '10s'"
+        "SET LOCAL statement_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = 0"
     )
     found = await target.fetch(
         "SELECT tablename FROM pg_tables WHERE schemaname = $1 AND tablename ~ '^ledger_'"
@@ -91,15 +104,14 @@ async def _lock_empty_tables(target: "Connection") -> list[str]:
     await _require_empty(target, tables)  # before the lock, which would stall a ledger in use
     await target.execute(f"LOCK TABLE {', '.join(tables)}")
     await _require_empty(target, tables)
+    for table in set(tables).intersection(_BOOKKEEPING):
+        await target.execute(f"DELETE FROM {table}")
     return tables
 
 
-async def _require_empty(target: "Connection", tables: list[str]) -> None:
+async def _require_empty(target: "PostgresConnection", tables: list[str]) -> None:
     for table in tables:
-        # A replica that was started and given nothing has left only its name.
-        if table != "ledger_dispatchers" and await target.fetchval(
-            f"SELECT 1 FROM {table} LIMIT 1"
-        ):
+        if table not in _BOOKKEEPING and await target.fetchval(f"SELECT 1 FROM {table} LIMIT 1"):
             raise SetupError(
                 f"the PostgreSQL ledger is not empty ({table} has rows), and ledgers cannot be "
                 "merged; name another database"

@@ -61,14 +61,6 @@ class Transaction(ABC):
     async def run_users(self, sql: str, parameters: Parameters) -> None:
         """Run a statement of `write_on_success`, or raise `StatementFailed`."""
 
-    @abstractmethod
-    async def live_owners(self) -> Collection[int]:
-        """The dispatchers that are alive."""
-
-    @abstractmethod
-    async def notify(self) -> None:
-        """Tell the other dispatchers, on commit, that runs are waiting."""
-
 
 class Roles(Protocol):
     """Jobs that one process does for the whole ledger. A role is freed when its holder dies."""
@@ -87,12 +79,9 @@ class Database(ABC):
 
     dialect: ClassVar[Dialect]
     shared: ClassVar[bool]  # whether several processes dispatch at once
-    poll_interval: ClassVar[float]  # how often to look for other processes' changes
 
-    # Names this process as a dispatcher. None before `lead`, and once the right is lost.
+    # Names this process as a dispatcher. None before `register_owner`, and once its lock is lost.
     owner: int | None = None
-    # Called when another process has left work, and when `owner` is lost.
-    on_change: Callable[[], None] | None = None
 
     roles: Roles
 
@@ -134,12 +123,16 @@ class Database(ABC):
         """Those of these dispatchers that still hold their locks."""
 
     @abstractmethod
-    async def lead(self) -> int | None:
-        """Try to become a dispatcher, and return `owner`."""
-
-    @abstractmethod
     async def apply_schema(self, script: str) -> None:
         """Run the user's `schema`, or raise `StatementFailed`."""
+
+    @abstractmethod
+    async def find_damage(self) -> list[str]:
+        """Read all the tables and indexes, and return what the database finds wrong with them."""
+
+    @abstractmethod
+    async def remove_deleted_bytes(self) -> None:
+        """Take what was ever deleted or overwritten out of the files, where that is possible."""
 
     @abstractmethod
     async def backup(self, path: Path) -> None: ...
@@ -156,3 +149,10 @@ def missing_migrations(version: int, dialect: Dialect, name: str) -> tuple[str, 
             f"version reads up to {len(scripts)}. Upgrade a2a-receiver."
         )
     return scripts[version:]
+
+
+def older_version_is_running(name: str) -> LedgerUnavailable:
+    return LedgerUnavailable(
+        f"an older a2a-receiver is running handlers on {name}, and could not read it after this "
+        "version has migrated it. Nothing was changed. Stop the older one first"
+    )

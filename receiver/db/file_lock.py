@@ -3,7 +3,8 @@
 import fcntl
 import os
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from weakref import WeakSet
 
@@ -17,11 +18,12 @@ class FileLock:
         self._file = path.open("ab", buffering=0)
         _open_locks.add(self)
 
-    def acquire(self, patience: float = 0.0) -> bool:
-        deadline = time.monotonic() + patience
+    def acquire(self, timeout: float = 0.0, *, shared: bool = False) -> bool:
+        deadline = time.monotonic() + timeout
+        mode = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
         while True:
             try:
-                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(self._file, mode | fcntl.LOCK_NB)
             except BlockingIOError:
                 if time.monotonic() >= deadline:
                     return False
@@ -29,8 +31,14 @@ class FileLock:
             else:
                 return True
 
-    def release(self) -> None:
-        fcntl.flock(self._file, fcntl.LOCK_UN)
+    @contextmanager
+    def holding(self, timeout: float) -> Iterator[None]:
+        if not self.acquire(timeout):
+            raise LedgerUnavailable("another process holds the ledger's write lock")
+        try:
+            yield
+        finally:
+            fcntl.flock(self._file, fcntl.LOCK_UN)
 
     def close(self) -> None:
         self._file.close()
@@ -74,6 +82,10 @@ class FileRoles:
         except OSError as error:
             raise LedgerUnavailable(f"cannot test {self._folder / name}: {error}") from None
         return False
+
+    def names(self, prefix: str) -> list[str]:
+        """The roles with this prefix that are held, or once were."""
+        return [path.name for path in self._folder.glob(f"{prefix}*")]
 
     def remove(self, name: str) -> None:
         """Delete the file of a role that nobody will ever take again."""

@@ -12,11 +12,14 @@ SELECT CAST(objid AS BIGINT) FROM pg_locks
 WHERE locktype = 'advisory' AND granted AND objsubid = 2 AND CAST(classid AS BIGINT) = :owners
   AND database = (SELECT oid FROM pg_database WHERE datname = current_database());
 
--- name: notify [postgresql]
--- Wake the other replicas.
-SELECT pg_notify('a2a_receiver', '');
-
 -- name: schema_tables [postgresql]
--- How many tables a schema has, and whether the ledger's version is among them.
-SELECT count(*), count(*) FILTER (WHERE tablename = 'ledger_version')
-FROM pg_tables WHERE schemaname = :schema;
+-- The names of a schema's tables.
+SELECT tablename FROM pg_tables WHERE schemaname = :schema ORDER BY tablename;
+
+-- name: index_checks [postgresql]
+-- For each index of a schema, the call that verifies it. None unless this role may use amcheck.
+SELECT i.relname, format('SELECT %s.bt_index_check(%s, true)', CAST(f.pronamespace AS regnamespace), i.oid)
+FROM pg_class i, pg_proc f
+WHERE i.relnamespace = to_regnamespace(:schema) AND i.relkind = 'i'
+  AND i.relam = (SELECT oid FROM pg_am WHERE amname = 'btree')
+  AND f.proname = 'bt_index_check' AND f.pronargs = 2 AND has_function_privilege(f.oid, 'EXECUTE');

@@ -6,10 +6,14 @@ lock, and a writer notifies only when it finds that another session holds that l
 
 import textwrap
 from collections.abc import Collection
+from typing import TYPE_CHECKING
 
 from receiver.db.changes import Changes, decode_topics, encode_topics
-from receiver.db.postgres_session import LISTENERS, Connection
 
+if TYPE_CHECKING:
+    from receiver.db.postgres_transaction import PostgresConnection
+
+_LISTENERS = 0x41324154  # the first key of the lock, beside OWNERS and ROLES
 _CHANNEL = "a2a_receiver_changes"
 _LONGEST_PAYLOAD = 7900  # PostgreSQL takes less than 8,000 bytes
 
@@ -23,10 +27,10 @@ def notify_statement(topics: Collection[str]) -> str:
     if len(text) > _LONGEST_PAYLOAD:
         payloads = textwrap.wrap(text, _LONGEST_PAYLOAD, break_on_hyphens=False)
     calls = ", ".join(f"pg_notify('{_CHANNEL}', '{payload}')" for payload in payloads)
-    return f"SELECT {calls} WHERE NOT pg_try_advisory_xact_lock({LISTENERS}, 0);"
+    return f"SELECT {calls} WHERE NOT pg_try_advisory_xact_lock({_LISTENERS}, 0);"
 
 
-async def listen_on(connection: Connection, changes: Changes) -> None:
+async def listen_on(connection: "PostgresConnection", changes: Changes) -> None:
     """Deliver other sessions' topics for as long as the connection lasts."""
     own_pid = connection.get_server_pid()
 
@@ -36,5 +40,5 @@ async def listen_on(connection: Connection, changes: Changes) -> None:
 
     await connection.add_listener(_CHANNEL, notified)
     # This waits for the commits that found no listener, so deliver_all comes after them.
-    await connection.execute(f"SELECT pg_advisory_lock_shared({LISTENERS}, 0)")
+    await connection.execute(f"SELECT pg_advisory_lock_shared({_LISTENERS}, 0)")
     changes.deliver_all()

@@ -1,23 +1,34 @@
 """The ledger in a SQLite file."""
 
 import asyncio
-import os
 import secrets
 import sqlite3
+import time
 from collections.abc import Callable, Collection
 from contextlib import AsyncExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Self, TypeVar
 
-from receiver.db.database import LOCK_TIMEOUT, Database, Transaction, Work, missing_migrations
+from receiver.db import sqlite_schema, sqlite_upkeep
+from receiver.db.database import LOCK_TIMEOUT, Database, Work, older_version_is_running
 from receiver.db.file_lock import FileLock, FileRoles
-from receiver.db.sqlite_connection import Connection, Session, error_code, split_script
+from receiver.db.sqlite_files import OpenFiles, file_lost
+from receiver.db.sqlite_transaction import (
+    DAMAGE_CODES,
+    OUTAGE_CODES,
+    SqliteThread,
+    SqliteTransaction,
+    error_code,
+    unavailable,
+)
+from receiver.db.sqlite_upkeep import LONG_WAIT
 from receiver.db.sqlite_wakeups import PipeWakeups
-from receiver.errors import LedgerUnavailable, ReceiverError, SetupError
+from receiver.errors import LedgerUnavailable, SetupError
+from receiver.settings.file_errors import file_error
 
 T = TypeVar("T")
 
-_APPLICATION_ID = 0x41324152  # "A2AR"
 _READERS = 3
 _WRITER_PRAGMAS = (
     "synchronous = FULL",
@@ -27,206 +38,141 @@ _WRITER_PRAGMAS = (
     "cache_size = -16000",
     "journal_size_limit = 33554432",
 )
+_OWNER_ROLE = "dispatcher-"  # followed by the owner's number
 
 
 class Sqlite(Database):
-    """Any number of processes may write, one at a time. One of them dispatches."""
+    """Any number of processes on one machine may write, one at a time."""
 
     dialect = "sqlite"
     shared = False
-    poll_interval = 0.25
     roles: FileRoles
 
     def __init__(self, path: Path) -> None:
         super().__init__()
         self.path = path
+        self._write_lock_path = Path(f"{path}-write.lock")
         self._resources = AsyncExitStack()
-        self.roles = self._resources.enter_context(closing(FileRoles(Path(f"{path}-locks"))))
-        self._wakeups = PipeWakeups(Path(f"{path}-locks"), Path(f"{path}-wal"), self.changes)
-        self._idle_readers: list[Connection] = []
+        locks = Path(f"{path}-locks")
+        self.roles = self._resources.enter_context(closing(FileRoles(locks)))
+        self._wakeups = PipeWakeups(locks, Path(f"{path}-wal"), self.changes)
+        self._idle_readers: list[SqliteThread] = []
         self._readers = asyncio.Semaphore(_READERS)
+        self._has_written = False
 
     @classmethod
     async def open(cls, location: str, create: bool) -> Self:
+        sqlite_schema.require_recent_sqlite()
         self = cls(Path(location).expanduser().resolve())
         try:
             await self._open(create)
         except BaseException as error:
             await self.close()
-            if isinstance(error, OSError | sqlite3.Error):
-                raise SetupError(f"cannot open the ledger {self.path}: {error}") from None
-            raise
+            message = f"cannot open the ledger {self.path}: {error}"
+            if isinstance(error, OSError):
+                raise file_error(error, message) from None
+            if not isinstance(error, sqlite3.Error):
+                raise
+            if error_code(error) in OUTAGE_CODES | DAMAGE_CODES:
+                raise unavailable(error, message) from None
+            raise SetupError(message) from None
         return self
 
     async def _open(self, create: bool) -> None:
-        # Look before anything is made or changed, since it may be somebody else's file.
-        is_current = self.path.exists() and not await asyncio.to_thread(self._inspect)
-        if not self.path.exists():
-            if not create:
-                raise SetupError(f"there is no ledger at {self.path}; name one with --ledger")
+        is_current = False
+        if self.path.is_dir():
+            raise SetupError(f"cannot open the ledger {self.path}: it is a folder. Name a file")
+        if self.path.exists():
+            is_current = await asyncio.to_thread(sqlite_schema.is_current, self.path)
+        elif create:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-        self._write_lock, self._dispatch_lock = (
-            self._resources.enter_context(closing(FileLock(Path(f"{self.path}-{name}.lock"))))
-            for name in ("write", "dispatch")
-        )
-        self._writer = Connection(self.path, "rwc")
+        else:
+            raise SetupError(
+                f"there is no ledger at {self.path}. Check the current folder, or name the ledger "
+                "with --ledger or the `ledger` setting"
+            )
+        self._write_lock = self._resources.enter_context(closing(FileLock(self._write_lock_path)))
+        older_is_running = not self._keep_older_version_out()
+        self._writer = SqliteThread(self.path, "rwc")
         await self._writer
         self._resources.push_async_callback(self._close_writer)
         if not is_current:
-            await self._locked(self._migrate, patience=30)
+            if older_is_running:
+                raise older_version_is_running(str(self.path))
+            await self._locked(partial(sqlite_schema.migrate, path=self.path), LONG_WAIT)
         for pragma in _WRITER_PRAGMAS:
             await self._writer.execute_fetchall(f"PRAGMA {pragma}")
         ((journal_mode,),) = await self._writer.execute_fetchall("PRAGMA journal_mode")
-        if journal_mode != "wal":
-            await self._locked(_use_wal)  # a restored backup
+        if journal_mode != "wal":  # a restored backup
+            await self._locked(sqlite_schema.use_wal)
+        await self._writer.execute_fetchall("PRAGMA schema_version")  # a read opens the log
+        self._files = OpenFiles(self.path)
 
-    def _inspect(self) -> tuple[str, ...]:
-        uri = f"{self.path.as_uri()}?mode=ro"
-        with closing(sqlite3.connect(uri, uri=True, timeout=30)) as connection:
-            return self._missing_migrations(connection)[1]
-
-    def _missing_migrations(self, connection: sqlite3.Connection) -> tuple[int, tuple[str, ...]]:
-        foreign = SetupError(f"{self.path} is not an a2a-receiver ledger; name another file")
-        try:
-            application, version, tables = connection.execute(
-                "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master) "
-                "FROM pragma_application_id, pragma_user_version"
-            ).fetchone()
-        except sqlite3.DatabaseError as error:
-            if error_code(error) == sqlite3.SQLITE_NOTADB:
-                raise foreign from None
-            raise
-        if application != _APPLICATION_ID and (application or version or tables):
-            raise foreign
-        return version, missing_migrations(version, "sqlite", str(self.path))
-
-    def _migrate(self, session: Session) -> None:
-        connection = session.connection
-
-        async def work(_: Transaction) -> None:
-            version, scripts = self._missing_migrations(connection)
-            for script in scripts:
-                for sql in split_script(script):
-                    connection.execute(sql)
-            connection.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
-            connection.execute(f"PRAGMA user_version = {version + len(scripts)}")
-
-        _use_wal(session)
-        session.transact(work, "BEGIN IMMEDIATE")
-
-    async def _locked(self, function: Callable[[Session], T], patience: float = LOCK_TIMEOUT) -> T:
-        """Call `function` while no other connection writes or checkpoints.
-
-        SQLite's own lock does not cover checkpoints, and before 3.51.3 a commit during another
-        connection's checkpoint can corrupt the file.
-        """
-
-        def locked(session: Session) -> T:
-            if not self._write_lock.acquire(patience):
-                raise LedgerUnavailable("another process holds the ledger's write lock")
-            try:
-                return function(session)
-            finally:
-                self._write_lock.release()
-
-        self._require_open()
-        return await self._writer.call(locked)
+    def _keep_older_version_out(self) -> bool:
+        """Share the lock that version 0.1 needs to run handlers. False if it holds that lock."""
+        path = Path(f"{self.path}-dispatch.lock")
+        if not path.exists():
+            return True
+        return self._resources.enter_context(closing(FileLock(path))).acquire(shared=True)
 
     async def write(self, work: Work[T]) -> T:
         loop = asyncio.get_running_loop()
 
-        def commit(session: Session) -> T:
-            result = session.transact(work, "BEGIN IMMEDIATE", self.owner)
+        def commit(tx: SqliteTransaction) -> T:
+            result = tx.transact(work, "BEGIN IMMEDIATE")
+            self._has_written = True
             # Started from this thread, because the caller may have been cancelled meanwhile.
-            if session.announced_to_others:
-                topics = session.announced, session.announced_to_others
-                loop.call_soon_threadsafe(self._announce, *topics)
+            if tx.announced_to_others:
+                loop.call_soon_threadsafe(self._announce, tx.announced, tx.announced_to_others)
             return result
 
-        return await self._locked(commit)
-
-    def _announce(self, here: set[str], to_others: set[str]) -> None:
-        self._wakeups.send(to_others)
-        self.changes.deliver(here)
-
-    async def _listen(self) -> None:
-        await self._wakeups.listen()
+        await self._require_files()
+        result = await self._locked(commit)
+        await self._require_files()
+        return result
 
     async def read(self, work: Work[T]) -> T:
         async with self._readers:
             self._require_open()
             reader = self._idle_readers.pop() if self._idle_readers else await self._new_reader()
             try:
-                return await reader.call(
-                    lambda session: session.transact(work, "BEGIN", self.owner)
-                )
+                return await reader.call(lambda tx: tx.transact(work, "BEGIN"))
             finally:
                 self._idle_readers.append(reader)
-
-    async def _new_reader(self) -> Connection:
-        reader = Connection(self.path, "ro")  # which never checkpoints, not even on closing
-        self._resources.push_async_callback(reader.close)
-        try:
-            await reader
-        except sqlite3.Error as error:
-            raise LedgerUnavailable(f"SQLite: {error}") from error
-        return reader
 
     async def register_owner(self) -> int:
         while self.owner is None:
             owner = secrets.randbits(31)
-            if await self.roles.hold(_owner_role(owner)):
+            if await self.roles.hold(f"{_OWNER_ROLE}{owner}"):
                 self.owner = owner
-                self._resources.callback(self.roles.remove, _owner_role(owner))
+                self._resources.callback(self.roles.remove, f"{_OWNER_ROLE}{owner}")
         return self.owner
 
     async def live_owners(self, owners: Collection[int]) -> set[int]:
-        alive = {owner for owner in owners if self.roles.is_held(_owner_role(owner))}
+        alive = {owner for owner in owners if self.roles.is_held(f"{_OWNER_ROLE}{owner}")}
         for dead in set(owners) - alive:
-            self.roles.remove(_owner_role(dead))
+            self.roles.remove(f"{_OWNER_ROLE}{dead}")
         return alive
 
-    async def lead(self) -> int | None:
-        if self.owner is None and self._dispatch_lock.acquire():
-            self.owner = secrets.randbits(31)
-        return self.owner
+    def has_dispatcher(self) -> bool:
+        """Whether any process runs handlers on this ledger."""
+        return any(self.roles.is_held(name) for name in self.roles.names(_OWNER_ROLE))
 
     async def apply_schema(self, script: str) -> None:
-        def apply(session: Session) -> None:
-            async def work(_: Transaction) -> None:
-                for sql in split_script(script):
-                    with session.guard(sql):
-                        session.connection.execute(sql).fetchall()
+        await self._locked(partial(sqlite_schema.apply_users_schema, script=script), LONG_WAIT)
 
-            session.transact(work, "BEGIN IMMEDIATE")
+    async def find_damage(self) -> list[str]:
+        await self._require_files()
+        return await asyncio.to_thread(sqlite_upkeep.find_damage, self.path)
 
-        await self._locked(apply, patience=30)
+    async def remove_deleted_bytes(self) -> None:
+        await self._require_files()
+        await asyncio.to_thread(sqlite_upkeep.rewrite, self.path, self._write_lock_path)
+        self._files.has_shrunk()  # as it should have
 
     async def backup(self, path: Path) -> None:
-        if path.exists():
-            raise SetupError(f"{path} exists; a backup overwrites nothing")
-        partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
-
-        def copy(session: Session) -> None:
-            with closing(sqlite3.connect(partial)) as target:
-                session.connection.backup(target)  # in one step, so of one moment
-                target.execute("PRAGMA journal_mode = DELETE")
-            os.replace(partial, path)
-
-        reader = await self._new_reader()
-        try:
-            await reader.call(copy)
-        except (sqlite3.Error, OSError) as error:
-            raise ReceiverError(f"cannot write the backup {path}: {error}") from None
-        finally:
-            await reader.close()
-            partial.unlink(missing_ok=True)
-
-    async def _close_writer(self) -> None:
-        # The last connection checkpoints as it closes. If the lock stays taken, this is not
-        # the last one. Closing the lock's file frees it.
-        await self._writer.call(lambda _: self._write_lock.acquire(LOCK_TIMEOUT))
-        await self._writer.close()
+        await self._require_files()
+        await asyncio.to_thread(sqlite_upkeep.back_up, self.path, path)
 
     async def close(self) -> None:
         self._closed = True
@@ -236,11 +182,56 @@ class Sqlite(Database):
                 await self._resources.enter_async_context(self._readers)
         self.owner = None
 
+    async def _locked(
+        self, function: Callable[[SqliteTransaction], T], timeout: float = LOCK_TIMEOUT
+    ) -> T:
+        """Call `function` on the writer's thread, while no other connection writes or checkpoints.
 
-def _owner_role(owner: int) -> str:
-    return f"dispatcher-{owner}"
+        SQLite's own lock does not cover checkpoints, and before 3.51.3 a commit during another
+        connection's checkpoint can corrupt the file.
+        """
+        deadline = time.monotonic() + timeout  # waiting behind this process's own writes counts
 
+        def locked(tx: SqliteTransaction) -> T:
+            with self._write_lock.holding(max(deadline - time.monotonic(), timeout / 8)):
+                return function(tx)
 
-def _use_wal(session: Session) -> None:
-    if session.connection.execute("PRAGMA journal_mode = WAL").fetchone() != ("wal",):
-        raise sqlite3.OperationalError("its file system does not support SQLite's WAL mode")
+        self._require_open()
+        return await self._writer.call(locked)
+
+    async def _require_files(self) -> None:
+        """Raise if what is committed now would be gone after a restart."""
+        missing = self._files.missing()
+        if not missing and self._files.has_shrunk() and not self._closed:
+            await self._writer.call(lambda tx: self._files.verify(tx.connection))
+            missing = self._files.missing()
+        if missing:
+            if self._has_written:
+                await self._locked(lambda tx: self._files.rescue(tx.connection))
+            raise file_lost(missing)
+
+    async def _new_reader(self) -> SqliteThread:
+        if missing := self._files.missing():
+            raise file_lost(missing)
+        reader = SqliteThread(self.path, "ro")  # which never checkpoints, not even on closing
+        self._resources.push_async_callback(reader.close)
+        try:
+            await reader
+        except sqlite3.Error as error:
+            raise LedgerUnavailable(f"SQLite: {error}") from error
+        return reader
+
+    def _announce(self, here: set[str], to_others: set[str]) -> None:
+        self._wakeups.send(to_others)
+        self.changes.deliver(here)
+
+    async def _listen(self) -> None:
+        await self._wakeups.listen()
+
+    async def _close_writer(self) -> None:
+        # The last connection checkpoints as it closes. If the lock stays taken, this is not
+        # the last one. Closing the lock's file frees it.
+        await self._writer.call(lambda _: self._write_lock.acquire(LOCK_TIMEOUT))
+        if self._has_written and self._files.missing():
+            await self._writer.call(lambda tx: self._files.rescue(tx.connection))
+        await self._writer.close()

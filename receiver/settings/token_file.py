@@ -8,6 +8,7 @@ from pathlib import Path
 
 from receiver.errors import SetupError
 from receiver.settings import values
+from receiver.settings.file_errors import file_error
 from receiver.settings.model import DEFAULT_SOURCE, Settings
 
 
@@ -37,8 +38,8 @@ def _kept_token(path: Path) -> str:
             _create(path)
         return values.header_value(path.read_text("utf-8-sig"))
     except OSError as error:
-        raise SetupError(
-            f"cannot use the token file {path}: {error.strerror}. Set RECEIVER_TOKEN instead"
+        raise file_error(
+            error, f"cannot use the token file {path}: {error.strerror}. Set RECEIVER_TOKEN instead"
         ) from None
     except ValueError:
         raise SetupError(f"{path} holds no token. Delete it, and a new one is made") from None

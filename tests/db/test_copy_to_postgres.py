@@ -71,16 +71,21 @@ async def test_every_row_moves_and_what_was_a_duplicate_stays_one(source, postgr
         send = {"key": "k", "content": "c", "task_key": None, "question": None, "now": 1.5}
         await r.ledger.db.write(lambda tx: tx.run("open_send", **send))
         await r.drain()
+        await r.ledger.manual.pause("fails")
         counts, task = await r.counts(), await r.ledger.tasks.load("default", AWKWARD)
 
     copied = await migrate(source, postgres_url)
 
+    assert {name for name, count in copied.items() if not count} <= {
+        "ledger_agents",
+        "ledger_retention",
+    }
     names = rows(source, "SELECT name FROM sqlite_master WHERE type = 'table'")
     assert copied.keys() == {name for (name,) in names} - {"sqlite_sequence"}
     for name, count in copied.items():
         moved = await table(postgres_url, name)
         assert moved == await table(source, name)
-        assert len(moved) == count > 0, name
+        assert len(moved) == count, name
     async with open_app(app, postgres_url, dispatch=False) as r:
         assert await r.counts() == counts
         assert await r.ledger.tasks.load("default", AWKWARD) == task

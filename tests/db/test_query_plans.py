@@ -23,7 +23,7 @@ NAMES = [
 ]
 # Lists of parameters, subqueries, and tables with a cap on their rows.
 SMALL = re.compile(
-    r"SCAN (json_each|w\b|\(subquery|CONSTANT|ledger_dispatchers|ledger_refused|n\b)"
+    r"SCAN (json_each|w\b|\(subquery|CONSTANT|ledger_(dispatchers|handlers|refused|retention)|n\b)"
 )
 
 

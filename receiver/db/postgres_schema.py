@@ -1,0 +1,99 @@
+"""Making, migrating and checking the ledger's tables on PostgreSQL."""
+
+import asyncpg
+
+from receiver.db.database import SCHEMA, missing_migrations, older_version_is_running
+from receiver.db.postgres_transaction import (
+    OWNERS,
+    ROLES,
+    USERS_PLANS,
+    PostgresConnection,
+    PostgresTransaction,
+    is_damage,
+    transact,
+)
+from receiver.errors import SetupError, StatementFailed
+
+NO_HURRY = 3600  # seconds for a statement that reads or changes whole tables
+_MIGRATOR = 1
+_WAIT_FOR_OTHER_MIGRATORS = (
+    f"{USERS_PLANS} SET LOCAL lock_timeout = 0; SELECT pg_advisory_xact_lock({ROLES}, {_MIGRATOR})"
+)
+
+
+async def migrate(connection: PostgresConnection, *, create: bool) -> None:
+    tx = PostgresTransaction(connection)
+
+    async def missing() -> tuple[int, tuple[str, ...]]:
+        tables = await tx.values("schema_tables", schema=SCHEMA)
+        if tables and "ledger_version" not in tables:
+            raise SetupError(f"the schema {SCHEMA} is not an a2a-receiver ledger")
+        if not (tables or create):
+            raise SetupError(
+                "there is no ledger in that database. Check --ledger or the `ledger` setting"
+            )
+        query = f"SELECT version FROM {SCHEMA}.ledger_version"
+        version = await connection.fetchval(query) if tables else 0
+        return version, missing_migrations(version, "postgresql", "the ledger")
+
+    async def work(_: object) -> None:
+        await connection.execute(_WAIT_FOR_OTHER_MIGRATORS, timeout=NO_HURRY)
+        version, scripts = await missing()
+        if not scripts:  # another replica was first
+            return
+        if version and await tx.values("live_owners", owners=OWNERS):
+            raise older_version_is_running("the ledger")
+        if not await connection.fetchval("SELECT to_regnamespace($1) IS NOT NULL", SCHEMA):
+            await connection.execute(f"CREATE SCHEMA {SCHEMA}")
+        await connection.execute(
+            f"""SET LOCAL search_path = {SCHEMA};
+            {"".join(scripts)};
+            CREATE TABLE IF NOT EXISTS ledger_version (version BIGINT NOT NULL);
+            DELETE FROM ledger_version;
+            INSERT INTO ledger_version VALUES ({version + len(scripts)})""",
+            timeout=NO_HURRY,
+        )
+
+    if (encoding := await connection.fetchval("SHOW server_encoding")) != "UTF8":
+        raise SetupError(
+            f"the database's encoding is {encoding}, which cannot hold every update. "
+            "Create one with ENCODING 'UTF8'"
+        )
+    _, scripts = await missing()
+    if scripts:
+        await transact(tx, work, "BEGIN ISOLATION LEVEL READ COMMITTED")
+
+
+async def apply_users_schema(connection: PostgresConnection, script: str) -> None:
+    tx = PostgresTransaction(connection)
+
+    async def work(_: object) -> None:
+        await connection.execute(_WAIT_FOR_OTHER_MIGRATORS, timeout=NO_HURRY)
+        try:
+            await connection.execute(script, timeout=NO_HURRY)
+        except asyncpg.PostgresError as error:
+            if connection.is_closed() or isinstance(error, asyncpg.InsufficientResourcesError):
+                raise
+            raise StatementFailed(str(error)) from None
+
+    await transact(tx, work, "BEGIN")
+
+
+async def find_damage(connection: PostgresConnection) -> list[str]:
+    """Read every value of every table, and verify the indexes if amcheck is installed."""
+    tx = PostgresTransaction(connection)
+    checks = {
+        table: f'SELECT sum(length(CAST(t AS TEXT))) FROM {SCHEMA}."{table}" t'
+        for table in await tx.values("schema_tables", schema=SCHEMA)
+    }
+    for index, sql in await tx.run("index_checks", schema=SCHEMA):
+        checks[index] = sql
+    problems = []
+    for name, sql in checks.items():
+        try:
+            await connection.execute(sql, timeout=NO_HURRY)
+        except asyncpg.PostgresError as error:
+            if not is_damage(error):
+                raise
+            problems.append(f"{name}: {error}")
+    return problems

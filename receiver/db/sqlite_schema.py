@@ -1,0 +1,85 @@
+"""Recognising a SQLite ledger, and making or migrating its tables."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+from receiver.db.database import missing_migrations
+from receiver.db.sqlite_transaction import SqliteTransaction, connect, error_code
+from receiver.errors import SetupError
+
+_APPLICATION_ID = 0x41324152  # "A2AR"
+_OLDEST_SQLITE = (3, 35)  # which brought RETURNING
+
+
+def require_recent_sqlite() -> None:
+    if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+        found = ".".join(map(str, sqlite3.sqlite_version_info))
+        raise SetupError(
+            f"this Python has SQLite {found}, and a ledger needs 3.35 or newer. Use a Python that "
+            "brings its own, such as uv's, conda's or the python Docker image, or keep the ledger "
+            "in PostgreSQL"
+        )
+
+
+def is_current(path: Path) -> bool:
+    """Whether the file needs no migration. It only reads, since it may be somebody else's file."""
+    with closing(connect(path, "ro", timeout=30)) as connection:
+        _, scripts = _missing_migrations(connection, path)
+    return not scripts
+
+
+def migrate(tx: SqliteTransaction, path: Path) -> None:
+    async def work(_: object) -> None:
+        version, scripts = _missing_migrations(tx.connection, path)
+        for script in scripts:
+            for sql in _split_script(script):
+                tx.connection.execute(sql)
+        tx.connection.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+        tx.connection.execute(f"PRAGMA user_version = {version + len(scripts)}")
+
+    use_wal(tx)
+    tx.transact(work, "BEGIN IMMEDIATE")
+
+
+def apply_users_schema(tx: SqliteTransaction, script: str) -> None:
+    async def work(_: object) -> None:
+        for sql in _split_script(script):
+            with tx.running_users_statement(sql):
+                tx.connection.execute(sql).fetchall()
+
+    tx.transact(work, "BEGIN IMMEDIATE")
+
+
+def use_wal(tx: SqliteTransaction) -> None:
+    if tx.connection.execute("PRAGMA journal_mode = WAL").fetchone() != ("wal",):
+        raise sqlite3.OperationalError("its file system does not support SQLite's WAL mode")
+
+
+def _missing_migrations(connection: sqlite3.Connection, path: Path) -> tuple[int, tuple[str, ...]]:
+    foreign = SetupError(f"{path} is not an a2a-receiver ledger; name another file")
+    try:
+        application, version, tables = connection.execute(
+            "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master) "
+            "FROM pragma_application_id, pragma_user_version"
+        ).fetchone()
+    except sqlite3.DatabaseError as error:
+        if error_code(error) == sqlite3.SQLITE_NOTADB:
+            raise foreign from None
+        raise
+    if application != _APPLICATION_ID and (application or version or tables):
+        raise foreign
+    return version, missing_migrations(version, "sqlite", str(path))
+
+
+def _split_script(script: str) -> Iterator[str]:
+    """The statements of a script. `executescript` would commit the open transaction."""
+    pending = ""
+    for piece in script.split(";"):
+        pending += piece + ";"
+        if sqlite3.complete_statement(pending):
+            yield pending
+            pending = ""
+    if pending:
+        yield pending

@@ -1,0 +1,179 @@
+"""Finding a PostgreSQL server from its URL, and losing it."""
+
+import asyncio
+import socket
+from contextlib import asynccontextmanager, closing, suppress
+
+import pytest
+
+from receiver import Receiver
+from receiver.db.statements import migrations
+from receiver.errors import LedgerUnavailable, SetupError
+from tests.opened import open_app
+from tests.ports import free_port
+from tests.postgres import Cluster, find_programs
+from tests.support import cli, status, until
+
+asyncpg = pytest.importorskip("asyncpg")
+
+
+class Standby(Cluster):
+    """A streaming replica of the server behind a URL."""
+
+    def __init__(self, primary_url):
+        super().__init__(find_programs())
+        self._primary_url = primary_url
+
+    def __enter__(self):
+        self._run("pg_basebackup", "-d", self._primary_url, "-D", self._data, "-R", "-N", "-cfast")
+        with (self._data / "postgresql.conf").open("a") as conf:
+            conf.write(f"port = {self.port}\n")
+        self.start()
+        return self
+
+    def promote(self):
+        self._run("pg_ctl", "promote", "-w", "-D", self._data)
+
+
+def with_ports(url, *ports):
+    start, _, rest = url.partition("@")
+    return f"{start}@{','.join(f'127.0.0.1:{port}' for port in ports)}/{rest.partition('/')[2]}"
+
+
+async def pushed(r, payload):
+    """The result of a push that is repeated until the ledger takes it."""
+
+    async def attempt():
+        with suppress(LedgerUnavailable):
+            return (await r.push(payload)).result
+
+    return await until(attempt)
+
+
+async def test_several_hosts_lead_to_the_primary_before_and_after_a_failover(postgres):
+    # A server of its own, because a base backup copies every database.
+    with Cluster(find_programs()) as primary, Standby(url := primary.create_database()) as standby:
+        standby_url = with_ports(url, standby.port)
+        both = with_ports(url, standby.port, primary.port)
+        async with open_app(Receiver(), both, dispatch=False) as r:
+            assert (await r.push(status("a"))).result == "accepted"
+            position = primary.sql(url, "SELECT pg_current_wal_lsn()")[0]
+            replayed = f"SELECT pg_last_wal_replay_lsn() >= '{position}'"
+            await until(lambda: standby.sql(standby_url, replayed) == ["t"])
+
+            async with open_app(Receiver(), standby_url, dispatch=False) as reader:
+                assert (await reader.ledger.reports.summary()).tasks == 1
+                assert "read-only" in await reader.ledger.health.probe()
+
+            primary.stop("immediate")
+            with pytest.raises(LedgerUnavailable, match="standby"):
+                async with open_app(Receiver(), both, dispatch=False):
+                    pass
+            standby.promote()
+            assert await pushed(r, status("a")) == "duplicate"
+            assert await pushed(r, status("b")) == "accepted"
+            assert (await r.ledger.reports.summary()).tasks == 2
+
+
+async def test_a_host_that_never_answers_is_passed_over(connect, postgres, postgres_url):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = with_ports(postgres_url, silent.getsockname()[1], postgres.port)
+        db = await connect(f"{url}?connect_timeout=2")
+        assert await db.values("report_size")
+
+
+async def test_libpqs_parameters_are_accepted(connect, postgres_url):
+    parameters = (
+        "connect_timeout=10&keepalives=1&keepalives_idle=30&keepalives_interval=5"
+        "&keepalives_count=3&tcp_user_timeout=9000&channel_binding=prefer&gssencmode=disable"
+        "&sslmode=prefer&sslsni=1&target_session_attrs=read-write&options=-c%20work_mem%3D7MB"
+    )
+    db = await connect(f"{postgres_url}?{parameters}")
+    async with db.separate_connection() as connection:
+        assert await connection.fetchval("SHOW work_mem") == "7MB"
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        (lambda url: f"{url}_missing", "does not exist"),
+        (lambda url: url.replace("receiver@", "nobody:hunter2@"), "nobody"),
+        (lambda url: f"{url}?no_such_parameter=1", "no_such_parameter"),
+        (lambda url: f"{url}?connect_timeout=soon", "connect_timeout"),
+        (lambda url: f"{url}?sslmode=always", "sslmode"),
+        (lambda url: url.replace("receiver@", "receiver:hunter2/@"), "malformed"),
+    ],
+)
+async def test_a_mistake_in_the_url_is_a_setup_error(connect, postgres_url, change, said):
+    with pytest.raises(SetupError, match=said) as raised:
+        await connect(change(postgres_url))
+    assert "hunter2" not in str(raised.value)
+
+
+def test_a_start_while_the_server_is_down_exits_with_1(tmp_path):
+    (tmp_path / "handlers.py").write_text("from receiver import Receiver\napp = Receiver()")
+    url = f"postgresql://receiver@127.0.0.1:{free_port()}/shop"
+    done = cli("serve", "--ledger", url, "--port", "0", "--admin-port", "0", cwd=tmp_path)
+    assert (done.returncode, "cannot open the ledger" in done.stderr) == (1, True), done.stderr
+
+
+async def test_no_migration_while_an_older_replica_runs_handlers(connect, postgres_url):
+    old = await asyncpg.connect(postgres_url)
+    try:
+        await old.execute(
+            f"""CREATE SCHEMA a2a_receiver; SET search_path = a2a_receiver;
+            {migrations("postgresql")[0]};
+            CREATE TABLE ledger_version AS SELECT CAST(1 AS BIGINT) AS version;
+            SELECT pg_advisory_lock({0x41324152}, 7)"""
+        )
+        with pytest.raises(LedgerUnavailable, match="Stop the older one first"):
+            await connect(postgres_url)
+        await old.execute("SELECT pg_advisory_unlock_all()")
+        await connect(postgres_url)
+        assert await old.fetchval("TABLE ledger_version") == 2
+    finally:
+        await old.close()
+
+
+@asynccontextmanager
+async def relay(port, passing):
+    """A port that leads to `port`, and holds all bytes back while `passing` is not set."""
+    sessions = []
+
+    async def carry(reader, writer):
+        with suppress(OSError), closing(writer):
+            while data := await reader.read(65536):
+                await passing.wait()
+                writer.write(data)
+
+    async def session(reader, writer):
+        sessions.append(asyncio.current_task())
+        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port)
+        await asyncio.gather(carry(reader, far_writer), carry(far_reader, writer))
+
+    async with await asyncio.start_server(session, "127.0.0.1", 0) as server:
+        try:
+            yield server.sockets[0].getsockname()[1]
+        finally:
+            passing.set()
+            await asyncio.gather(*sessions)
+
+
+async def test_a_server_that_falls_silent_fails_calls_before_any_statement_times_out(
+    postgres, postgres_url, monkeypatch
+):
+    monkeypatch.setattr("receiver.db.postgres_server._STATEMENT_TIMEOUT", 3600)
+    passing = asyncio.Event()
+    passing.set()
+    async with relay(postgres.port, passing) as port:
+        url = with_ports(postgres_url, port) + "?connect_timeout=3600"
+        async with open_app(Receiver(), url, dispatch=False) as r:
+            await r.push(status("a"))
+            await r.ledger.reports.summary()
+            passing.clear()
+            for _ in range(2):  # on the connections that were open, and then without any
+                calls = r.push(status("b")), r.ledger.reports.summary()
+                for error in await asyncio.gather(*calls, return_exceptions=True):
+                    assert isinstance(error, LedgerUnavailable)
+            passing.set()
+            assert await pushed(r, status("b")) == "accepted"
