@@ -12,7 +12,7 @@ BENCH_PYTHON ?= $(shell for python in python3.14 python3.13 python3.12 \
 	$$(ls -dr "$${PYENV_ROOT:-$$HOME/.pyenv}"/versions/3.1[2-9]*/bin/python 2>/dev/null) $(PYTHON); \
 	do "$$python" -c "import ensurepip" 2>/dev/null && echo "$$python" && break; done)
 
-.PHONY: serve demo example test lint fuzz crash bench interop
+.PHONY: serve demo example test lint fuzz crash bench interop docs
 
 serve: .venv/.runtime
 	exec $(BIN)/receiver serve $(ARGS)
@@ -35,6 +35,9 @@ lint: .venv/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.test
+	$(BIN)/python -m tests.docs.api_reference
 
 fuzz: .venv/.test
 	$(BIN)/python -m tests.fuzz $(or $(ARGS),100000)

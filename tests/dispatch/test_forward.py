@@ -13,7 +13,8 @@ import pytest
 from receiver import Receiver
 from receiver.settings import Forward, Settings, Source
 from tests.docs.pages import examples
-from tests.opened import StillClock
+from tests.opened import StillClock, open_app
+from receiver.ledger.deliveries.entries import TaskLabels
 from tests.support import ROOT, artifact, encode, eventually, free_port, message, status
 
 PAGE = ROOT / "docs" / "forwarding.md"
@@ -167,3 +168,24 @@ async def test_an_endpoint_that_is_down_is_retried_without_naming_its_url(tmp_pa
     assert run.state == "retrying"
     assert "ConnectError" in run.error
     assert "a-secret" not in run.error
+
+
+async def test_a_forward_of_failures_posts_them_and_no_updates(tmp_path, endpoint):
+    endpoint.answers = [(422, {}, b"unknown order")]
+    forwards = {
+        "orders": Forward(url=endpoint.url, topic="refund"),
+        "alerts": Forward(url=endpoint.url, failures=True),
+    }
+    async with open_app(Receiver(), str(tmp_path / "a.db"), forward=forwards) as r:
+        await r.handle(status("without the topic"))
+        await r.handle(status(), labels=TaskLabels(ref="order-17", topic="refund"))
+    (_, update), (_, alert) = endpoint.requests
+    assert (update["update"]["task_id"], update["topic"]) == ("t1", "refund")
+    assert (alert["ref"], alert["task"]["id"], "update" in alert) == ("order-17", "t1", False)
+    assert alert["failure"] == {
+        "handler": "forward.orders",
+        "state": "rejected",
+        "error": "Reject: answered 422: unknown order",
+        "task_id": "t1",
+        "run_id": "2.1.forward.orders",
+    }
