@@ -80,11 +80,11 @@ class LocalExecutor:
         """What the handler asks for. This waits for as long as the ledger is unavailable."""
         wanted, stored = handler.parameters, attempt.update
         offered = {"run": run, "resources": self._resources}
-        if stored and "failure" in wanted:
+        if stored and attempt.kind == "failure":
             offered["failure"] = Failure(**parse(stored.payload))
         while True:
             try:
-                if stored and "update" in wanted and attempt.kind != "failure":
+                if stored and attempt.kind != "failure":
                     offered["update"] = await self._tasks.read_update(stored)
                 if "task" in wanted:
                     offered["task"] = await self._tasks.load_by_key(attempt.task_key)

@@ -11,10 +11,10 @@ import httpx
 import pytest
 
 from receiver import Receiver
+from receiver.ledger.deliveries.entries import TaskLabels
 from receiver.settings import Forward, Settings, Source
 from tests.docs.pages import examples
 from tests.opened import StillClock, open_app
-from receiver.ledger.deliveries.entries import TaskLabels
 from tests.support import ROOT, artifact, encode, eventually, free_port, message, status
 
 PAGE = ROOT / "docs" / "forwarding.md"
@@ -170,16 +170,21 @@ async def test_an_endpoint_that_is_down_is_retried_without_naming_its_url(tmp_pa
     assert "a-secret" not in run.error
 
 
-async def test_a_forward_of_failures_posts_them_and_no_updates(tmp_path, endpoint):
+@pytest.mark.parametrize("states", [(), ("working",)])
+async def test_a_forward_of_failures_gets_only_the_updates_that_it_names(
+    tmp_path, endpoint, states
+):
     endpoint.answers = [(422, {}, b"unknown order")]
     forwards = {
         "orders": Forward(url=endpoint.url, topic="refund"),
-        "alerts": Forward(url=endpoint.url, failures=True),
+        "alerts": Forward(url=endpoint.url, failures=True, states=states),
     }
     async with open_app(Receiver(), str(tmp_path / "a.db"), forward=forwards) as r:
         await r.handle(status("without the topic"))
         await r.handle(status(), labels=TaskLabels(ref="order-17", topic="refund"))
-    (_, update), (_, alert) = endpoint.requests
+        await r.handle(status("other", "working"))
+    update, alert, *named = (body for _, body in endpoint.requests)
+    assert tuple(body["update"]["state"] for body in named) == states
     assert (update["update"]["task_id"], update["topic"]) == ("t1", "refund")
     assert (alert["ref"], alert["task"]["id"], "update" in alert) == ("order-17", "t1", False)
     assert alert["failure"] == {

@@ -17,7 +17,17 @@ These names are public. Other modules and attributes may change in any release.
 """
 INTERNAL = {"settings", "open", "executor", "handlers"}
 # Listed first. The other names follow in alphabetical order, with the errors last.
-FIRST = ["Receiver", "Router", "Run", "Task", "Update", "StatusUpdate", "ArtifactUpdate", "MessageUpdate", "Harness"]
+FIRST = [
+    "Receiver",
+    "Router",
+    "Run",
+    "Task",
+    "Update",
+    "StatusUpdate",
+    "ArtifactUpdate",
+    "MessageUpdate",
+    "Harness",
+]
 
 
 def public_names(module):
