@@ -63,6 +63,7 @@ class _UpdateRow(Struct):
 class _TaskRow(Struct):
     key: str
     source: str
+    ref: str | None
     topic: str | None
     state: str | None
     held_until: float | None
@@ -111,9 +112,9 @@ class TaskResults(Store):
         self, *, ref: str | None, topic: str | None, states: Collection[str], source: str | None
     ) -> list[Match]:
         """The tasks that pass every filter, oldest first."""
-        fetch, topic = self._db.fetch, escape(topic)
+        fetch, ref, topic = self._db.fetch, escape(ref), escape(topic)
         if ref is not None:
-            rows = await fetch(_TaskRow, "tasks_with_ref", ref=escape(ref))
+            rows = await fetch(_TaskRow, "tasks_with_ref", ref=ref)
         elif topic is not None:
             rows = await fetch(_TaskRow, "tasks_with_topic", topic=topic)
         else:
@@ -122,7 +123,8 @@ class TaskResults(Store):
         return [
             Match(key=row.key, ended=row.state in TERMINAL and (row.held_until or 0) <= now)
             for row in rows
-            if topic in (None, row.topic)
+            if ref in (None, row.ref)
+            and topic in (None, row.topic)
             and source in (None, row.source)
             and (row.state or State.UNKNOWN) in states
         ]

@@ -27,22 +27,22 @@ WHERE t.key = :key AND u.task = t.number AND u.id = :id;
 SELECT t.source FROM rows(:keys, key TEXT) k CROSS JOIN ledger_tasks t WHERE t.key = k.key;
 
 -- name: tasks_with_ref
--- The tasks with a reference.
-SELECT key, source, topic, state, held_until FROM ledger_tasks INDEXED BY ledger_tasks_by_ref
-WHERE ref IS NOT NULL AND substr(ref, 1, 200) = substr(CAST(:ref AS TEXT), 1, 200) AND ref = :ref
+-- The tasks whose reference begins as this one does. The caller compares the rest.
+SELECT key, source, ref, topic, state, held_until FROM ledger_tasks INDEXED BY ledger_tasks_by_ref
+WHERE ref IS NOT NULL AND substr(ref, 1, 200) = substr(CAST(:ref AS TEXT), 1, 200)
   AND task_id IS NOT NULL
 ORDER BY number;
 
 -- name: tasks_with_topic
--- The tasks of a topic.
-SELECT key, source, topic, state, held_until FROM ledger_tasks INDEXED BY ledger_tasks_by_topic
+-- The same for a topic.
+SELECT key, source, ref, topic, state, held_until FROM ledger_tasks INDEXED BY ledger_tasks_by_topic
 WHERE topic IS NOT NULL AND substr(topic, 1, 200) = substr(CAST(:topic AS TEXT), 1, 200)
-  AND topic = :topic AND task_id IS NOT NULL
+  AND task_id IS NOT NULL
 ORDER BY number;
 
 -- name: tasks_in_states
 -- The tasks in some states, of one source or of all. This reads every task.
-SELECT key, source, topic, state, held_until FROM ledger_tasks
+SELECT key, source, ref, topic, state, held_until FROM ledger_tasks
 WHERE task_id IS NOT NULL AND source = coalesce(:source, source)
   AND coalesce(state, 'unknown') IN (SELECT s.state FROM rows(:states, state TEXT) s)
 ORDER BY number;
