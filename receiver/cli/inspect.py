@@ -1,9 +1,7 @@
 """The commands that list what is in the ledger."""
 
 import functools
-import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -21,6 +19,7 @@ from receiver.cli.filters import (
 )
 from receiver.cli.process import fail_if
 from receiver.cli.target import Target, json_option, with_target
+from receiver.ledger.refused import file_name
 from receiver.ledger.report_rows import Page, RefusedRow, RunRow, TaskRow
 from receiver.ledger.runs.model import NEEDS_OPERATOR
 from receiver.protocol.model import State
@@ -193,14 +192,13 @@ async def refused(
         out.mkdir(parents=True, exist_ok=True)
         written = 0
         async for row in _items(fetch, limit):
-            # With the time, since a number can come again after --clear.
-            path = out / f"{row.number}-{int(row.received_at * 1000)}.json"
-            # A file that is there may have been mended already.
-            if not path.exists():
-                body = await components.ledger.reports.refused_body(row.number)
-                if body is not None:
-                    path.write_text(_recording(row, body))
-                    written += 1
+            path = out / file_name(row)
+            if path.exists():  # it may have been mended already
+                continue
+            if file := await components.ledger.reports.refused_file(row.number):
+                _, content = file
+                path.write_bytes(content)
+                written += 1
         output.note(f"Wrote {output.count(written, 'new file')} to {out}.")
 
 
@@ -216,18 +214,6 @@ async def _clear(target: Target, numbers: set[int], source: str | None, as_json:
     for number in missing:
         output.note(f"There is no refused body {number}{f' from {source}' if source else ''}.")
     fail_if(missing)
-
-
-def _recording(row: RefusedRow, body: bytes) -> str:
-    """Without its sender key, which would have it refused again."""
-    # Bytes that are not UTF-8 become \xNN, which is not JSON either: they stay in need of mending.
-    text = body.decode("utf-8-sig", "backslashreplace")
-    origin = {"source": row.source} | ({} if row.ref is None else {"ref": row.ref})
-    recording = origin | {"reason": row.reason, "headers": {}, "body": text}
-    with suppress(ValueError, RecursionError):
-        if isinstance(parsed := json.loads(text), dict):
-            return output.to_json(recording | {"body": parsed}, indent=2) + "\n"
-    return output.to_json(recording, indent=2) + "\n"
 
 
 async def _items(fetch: Fetch[T], limit: int | None) -> AsyncIterator[T]:

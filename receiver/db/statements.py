@@ -7,6 +7,8 @@ size is one call of one prepared statement.
 `SELECT packed(a, b) FROM` is the same on the way back. SQLite then gives all rows as one JSON
 value, since Python gives up and retakes the GIL for each row. Floats keep only 15 digits, so a
 time that must compare exactly, such as `due_at`, cannot go this way.
+
+`column MATCHES :pattern` takes a pattern from `text.search_pattern`.
 """
 
 import re
@@ -57,6 +59,7 @@ def statement(name: str, dialect: Dialect) -> Statement:
     lists = frozenset(match[1] for match in _ROWS.finditer(sql))
     sql = _ROWS.sub(lambda match: _table(match[1], match[2], dialect), sql)
     columns = r"json_group_array(json_array(\1))" if dialect == "sqlite" else r"\1"
+    sql = sql.replace(" MATCHES ", " GLOB " if dialect == "sqlite" else " ~ ")
     sql, packed = _PACKED.subn(f"SELECT {columns} FROM", sql)
     parameters = tuple(dict.fromkeys(_PARAMETER.findall(sql)))
     sign = "?" if dialect == "sqlite" else "$"

@@ -19,7 +19,7 @@ class Summary(Struct, frozen=True):
     updates: int
     runs: dict[str, int]  # by state, with every state
     handlers: dict[str, dict[str, int]]  # runs neither succeeded nor discarded: handler, then state
-    oldest_due_age: float | None  # seconds that the longest-waiting run is overdue
+    oldest_due_age: float | None  # seconds that a run has been due, unless its handler is paused
     refused: int
     gone: int  # tasks that their agent no longer knows
 
@@ -35,7 +35,10 @@ class TaskRow(Struct, frozen=True):
     created_at: float
     heard_at: float
     gone_at: float | None
-    updates: int
+    updates: int  # the seq of its last update or notice
+    topic: str | None
+    deadline_at: float | None
+    overdue_at: float | None
 
 
 class Failure(Struct, frozen=True):
@@ -71,14 +74,14 @@ class TimelineRun(Struct, frozen=True):
 class TimelineUpdate(Struct, frozen=True):
     seq: int
     id: str
-    kind: str
+    kind: str  # status, artifact or message. For a notice, overdue or failure
     state: str | None
     stale: bool
     ambiguous: bool
     duplicates: int
     received_at: float
     text: str
-    payload: dict[str, Any]  # an A2A 1.0 StreamResponse
+    payload: dict[str, Any]  # an A2A 1.0 StreamResponse, or a notice's plain JSON
     runs: list[TimelineRun]
 
 

@@ -1,6 +1,9 @@
 import msgspec
 import pytest
 
+from receiver import Receiver
+from receiver.ledger.runs.model import RunId
+from tests.opened import open_app
 from tests.support import artifact, message, status
 
 
@@ -68,6 +71,37 @@ async def test_search_takes_its_text_literally(admin):
         assert [task.task_id for task in found] == [task_id]
     assert await everything(admin.ledger.reports.tasks, search="x" * 100_000) == []
     assert len(await everything(admin.ledger.reports.tasks)) == len(ids) + 1
+
+
+async def test_search_ignores_case_beyond_ascii(admin):
+    ids = ["Überweisung-1", "ΟΔΟΣ", "Straße [a-z]*?", "Перевод (7).", "Uberweisung"]
+    await admin.push(*map(status, ids))
+    for search, task_id in zip(
+        ("üBERweisung", "οδος", "ßE [A-Z]*?", "пЕРЕВОД (7)."), ids, strict=False
+    ):
+        found = await everything(admin.ledger.reports.tasks, search=search)
+        assert [task.task_id for task in found] == [task_id]
+    for search in ("[a-y]", "ü*1", "ü.e", "^ü", "\N{GRINNING FACE}" * 100_000):
+        assert await everything(admin.ledger.reports.tasks, search=search) == []
+
+
+async def test_overdue_runs_leave_out_paused_handlers(ledger_url):
+    app = Receiver()
+    for name in ("paused", "waiting"):
+        app.on_status(name=name)(lambda: None)
+    async with open_app(app, ledger_url, dispatch=False, ending_grace=0) as r:
+        reports = r.ledger.reports
+        await r.push(status("a"))
+        await r.ledger.manual.pause("paused")
+        r.components.clock.advance(60)
+        [run] = await everything(reports.runs, overdue=True)
+        assert (run.handler, (await reports.summary()).oldest_due_age) == ("waiting", 60)
+        assert await reports.run(RunId.parse(run.id)) == run
+        assert await reports.run(RunId.parse("9.9.waiting")) is None
+        assert await reports.count_runs(state="pending") == {"paused": 1, "waiting": 1}
+        assert await reports.count_runs(state="failed") == {}
+        await r.ledger.manual.pause("waiting")
+        assert (await reports.summary()).oldest_due_age is None
 
 
 async def test_a_timeline_has_duplicates_runs_and_failures_page_by_page(admin):
