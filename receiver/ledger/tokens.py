@@ -3,6 +3,7 @@
 import secrets
 
 from receiver.db.text import escape
+from receiver.ledger.deliveries.entries import NO_LABELS, TaskLabels
 from receiver.ledger.store import Store
 from receiver.protocol.digest import digest
 
@@ -20,11 +21,33 @@ def token_hash(token: str) -> str:
 class Tokens(Store):
     """Issues and looks up one-task tokens."""
 
-    async def issue(self, source: str, *, ref: str | None = None, send: str | None = None) -> str:
+    async def issue(
+        self,
+        source: str,
+        *,
+        labels: TaskLabels = NO_LABELS,
+        ref: str | None = None,
+        send: str | None = None,
+    ) -> str:
+        """Make a token. The task that first arrives with it gets `labels`, or just `ref`.
+
+        `send` is the key of the send that the token is made for.
+        """
         token = _PREFIX + secrets.token_urlsafe(24)
-        row = {"hash": token_hash(token), "source": source, "ref": escape(ref), "send": send}
+        row = {
+            "hash": token_hash(token),
+            "source": source,
+            "send": send,
+            "ref": escape(labels.ref if ref is None else ref),
+            "topic": escape(labels.topic),
+            "deadline_at": labels.deadline_at,
+            "traceparent": escape(labels.traceparent),
+        }
         await self._db.write(lambda tx: tx.run("add_token", now=self._clock.now(), **row))
         return token
 
     async def known(self, source: str, token: str) -> bool:
-        return bool(await self._db.query("token_exists", hash=token_hash(token), source=source))
+        return await self.known_hash(source, token_hash(token))
+
+    async def known_hash(self, source: str, hashed: str) -> bool:
+        return bool(await self._db.values("token_exists", hash=hashed, source=source))

@@ -1,7 +1,7 @@
 -- name: add_token
 -- A one-task token that has no task yet.
-INSERT INTO ledger_tokens (hash, source, ref, send, created_at)
-VALUES (:hash, :source, :ref, :send, :now);
+INSERT INTO ledger_tokens (hash, source, send, ref, topic, deadline_at, traceparent, created_at)
+VALUES (:hash, :source, :send, :ref, :topic, :deadline_at, :traceparent, :now);
 
 -- name: token_exists
 -- Whether a source has this one-task token.
