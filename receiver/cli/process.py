@@ -15,6 +15,7 @@ from typing import Any, NoReturn, ParamSpec
 import click
 import uvloop
 
+from receiver import logs
 from receiver.cli import output
 from receiver.errors import InvalidPayload, ReceiverError, SetupError
 from receiver.server.signals import Signals, Stopped, exit_within
@@ -71,6 +72,7 @@ def run_to_exit(group: click.Group) -> NoReturn:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     # Everything is committed. A handler's thread or task that will not end must not hold us.
     exit_within(_LINGER, code)
+    logs.flush()
     runner.close()
     sys.exit(code)
 

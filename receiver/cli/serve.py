@@ -3,19 +3,27 @@
 import functools
 import os
 import shlex
-import signal
-import subprocess
 import sys
+import threading
+from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
+from receiver import logs
 from receiver.cli import output, process
 from receiver.cli.target import Target, target_options
+from receiver.errors import ReceiverError, SetupError
+from receiver.server.activation import inherited_sockets
+from receiver.server.loading import is_outage
 from receiver.server.signals import Stopped
-from receiver.settings import DEFAULT_SOURCE, Settings, source_tokens, token_path
-from receiver.wiring import Components
+from receiver.server.spawning import Spawner, allow_many_files
+from receiver.settings import DEFAULT_SOURCE, Settings, load_settings, source_tokens, token_path
+from receiver.settings.model import http_url
+
+if TYPE_CHECKING:
+    from receiver.admin.context import AdminContext
 
 _FIRST_PUSH = '{"statusUpdate": {"taskId": "t1", "status": {"state": "TASK_STATE_COMPLETED"}}}'
 
@@ -28,32 +36,57 @@ _FIRST_PUSH = '{"statusUpdate": {"taskId": "t1", "status": {"state": "TASK_STATE
 @click.option("--tls-cert", metavar="PATH", help="Serve HTTPS with this certificate.")
 @click.option("--tls-key", metavar="PATH", help="The certificate's private key.")
 @click.option("--no-auth", is_flag=True, default=None, help="Accept pushes from anyone.")
-@click.option("--reload", is_flag=True, help="Restart when a .py or .toml file here changes.")
+@click.option("--workers", type=int, help="Processes that run handlers. 0: this one.  [default: 1]")
+@click.option("--reload", is_flag=True, help="Reload when a .py or .toml file here changes.")
 @target_options
 def serve(app: str | None, reload: bool, **flags: object) -> None:
-    """Run the sidecar: receive pushes and run handlers."""
+    """Run the sidecar: receive pushes and run handlers. SIGHUP reloads code and settings."""
+    try:
+        with suppress(Stopped):  # a signal during the start is an ordinary stop too
+            _serve(app, flags, reload)
+    except SetupError as error:
+        if is_outage(error):
+            raise ReceiverError(str(error)) from None
+        raise
+
+
+def _serve(app: str | None, flags: dict[str, object], reload: bool) -> None:
+    signals = process.current()
+    signals.on_hangup(lambda: None)  # nothing is loaded yet
+    inherited = inherited_sockets()
+    allow_many_files()
+    logs.configure()
+    spawner = Spawner(app, flags)
+    worker = spawner.spawn(read_settings=True) if _may_want_workers(flags) else None
+
+    from receiver.server.serve import Sidecar, WorkersNotWanted  # while the worker starts
+
+    sidecar = Sidecar(signals, inherited, functools.partial(_announce, flags | {"app": app}))
+    if worker:
+        with suppress(WorkersNotWanted):
+            return signals.run(sidecar.serve_with_workers(spawner, worker, watch=reload))
     if reload:
-        _restart_on_change([argument for argument in sys.argv[1:] if argument != "--reload"])
-        return
+        raise SetupError("--reload needs a worker process. Leave out workers = 0")
     target = Target(app, flags)
     target.require_handlers()
+    signals.run(sidecar.serve_in_process(target.app, target.settings))
 
-    from receiver.server import serve as server
 
-    announce = functools.partial(_announce, flags | {"app": app}, target.settings)
-    signals = process.current()
-    with suppress(Stopped):  # a signal during the start is an ordinary stop too
-        signals.run(server.serve(target.app, target.settings, signals, announce))
+def _may_want_workers(flags: dict[str, object]) -> bool:
+    """Only a worker can tell for sure, since the app may name its own settings file."""
+    try:
+        return load_settings(flags=flags).workers > 0
+    except SetupError:
+        return True
 
 
 def _announce(
-    flags: dict[str, object],
-    settings: Settings,
-    components: Components,
-    webhook_url: str,
-    admin_url: str,
+    flags: dict[str, object], context: "AdminContext", configured: Settings, names: Iterable[str]
 ) -> None:
-    handlers = ", ".join(output.printable(name) for name in components.handlers)
+    settings = context.settings
+    webhook_url = http_url(settings.host, settings.port, tls=settings.tls_cert is not None)
+    admin_url = http_url(settings.admin_host, settings.admin_port)
+    handlers = ", ".join(output.printable(name) for name in names)
     lines = [
         f"Webhook    {webhook_url}/push",
         *(
@@ -70,9 +103,16 @@ def _announce(
     if (header := _token_header(settings)) is not None:
         lines += ["", "Send a first push:", f"  curl {webhook_url}/push {header}\\"]
         lines.append(f"    -d '{_FIRST_PUSH}'")
-    command = _push_config_command(flags, settings, components.settings.port)
+    command = context.push_config_command = _push_config_command(flags, configured, settings.port)
     lines += ["", "Print what to give an agent:", f"  {output.printable(command)}", ""]
-    print("\n".join(lines), flush=True)
+    # From a thread, since standard output may be a full pipe, and the webhook is open already.
+    threading.Thread(target=_print, args=["\n".join(lines) + "\n"], daemon=True).start()
+
+
+def _print(text: str) -> None:
+    """Past `sys.stdout`, whose lock a blocked thread would keep from the process's exit."""
+    with suppress(OSError):
+        os.write(1, text.encode(sys.stdout.encoding, "backslashreplace"))
 
 
 def _push_config_command(flags: dict[str, object], settings: Settings, port: int) -> str:
@@ -81,7 +121,7 @@ def _push_config_command(flags: dict[str, object], settings: Settings, port: int
     for name in ("app", "config", "ledger", "public_url", "host", "port", "tls_cert"):
         variable = f"RECEIVER_{name.upper()}"
         value = flags.get(name) or os.getenv(variable)
-        if name == "port" and (value or settings.port == 0):
+        if name == "port" and (value or settings.port != port):
             value = port
         elif name == "ledger" and value and output.ledger_name(str(value)) != value:
             value = flags.get(name) and "YOUR_LEDGER_URL"  # it may hold a password
@@ -107,28 +147,3 @@ def _token_header(settings: Settings) -> str | None:
     else:
         token = "$RECEIVER_TOKEN" if given else "YOUR_TOKEN"
     return f'-H "Authorization: Bearer {token}" '
-
-
-def _restart_on_change(arguments: list[str]) -> None:
-    """Keep a child serving. One that cannot start says why, and the next change may mend it."""
-    import watchfiles
-
-    def start() -> subprocess.Popen[bytes]:
-        # A cached module passes for current if it was saved in the same second at the same size.
-        return subprocess.Popen([sys.executable, "-B", "-m", "receiver", *arguments])
-
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    watched = watchfiles.PythonFilter(extra_extensions=[".toml"])
-    child = start()
-    try:
-        for changes in watchfiles.watch(
-            Path.cwd(), watch_filter=watched, raise_interrupt=False, ignore_permission_denied=True
-        ):
-            names = sorted({os.path.relpath(path) for _, path in changes})
-            output.note(f"Restarting: {output.printable(', '.join(names), 200)} changed")
-            child.terminate()
-            child.wait()
-            child = start()
-    finally:
-        child.terminate()
-        child.wait()

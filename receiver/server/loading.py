@@ -2,17 +2,38 @@
 
 import importlib
 import os
+import socket
 import sys
+import time
 import traceback
+from collections.abc import Mapping
 from contextlib import redirect_stdout
-from importlib.machinery import PathFinder
+from importlib import machinery
 from pathlib import Path
+from typing import Any
 
 from receiver.app import Receiver
-from receiver.errors import ReceiverError, SetupError
+from receiver.errors import LedgerUnavailable, ReceiverError, SetupError
 from receiver.settings import Settings
 
 _DEFAULT_MODULE = "handlers"
+_OUTAGES = (LedgerUnavailable, ConnectionError, TimeoutError, socket.gaierror)
+_MISTAKES = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    FileNotFoundError,
+    ImportError,
+    LookupError,
+    NameError,
+    PermissionError,
+    RuntimeError,
+    SetupError,
+    SyntaxError,
+    SystemExit,
+    TypeError,
+    ValueError,
+)
 
 
 def import_app(name: str | None) -> Receiver | None:
@@ -24,7 +45,7 @@ def import_app(name: str | None) -> Receiver | None:
         sys.path.insert(0, str(Path(module_name).parent.resolve()))
         module_name = Path(module_name).stem
     if not name:
-        spec = PathFinder.find_spec(module_name, [os.getcwd()])
+        spec = machinery.PathFinder.find_spec(module_name, [os.getcwd()])
         if spec is None or spec.origin is None:  # a folder without __init__.py has no origin
             return None
     try:
@@ -32,7 +53,7 @@ def import_app(name: str | None) -> Receiver | None:
         with redirect_stdout(sys.stderr):
             module = importlib.import_module(module_name)
     except (Exception, SystemExit) as error:
-        raise SetupError(f"cannot import {module_name}: {_explain(error)}") from None
+        raise SetupError(f"cannot import {module_name}: {_explain(error)}") from error
     app = getattr(module, attribute, None)
     if not isinstance(app, Receiver):
         what = "does not exist" if app is None else f"is a {type(app).__name__}, not a Receiver"
@@ -56,6 +77,43 @@ def require_forwards(settings: Settings) -> None:
             "starter, name your module with --app MODULE:NAME, or add a [forward.NAME] table "
             "to receiver.toml"
         )
+
+
+def is_outage(error: ReceiverError) -> bool:
+    """Whether a start has failed for a reason that may pass, so that a restart is worth a try.
+
+    The user's module or `lifespan` may need a service that is down, and each client library has
+    its own errors for that. So only the usual signs of a mistake count as one.
+    """
+    if not isinstance(error, SetupError):
+        return True
+    cause = error.__cause__
+    if cause is None:
+        return False
+    return not isinstance(cause, _MISTAKES) or isinstance(cause.__context__, _OUTAGES)
+
+
+def distrust_fresh_bytecode() -> None:
+    """Make later imports see every edit, so that a reload never runs old code.
+
+    Python takes cached bytecode for current if the source has the same size and was saved in the
+    same second. So no bytecode is cached for a source until that second is over.
+    """
+    hook = machinery.FileFinder.path_hook(
+        (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+        (_SourceLoader, machinery.SOURCE_SUFFIXES),
+        (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
+    )
+    sys.path_hooks.insert(0, hook)
+    sys.path_importer_cache.clear()
+
+
+class _SourceLoader(machinery.SourceFileLoader):
+    def path_stats(self, path: str) -> Mapping[str, Any]:
+        stats = super().path_stats(path)
+        if abs(time.time() - stats["mtime"]) < 2:
+            raise OSError("saved just now")  # importlib then neither reads nor writes the cache
+        return stats
 
 
 def _explain(error: BaseException) -> str:

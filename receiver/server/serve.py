@@ -1,92 +1,196 @@
-"""The sidecar: both listeners around an open receiver, until a signal ends it."""
+"""The sidecar: both listeners around an open ledger, with handlers in workers or in this process.
+
+Senders never retry, so the webhook's port is bound first and closed last.
+"""
 
 import asyncio
 import gc
-import resource
-from collections.abc import Callable
-from contextlib import suppress
+import os
+import socket
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
+from functools import partial
 
-from msgspec.structs import replace
-
-from receiver import admin
+from receiver import admin, logs, tracing
+from receiver.admin.context import AdminContext, Reload, WorkersStatus
 from receiver.app import Receiver
-from receiver.errors import SetupError
+from receiver.clock import Clock
+from receiver.dispatch.executor import Executor
+from receiver.errors import ReceiverError
+from receiver.intake.intake import Receipt
 from receiver.logs import log
-from receiver.server.listener import bind, listening, tls_context
+from receiver.server import wire
+from receiver.server.checks import warn_of_credentials
+from receiver.server.listener import listening
+from receiver.server.ports import Ports, open_ports
+from receiver.server.reloading import Reloader, watching_files
 from receiver.server.signals import Signals
-from receiver.settings import Settings, source_tokens
-from receiver.settings.model import http_url
-from receiver.settings.values import is_loopback
+from receiver.server.spawning import Spawner, WorkerProcess
+from receiver.server.supervisor import Supervisor
+from receiver.server.worker_handle import WorkerHandle
+from receiver.settings import Settings
 from receiver.webhook import app as webhook
-from receiver.wiring import Components
+from receiver.wiring import Components, dispatching, open_components
+
+# Shows the start banner. It gets the settings from before the ports were bound, and the handlers.
+Announce = Callable[[AdminContext, Settings, Iterable[str]], None]
 
 
-async def serve(
-    app: Receiver,
-    settings: Settings,
-    signals: Signals,
-    announce: Callable[[Components, str, str], None],
-) -> None:
-    """Serve until SIGTERM or Ctrl-C. `announce` gets the webhook's and the admin's base URL."""
-    settings.require_secrets()
-    if settings.admin_token is None and not is_loopback(settings.admin_host):
-        raise SetupError(
-            f"admin_host {settings.admin_host} is not loopback, so the dashboard needs a token. "
-            "Set RECEIVER_ADMIN_TOKEN, or admin_token in receiver.toml"
-        )
-    tls = tls_context(settings)
-    _allow_many_connections()
-    signals.grace = settings.request_grace + settings.shutdown_grace
-    # Bound first: a taken port stops us before a handler has run, and pushes queue meanwhile.
-    with (
-        bind(settings.host, settings.port, flag="--") as public,
-        bind(settings.admin_host, settings.admin_port, flag="--admin-") as private,
-    ):
-        settings = replace(
-            settings, port=public.getsockname()[1], admin_port=private.getsockname()[1]
-        )
-        async with app.open(settings, dispatch=True, background=True) as components:
-            _check_credentials(settings)
+class WorkersNotWanted(Exception):
+    """The settings that the app itself names say `workers = 0`."""
+
+
+class Sidecar:
+    """Either of its `serve` methods goes on until SIGTERM or Ctrl-C."""
+
+    def __init__(
+        self, signals: Signals, inherited: list[socket.socket], announce: Announce
+    ) -> None:
+        self._signals = signals
+        self._inherited = inherited
+        self._announce = announce
+        self._reload_requested = asyncio.Event()
+        self._stop_requested = asyncio.Event()
+        signals.on_hangup(self._reload_requested.set)
+
+    async def serve_with_workers(
+        self, spawner: Spawner, first: WorkerProcess, *, watch: bool
+    ) -> None:
+        """With `watch`, a changed file causes a reload, or another try if the start has failed."""
+        request = self._reload_requested
+        async with watching_files(spawner.folder, request.set) if watch else nullcontext():
+            while True:
+                worker = WorkerHandle(first)
+                try:
+                    return await self._supervise(spawner, worker, watch)
+                except ReceiverError as error:
+                    if not watch or self._signals.stop_requested:
+                        raise
+                    log.error("reload.failed", error=str(error))
+                finally:
+                    worker.kill()
+                    await asyncio.wait([worker.ended])
+                await request.wait()
+                request.clear()
+                first = spawner.spawn(read_settings=True)
+
+    async def serve_in_process(self, app: Receiver, configured: Settings) -> None:
+        """For `workers = 0`."""
+        last_reload = None
+
+        def refuse_reload() -> None:
+            nonlocal last_reload
+            error = "with workers = 0, new code and settings need a restart"
+            log.error("reload.failed", error=error)
+            last_reload = Reload(at=Clock().now(), error=error)
+
+        def status() -> WorkersStatus:
+            return WorkersStatus(workers=[], last_reload=last_reload)
+
+        self._signals.on_hangup(refuse_reload)
+        self._configure_process(configured)
+        async with (
+            open_ports(configured, self._inherited) as ports,
+            app.open(ports.settings) as components,
+            AsyncExitStack() as handlers,
+        ):
+            executor = await handlers.enter_async_context(app.executor(components))
+            async with self._serving(ports, components, executor, handlers, status):
+                await self._stop_requested.wait()
+
+    async def _supervise(self, spawner: Spawner, first: WorkerHandle, watch: bool) -> None:
+        loaded = await first.loaded()
+        configured = loaded.read_settings()
+        if configured.workers == 0:
+            raise WorkersNotWanted
+        # What the app has set up while it was imported, as with `load_dotenv()`, holds here too.
+        os.environ.update(loaded.environ)
+        os.chdir(loaded.folder)
+        self._configure_process(configured)
+        async with (
+            open_ports(configured, self._inherited) as ports,
+            open_components(ports.settings, {}, Clock()) as components,
+            AsyncExitStack() as handlers,
+        ):
+            supervisor = Supervisor(spawner, ports.settings, partial(_count_delivery, components))
+            handlers.push_async_callback(supervisor.close)
+            workers = await supervisor.start_all(supervisor.adopt(first), ports.settings)
+            supervisor.switch(workers, ports.settings)
+
+            def reloaded() -> None:
+                if watch:  # a developer is looking at the terminal
+                    context = components.admin_context()
+                    self._announce(context, configured, supervisor.capacity.policies)
+
+            apply = partial(self._use_settings, components)
+            reloader = Reloader(supervisor, ports, apply=apply, on_reloaded=reloaded)
+
+            def status() -> WorkersStatus:
+                return supervisor.status(reloader.last)
+
             async with (
-                listening(
-                    webhook.create_app(lambda: components.push_route), public, settings, tls
-                ) as first,
-                listening(
-                    admin.create_app(components.admin_context()), private, settings
-                ) as second,
+                self._serving(ports, components, supervisor, handlers, status),
+                reloader.running(self._reload_requested),
             ):
-                _collect_less_often()
-                announce(
-                    components,
-                    http_url(settings.host, settings.port, tls=tls is not None),
-                    http_url(settings.admin_host, settings.admin_port),
-                )
-                stop = asyncio.Event()
-                signals.on_stop = stop.set
-                await stop.wait()
-                log.info("server.stopping")
-                grace = settings.request_grace
-                await asyncio.gather(first.drain(grace), second.drain(grace))
+                await self._stop_requested.wait()
+                supervisor.stop_replacing()
+
+    @asynccontextmanager
+    async def _serving(
+        self,
+        ports: Ports,
+        components: Components,
+        executor: Executor,
+        handlers: AsyncExitStack,
+        status: Callable[[], WorkersStatus],
+    ) -> AsyncIterator[None]:
+        """Dispatch and listen. On leaving, close `handlers` while the webhook is still open."""
+        settings = ports.settings
+        warn_of_credentials(settings)
+        # This stores the handlers in the ledger, so it comes before the first push.
+        dispatcher = await handlers.enter_async_context(
+            dispatching(components, executor, background=True)
+        )
+        context = components.admin_context()
+        context.workers = status
+        pushes = webhook.create_app(lambda: components.push_route)
+
+        def stop() -> None:
+            log.info("server.stopping")
+            components.push_route.stopping = True
+            dispatcher.stop_claiming()
+            self._stop_requested.set()
+
+        async with (
+            listening(pushes, ports.webhook, settings, ports.tls) as public,
+            listening(admin.create_app(context), ports.admin, settings) as private,
+        ):
+            _collect_less_often()
+            self._announce(context, ports.configured, executor.capacity.policies)
+            self._signals.on_stop = stop
+            yield
+            try:
+                await handlers.aclose()
+            finally:
+                components.results.close()
+                # The admin's port first: a successor binds it as soon as it has the webhook's.
+                grace = components.settings.request_grace
+                await asyncio.gather(private.drain(grace), public.drain(grace))
+
+    def _configure_process(self, settings: Settings) -> None:
+        logs.configure(settings.log_level)
+        tracing.configure()
+        self._signals.grace = settings.request_grace + settings.shutdown_grace
+
+    async def _use_settings(self, components: Components, settings: Settings) -> None:
+        warn_of_credentials(settings)
+        await components.reload(settings)
+        self._configure_process(settings)
 
 
-def _check_credentials(settings: Settings) -> None:
-    """Find at the start what would otherwise cost the first push."""
-    if settings.no_auth:
-        log.warning("server.no_auth", reason="anyone who reaches the webhook can run handlers")
-        return
-    for name, source in settings.sources.items():
-        other_use = source.jwt or source.signing_secrets or source.expected_only or source.agent
-        if not source_tokens(settings, name) and not other_use:
-            log.warning("source.no_credentials", source=name, reason="only one-task tokens pass")
-
-
-def _allow_many_connections() -> None:
-    """The usual soft limit of 1,024 files would let a few idle sockets shut senders out."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
-    if 0 <= soft < wanted:
-        with suppress(OSError, ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+def _count_delivery(components: Components, report: wire.Recorded) -> None:
+    for observer in components.intake.observers:
+        observer(report.source, Receipt(result=report.result))  # type: ignore[arg-type]
 
 
 def _collect_less_often() -> None:

@@ -18,6 +18,7 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, NoReturn
 
+from receiver import logs
 from receiver.logs import log
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -57,6 +58,9 @@ class Signals:
 
     def run(self, work: Coroutine[Any, Any, None]) -> None:
         """Run `work` to its end, or raise `Stopped`."""
+        if self._stop_signal:  # it came just as an earlier call was ending
+            work.close()
+            raise Stopped(self._stop_signal)
         reader, writer = socket.socketpair()
         writer.setblocking(False)
         self._ended.clear()
@@ -125,16 +129,20 @@ class Signals:
 
     def _give_up(self, reason: str) -> NoReturn:
         code = 128 + self._stop_signal
-        exit_within(0.5, code)  # what blocks the loop may be a full pipe on standard error
         log.error("server.blocked", reason=reason)
-        os._exit(code)
+        _exit_now(code)
 
 
 def exit_within(seconds: float, code: int) -> None:
     """End the process after `seconds`, even if a handler's thread or task is still running."""
-    timer = threading.Timer(seconds, os._exit, [code])
+    timer = threading.Timer(seconds, _exit_now, [code])
     timer.daemon = True
     timer.start()
+
+
+def _exit_now(code: int) -> NoReturn:
+    logs.flush()  # which gives up on a full pipe
+    os._exit(code)
 
 
 def _leave_to_thread(number: int, frame: object) -> None:

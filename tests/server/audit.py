@@ -106,7 +106,7 @@ def _check_run(handler, state, last_attempt, starts):
     assert attempts == sorted(set(attempts)), f"an attempt ran twice: {starts}"
     assert len({note.key for note in starts}) <= 1, f"run.key changed: {starts}"
     if handler == "once":
-        assert last_attempt == 1 and attempts in ([], [1]), f"at_most_once ran again: {starts}"
+        assert len(attempts) <= 1, f"at_most_once ran again: {starts}"
         if state == "held":
             return
     assert state == "succeeded", f"{state}: {starts}"

@@ -13,13 +13,13 @@ app = Receiver(schema="CREATE TABLE IF NOT EXISTS effects (update_id TEXT NOT NU
 
 def note(event, handler, update, run):
     step = int(update.metadata["step"])
-    line = [event, handler, update.task_id, step, update.id, run.attempt, run.key, os.getpid()]
+    line = [event, handler, update.task_id, step, update.id, run.attempt, run.key, os.getppid()]
     with open("trace.jsonl", "ab", buffering=0) as trace:
         # The line break goes first, so a line that a kill cuts short spoils no other.
         trace.write(b"\n" + json.dumps(line).encode())
 
 
-@app.on_update(max_attempts=10_000)
+@app.on_update(max_attempts=10_000, backoff=0)
 async def effect(update, run):
     note("start", "effect", update, run)
     run.write_on_success("INSERT INTO effects VALUES (?)", [update.id])

@@ -6,38 +6,17 @@ import signal
 import pytest
 
 from tests.crash import crash
-from tests.server.audit import rows, run_states
+from tests.server.audit import run_states
+from tests.server.watching import PRELUDE, is_alive, outcomes
 from tests.support import eventually, status
 from tests.webhook.wire import Wire, request
 
-PRELUDE = """
-    import asyncio, os, signal, sys, time
-    from receiver import Receiver
-
-    app = Receiver()
-
-    def note(*words):
-        with open("ran", "a") as ran:
-            ran.write(" ".join(map(str, words)) + "\\n")
-
-    async def go():
-        while not os.path.exists("go"):
-            await asyncio.sleep(0.01)
-"""
 WAITS = f"""{PRELUDE}
     @app.on_status()
     async def work(update, run):
-        note(update.task_id, run.attempt, os.getpid())
+        note(update.task_id, run.attempt, os.getppid())
         await go()
 """
-
-
-def outcomes(ledger):
-    query = (
-        "SELECT t.task_id, r.state, r.attempt FROM ledger_runs r"
-        " JOIN ledger_tasks t ON t.number = r.task"
-    )
-    return {task: (state, attempt) for task, state, attempt in rows(ledger, query)}
 
 
 async def test_kills_under_load_lose_nothing_and_repeat_nothing(tmp_path):
@@ -46,21 +25,23 @@ async def test_kills_under_load_lose_nothing_and_repeat_nothing(tmp_path):
     assert result["attempts interrupted"] >= result["runs held"] > 0
 
 
-def test_a_handler_that_kills_the_process_uses_up_only_its_own_attempts(forked, ledger_url):
+def test_without_workers_a_handler_that_kills_the_process_uses_up_only_its_own_attempts(
+    forked, ledger_url
+):
     handlers = f"""{PRELUDE}
-    @app.on_status("failed", max_attempts=4)
+    @app.on_status("failed", max_attempts=4, backoff=0)
     async def killer(run):
         await go()
         await asyncio.sleep(0.02)
         os.kill(os.getpid(), signal.SIGKILL)
 
-    @app.on_status("completed", max_attempts=3)
+    @app.on_status("completed", max_attempts=3, backoff=0)
     async def bystander(update):
         note(update.task_id)
         await go()
         await asyncio.sleep(0.1)
     """
-    sidecar = forked(handlers, ledger=ledger_url)
+    sidecar = forked(handlers, ledger=ledger_url, args=["--workers", 0])
     for task in ("a", "b", "killer", "c"):
         sidecar.push(status(task, "failed" if task == "killer" else "completed"))
     eventually(lambda: len(sidecar.lines("ran")) == 3)
@@ -112,7 +93,7 @@ def test_exits_and_stray_cancellations_are_failed_attempts(forked, tmp_path):
     assert sidecar.stop() == 0
 
 
-def test_a_thread_past_its_timeout_overlaps_nothing_of_its_task(forked, tmp_path):
+def test_without_workers_a_thread_past_its_timeout_overlaps_nothing_of_its_task(forked, tmp_path):
     handlers = f"""{PRELUDE}
     @app.on_status("working", timeout=0.1, backoff=0, max_attempts=2)
     def slow(run):
@@ -124,7 +105,7 @@ def test_a_thread_past_its_timeout_overlaps_nothing_of_its_task(forked, tmp_path
     async def later(update):
         note("completed", update.task_id)
     """
-    sidecar = forked(handlers)
+    sidecar = forked(handlers, args=["--workers", 0])
     sidecar.push(status("t1", "working"))
     eventually(lambda: sidecar.events("run.stuck") and sidecar.lines("ran"))
     for payload in (status("t1", "working"), status("t1"), status("t2")):
@@ -138,11 +119,12 @@ def test_a_thread_past_its_timeout_overlaps_nothing_of_its_task(forked, tmp_path
     assert "TimeoutError" in sidecar.events("run.retrying")[0]["error"]
 
 
+@pytest.mark.parametrize("workers", [0, 1])
 def test_sigterm_ends_handlers_that_will_not_and_the_next_start_resumes_them(
-    sidecar, forked, tmp_path
+    forked, tmp_path, workers
 ):
     handlers = f"""{PRELUDE}
-    @app.on_status("working", timeout=0.1)
+    @app.on_status("working")
     def thread(run):
         note("thread")
         time.sleep(3600 * (run.attempt == 1))
@@ -161,13 +143,13 @@ def test_sigterm_ends_handlers_that_will_not_and_the_next_start_resumes_them(
         note("once")
         await asyncio.sleep(3600)
     """
-    first = sidecar(handlers, toml='shutdown_grace = "0.2s"')
+    first = forked(handlers, toml='shutdown_grace = "0.2s"', args=["--workers", workers])
     for state in ("working", "submitted", "completed"):
         first.push(status(state, state))
-    eventually(lambda: len(first.lines("ran")) == 3 and first.events("run.stuck"))
+    eventually(lambda: len(first.lines("ran")) == 3)
     assert first.stop(timeout=30) == 0
 
-    forked(handlers.replace("timeout=0.1", ""))
+    forked(None)
     after = {"working": ("succeeded", 2), "submitted": ("succeeded", 2), "completed": ("held", 1)}
     eventually(lambda: outcomes(tmp_path / "receiver.db") == after)
     assert first.lines("ran").count("once") == 1
@@ -204,7 +186,8 @@ def test_one_sidecar_dispatches_and_another_takes_over(forked, tmp_path, how):
     assert first.lines("ran") == [f"t1 1 {first.process.pid}", f"t1 2 {second.process.pid}"]
 
 
-def test_a_child_that_a_handler_forked_keeps_nothing_of_a_dead_sidecar(forked, ledger_url):
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_child_that_a_handler_forked_keeps_nothing_of_a_dead_sidecar(forked, ledger_url, workers):
     handlers = """
     import asyncio, os, time
     from receiver import Receiver
@@ -215,13 +198,14 @@ def test_a_child_that_a_handler_forked_keeps_nothing_of_a_dead_sidecar(forked, l
     async def forks(run):
         if run.attempt == 1:
             if os.fork() == 0:
+                os.setsid()  # or it would end with its worker
                 with open("child", "a") as file:
                     print(os.getpid(), file=file)
                 time.sleep(120)
                 os._exit(0)
             await asyncio.sleep(120)
     """
-    dead = forked(handlers, ledger=ledger_url)
+    dead = forked(handlers, ledger=ledger_url, args=["--workers", workers])
     with Wire(dead.port) as sender:
         assert sender.ask(request(status())).status == 202
         (child,) = eventually(lambda: dead.lines("child"))
@@ -231,6 +215,7 @@ def test_a_child_that_a_handler_forked_keeps_nothing_of_a_dead_sidecar(forked, l
             dead.start()
             eventually(lambda: run_states(ledger_url) == {"succeeded": 1})
         finally:
+            assert is_alive(child)
             os.kill(int(child), signal.SIGKILL)
 
 

@@ -21,7 +21,7 @@ WAITS = """
     @app.on_status()
     def work(update, run):
         with open("ran", "a") as ran:
-            ran.write(f"{update.task_id} {run.attempt} {os.getpid()}\\n")
+            ran.write(f"{update.task_id} {run.attempt} {os.getppid()}\\n")
         while not os.path.exists(f"go {run.attempt}"):
             time.sleep(0.01)
         run.write_on_success("INSERT INTO effects VALUES ($1)", [run.attempt])
@@ -150,7 +150,7 @@ def test_a_rolling_deploy_can_add_a_handler(replicas, postgres_url):
 @app.on_status()
 async def {name}(update):
     with open("{name}", "a") as ran:
-        ran.write(f"{{update.task_id}} {{os.getpid()}}\\n")
+        ran.write(f"{{update.task_id}} {{os.getppid()}}\\n")
 """
         return code
 

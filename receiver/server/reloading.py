@@ -1,0 +1,150 @@
+"""Switching a running sidecar to new code and settings, on SIGHUP or when a file changes."""
+
+import asyncio
+import os
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+
+from msgspec.structs import replace
+
+from receiver.admin.context import Reload
+from receiver.errors import ReceiverError, SetupError
+from receiver.logs import log
+from receiver.server.checks import check_settings
+from receiver.server.ports import Ports
+from receiver.server.supervisor import Supervisor
+from receiver.server.worker_handle import WorkerHandle
+from receiver.settings import Settings
+
+# The listeners, the ledger and the spool are opened once, with these.
+_NEED_RESTART = (
+    "ledger",
+    "spool",
+    "host",
+    "port",
+    "admin_host",
+    "admin_port",
+    "tls_cert",
+    "tls_key",
+    "max_header_bytes",
+    "header_timeout",
+    "idle_timeout",
+)
+
+
+class Reloader:
+    """The old workers serve until the new ones are ready. If those fail, nothing changes."""
+
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        ports: Ports,
+        *,
+        apply: Callable[[Settings], Awaitable[None]],
+        on_reloaded: Callable[[], None],
+    ) -> None:
+        """`apply` gives new settings to the rest of the sidecar, or refuses them."""
+        self.last: Reload | None = None
+        self._supervisor = supervisor
+        self._configured = ports.configured
+        self._fixed = {name: getattr(ports.settings, name) for name in _NEED_RESTART}
+        self._apply = apply
+        self._on_reloaded = on_reloaded
+
+    @asynccontextmanager
+    async def running(self, requested: asyncio.Event) -> AsyncIterator[None]:
+        """Reload each time that `requested` is set."""
+        task = asyncio.create_task(self._reload_forever(requested), name="receiver.reloader")
+        try:
+            yield
+        finally:
+            task.cancel()
+            await asyncio.wait([task])
+
+    async def _reload_forever(self, requested: asyncio.Event) -> None:
+        while True:
+            await requested.wait()
+            requested.clear()
+            log.info("reload.started")
+            try:
+                if not await self._reload(requested):
+                    continue
+            except Exception as error:
+                unexpected = None if isinstance(error, ReceiverError) else error
+                log.error("reload.failed", error=str(error), cause=unexpected)
+                self.last = Reload(at=time.time(), error=str(error))
+            else:
+                log.info("reload.finished", handlers=list(self._supervisor.capacity.policies))
+                self.last = Reload(at=time.time())
+                self._on_reloaded()
+
+    async def _reload(self, requested: asyncio.Event) -> bool:
+        """False if it gave way to a newer request, so that a start that hangs blocks nothing."""
+        starting = asyncio.create_task(self._start_workers())
+        newer = asyncio.create_task(requested.wait())
+        try:
+            await asyncio.wait([starting, newer], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            newer.cancel()
+            starting.cancel()
+            await asyncio.wait([starting, newer])
+        if starting.cancelled():
+            return False
+        workers, settings = starting.result()
+        try:
+            await self._apply(settings)
+        except BaseException:
+            self._supervisor.retire(*workers)
+            raise
+        self._supervisor.switch(workers, settings)
+        return True
+
+    async def _start_workers(self) -> tuple[list[WorkerHandle], Settings]:
+        first = self._supervisor.spawn(read_settings=True)
+        try:
+            settings = self._keep_fixed((await first.loaded()).read_settings())
+            check_settings(settings)
+            return await self._supervisor.start_all(first, settings), settings
+        except BaseException:
+            self._supervisor.retire(first)
+            raise
+
+    def _keep_fixed(self, new: Settings) -> Settings:
+        if new.workers == 0:
+            raise SetupError("workers = 0 runs handlers inside the sidecar, which needs a restart")
+        changed = [n for n in _NEED_RESTART if getattr(new, n) != getattr(self._configured, n)]
+        if changed:
+            log.warning("reload.needs_restart", settings=changed)
+        return replace(new, **self._fixed)
+
+
+@asynccontextmanager
+async def watching_files(folder: str, on_change: Callable[[], None]) -> AsyncIterator[None]:
+    """Call `on_change` whenever a .py or .toml file in `folder` changes."""
+    import watchfiles
+
+    async def watch() -> None:
+        async for changes in watchfiles.awatch(
+            folder,
+            watch_filter=watchfiles.PythonFilter(extra_extensions=[".toml"]),
+            stop_event=stop,
+            ignore_permission_denied=True,
+        ):
+            names = sorted({os.path.relpath(path, folder) for _, path in changes})
+            log.info("reload.files_changed", files=names[:10])
+            on_change()
+
+    stop = asyncio.Event()
+    watcher = asyncio.create_task(watch(), name="receiver.watcher")
+    watcher.add_done_callback(_report_failure)
+    try:
+        yield
+    finally:
+        stop.set()
+        await asyncio.wait([watcher])
+
+
+def _report_failure(watcher: asyncio.Task[None]) -> None:
+    if not watcher.cancelled() and (error := watcher.exception()):
+        log.error("reload.not_watching", error=str(error))

@@ -1,0 +1,91 @@
+"""Starting a worker's process. The first starts before the sidecar's slow imports."""
+
+import json
+import os
+import resource
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+
+from receiver.errors import ReceiverError
+
+# The worker must find this package where the sidecar found it, installed or not.
+_ENTRY = (
+    "import json, sys; given = json.loads(sys.argv[1]); sys.path[:] = given.pop('path'); "
+    "from receiver.server.worker import main; main(**given)"
+)
+
+
+def allow_many_files() -> None:
+    """The usual soft limit of 1,024 files would let a few idle sockets shut senders out.
+
+    Workers inherit the limit.
+    """
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
+    if 0 <= soft < wanted:
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+class WorkerProcess:
+    """A worker's process, with the sidecar's ends of its three sockets."""
+
+    def __init__(
+        self,
+        popen: "subprocess.Popen[bytes]",
+        commands: socket.socket,
+        reports: socket.socket,
+        lifeline: socket.socket,
+    ) -> None:
+        self.popen = popen
+        # One socket for each direction. A failed write to a dead worker closes the socket, and
+        # that must not discard the worker's last reports.
+        self.commands = commands
+        self.reports = reports
+        self._lifeline = lifeline
+
+    def kill(self) -> None:
+        """Kill the worker and the processes that its handlers have started."""
+        with suppress(ProcessLookupError, PermissionError):  # macOS gives the latter for zombies
+            os.killpg(self.popen.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        for sock in (self.commands, self.reports, self._lifeline):
+            sock.close()
+
+
+class Spawner:
+    """Starts each worker in the folder and environment that the sidecar was started in."""
+
+    def __init__(self, app_name: str | None, flags: dict[str, object]) -> None:
+        self.folder = os.getcwd()
+        self._environ = dict(os.environ)
+        self._arguments = {"path": sys.path[:], "argv": sys.argv, "app": app_name, "flags": flags}
+
+    def spawn(self, *, read_settings: bool) -> WorkerProcess:
+        """With `read_settings`, the worker loads the settings anew and reports them."""
+        pairs: list[tuple[socket.socket, socket.socket]] = []
+        try:
+            pairs.extend(socket.socketpair() for _ in range(3))
+            descriptors = [theirs.fileno() for _, theirs in pairs]
+            given = self._arguments | {"read_settings": read_settings, "descriptors": descriptors}
+            options = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+            popen = subprocess.Popen(
+                [sys.executable, *options, "-P", "-c", _ENTRY, json.dumps(given)],
+                cwd=self.folder,
+                env=self._environ,
+                pass_fds=descriptors,
+                # So Ctrl-C reaches only the sidecar, and the worker leads a process group.
+                start_new_session=True,
+            )
+        except OSError as error:
+            for ours, _ in pairs:
+                ours.close()
+            raise ReceiverError(f"cannot start a worker process: {error}") from None
+        finally:
+            for _, theirs in pairs:
+                theirs.close()
+        return WorkerProcess(popen, *(ours for ours, _ in pairs))
