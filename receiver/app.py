@@ -6,7 +6,7 @@ import os
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from receiver.agents.push_config import push_config
 from receiver.agents.sent import Sent
@@ -230,14 +230,25 @@ class Receiver(Router):
         source: str = DEFAULT_SOURCE,
         one_task: bool = False,
         ref: str | None = None,
-    ) -> dict[str, str]:
+        topic: str | None = None,
+        deadline: float | None = None,
+        protocol: Literal["1.0", "0.3"] | None = None,
+    ) -> dict[str, Any]:
         """The `id`, `url` and `token` to give an agent that you call yourself.
 
-        With `one_task`, the token is good for one task only, which gets `ref` and `topic`.
+        With `one_task`, the token is good for one task only, which gets `ref`, `topic` and
+        `deadline`. With `protocol`, the token is also given as that version's `authentication`.
         """
         return await self._use(
             lambda parts: push_config(
-                parts.settings, parts.ledger, source=source, one_task=one_task, ref=ref
+                parts.settings,
+                parts.ledger,
+                source=source,
+                one_task=one_task,
+                ref=ref,
+                topic=topic,
+                deadline=deadline,
+                protocol=protocol,
             )
         )
 
