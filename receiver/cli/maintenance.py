@@ -1,4 +1,4 @@
-"""The commands that copy, move and trim the ledger."""
+"""The commands that check, copy, move and trim the ledger."""
 
 import shutil
 from pathlib import Path
@@ -7,9 +7,10 @@ import click
 from msgspec.structs import asdict, replace
 
 from receiver.cli import output
-from receiver.cli.filters import check_filters, source_filter
+from receiver.cli.filters import check_filters, filter_option, source_filter
+from receiver.cli.process import fail_if
 from receiver.cli.target import Target, always_json, json_option, with_target
-from receiver.errors import SetupError
+from receiver.errors import LedgerDamaged, SetupError
 from receiver.settings import Settings, token_path
 from receiver.settings.values import is_postgres
 
@@ -31,7 +32,7 @@ async def export(target: Target, source: str | None) -> None:
 @json_option
 @with_target
 async def backup(target: Target, path: Path, as_json: bool) -> None:
-    """Copy a SQLite ledger, whole and consistent, to a new file."""
+    """Write a compact copy of a SQLite ledger to a new file. It fails if the ledger is damaged."""
     async with target.open() as components:
         await components.ledger.backup(path)
     size = path.stat().st_size
@@ -55,6 +56,63 @@ async def prune(target: Target, as_json: bool) -> None:
             f"Deleted the payloads of {output.count(pruned.payloads, 'task')}, "
             f"and all that was left of {output.count(pruned.tasks, 'task')}."
         )
+
+
+@click.command()
+@filter_option("--task", "task_id", metavar="ID", help="Erase this task.")
+@filter_option("--ref", metavar="REF", help="Erase every task with this reference.")
+@source_filter
+@json_option
+@with_target
+async def erase(
+    target: Target, task_id: str | None, ref: str | None, source: str | None, as_json: bool
+) -> None:
+    """Remove tasks' content, reference, errors and refused bodies, for good.
+
+    Their digests stay, so a redelivery is still a duplicate. A SQLite file is rewritten, and
+    pushes wait in the spool meanwhile. It exits with 1 if nothing matches.
+    """
+    if (task_id is None) == (ref is None):
+        raise click.UsageError("Give either --task or --ref.")
+    async with target.open() as components:
+        await check_filters(components, source=source)
+        erased = await components.ledger.eraser.erase(
+            task_id, source=source, ref=ref, record_spooled=components.intake.record_spooled
+        )
+    is_found = erased.tasks or erased.refused
+    if as_json:
+        output.print_json(asdict(erased))
+    elif is_found:
+        bodies = output.count(erased.refused, "refused body", "refused bodies")
+        print(f"Erased {output.count(erased.tasks, 'task')} and {bodies}.")
+        if erased.unfinished_runs:
+            print(f"Dropped {output.count(erased.unfinished_runs, 'unfinished run')}.")
+        print("Copies may remain in:", *erased.out_of_reach, sep="\n  - ")
+    if not is_found:
+        wanted = f"the id {task_id!r}" if ref is None else f"the ref {ref!r}"
+        output.note(f"No task has {wanted}. It may have been erased or pruned already.")
+    fail_if(not is_found)
+
+
+@click.command()
+@json_option
+@with_target
+async def check(target: Target, as_json: bool) -> None:
+    """Read the whole ledger, and exit with 1 if it is damaged. The sidecar can go on running."""
+    try:
+        async with target.open() as components:
+            problems = await components.ledger.integrity.check()
+    except LedgerDamaged as error:
+        problems = [str(error)]
+    name = output.ledger_name(target.settings.ledger)
+    if as_json:
+        output.print_json({"ok": not problems, "problems": problems})
+    elif problems:
+        print(f"{name} is damaged:", *map(output.printable, problems), sep="\n  ")
+        print("Keep a copy of it as it is, and restore a backup.")
+    else:
+        print(f"No damage found in {name}.")
+    fail_if(problems)
 
 
 @click.command()

@@ -1,18 +1,20 @@
 """Pruning, in steps small enough that deliveries go on between them."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
 from msgspec import Struct
 
-from receiver.db.database import Row, Transaction
+from receiver.db.database import Transaction
 from receiver.ledger.counts import count
 from receiver.ledger.store import Store
+from receiver.logs import log
 from receiver.settings import Settings
 
 _STEP = 200
-_UNFINISHED, _ENDED, _PRUNED = range(3)
-_KEYS = ("prune_facts", "prune_sender_keys", "prune_tokens", "prune_tasks")
+_UNFINISHED, _ENDED, _PRUNED = range(3)  # ledger_tasks.stage
+_SHORTEST_JUMP = 120.0  # seconds. Background pruning runs at least once a minute.
 
 
 class Pruned(Struct, frozen=True):
@@ -20,51 +22,115 @@ class Pruned(Struct, frozen=True):
     tasks: int  # tasks that are forgotten
 
 
+class _OldTask(Struct):
+    heard_at: float
+    number: int
+    key: str
+
+
+class _PrunableTask(Struct):
+    number: int
+    is_task: bool  # and not a message without a task
+
+
+class _LastPruning(Struct):
+    clock_at: float
+    trusted_at: float
+
+
 class Retention(Store):
     """Deletes what is older than the retention periods."""
 
     async def prune(self, settings: Settings) -> Pruned:
+        """Prune by the clock as it is. This is for someone who asks for it."""
         now = self._clock.now()
-        old_keys = now - settings.keep_keys
-        payloads = await self._sweep(_ENDED, now - settings.keep_payloads, forget=False)
-        tasks = await self._sweep(_PRUNED, old_keys, forget=True)
-        tasks += await self._sweep(_UNFINISHED, old_keys, forget=True)
-        for statement in ("prune_unused_tokens", "prune_sends", "prune_traffic"):
-            while await self._db.write(partial(_expire, statement, old_keys)) == _STEP:
-                pass
-        return Pruned(payloads, tasks)
+        await self._db.write(lambda tx: tx.run("note_pruning", clock_at=now, trusted_at=now))
+        return await self._prune(settings, now)
 
-    async def _sweep(self, stage: int, before: float, *, forget: bool) -> int:
-        pruned, time, number = 0, 0.0, 0
-        while rows := await self._db.query(
+    async def prune_unattended(self, settings: Settings) -> Pruned:
+        """Prune by a time that follows a jump of the clock only gradually.
+
+        Between two prunings, at most a tenth of `keep_payloads` counts as having passed. A clock
+        that stays ahead, as after a long stop, is caught up with at twice its speed.
+        """
+        now = self._clock.now()
+        longest_gap = max(_SHORTEST_JUMP, settings.keep_payloads / 10)
+
+        async def advance(tx: Transaction) -> tuple[float, float]:
+            found = await tx.fetch(_LastPruning, "last_pruning")
+            found = found or await tx.fetch(_LastPruning, "newest_task_time")
+            last = found[0] if found else _LastPruning(clock_at=now, trusted_at=now)
+            gap = max(0.0, now - last.clock_at)
+            trusted = min(now, last.trusted_at + 2 * min(gap, longest_gap))
+            # Never stored lower, so that a clock that was briefly behind delays nothing.
+            await tx.run("note_pruning", clock_at=now, trusted_at=max(trusted, last.trusted_at))
+            return trusted, gap
+
+        trusted, gap = await self._db.write(advance)
+        if gap > longest_gap and trusted < now:
+            log.warning(
+                "ledger.pruning_delayed",
+                seconds=round(now - trusted),
+                reason="the clock has jumped. If it is right, `receiver prune` catches up",
+            )
+        return await self._prune(settings, trusted)
+
+    async def _prune(self, settings: Settings, now: float) -> Pruned:
+        old_keys = now - settings.keep_keys
+        payloads = await self._prune_stage(_ENDED, now - settings.keep_payloads, forget=False)
+        tasks = await self._prune_stage(_PRUNED, old_keys, forget=True)
+        tasks += await self._prune_stage(_UNFINISHED, old_keys, forget=True)
+        for statement in ("prune_unused_tokens", "prune_sends", "prune_traffic"):
+            while await self._db.write(partial(_delete_some, statement, old_keys)) == _STEP:
+                pass
+        return Pruned(payloads=payloads, tasks=tasks)
+
+    async def _prune_stage(self, stage: int, before: float, *, forget: bool) -> int:
+        pruned, last = 0, _OldTask(heard_at=0.0, number=0, key="")
+        while old := await self._db.fetch(
+            _OldTask,
             "old_tasks",
             stage=stage,
             before=before,
-            after_time=time,
-            after_number=number,
+            after_time=last.heard_at,
+            after_number=last.number,
             limit=_STEP,
         ):
-            time, number, _ = rows[-1]
-            pruned += await self._db.write(partial(_step, rows, before, self._clock.now(), forget))
+            last = old[-1]
+            step = partial(_prune_tasks, old, before, self._clock.now(), forget)
+            pruned += await self._db.write(step)
         return pruned
 
 
-async def _expire(statement: str, before: float, tx: Transaction) -> int:
+async def delete_payloads(tx: Transaction, tasks: Sequence[int], now: float) -> Counter[str]:
+    """Delete all of some tasks but what recognises duplicates. Returns the change of the totals.
+
+    A run that is running stays.
+    """
+    totals = Counter(
+        updates=-await tx.change("prune_updates", tasks=tasks),
+        runs=-await tx.change("prune_runs", tasks=tasks),
+    )
+    for statement in ("prune_details", "prune_failures", "mark_pruned"):
+        await tx.run(statement, tasks=tasks, now=now)
+    return totals
+
+
+async def _delete_some(statement: str, before: float, tx: Transaction) -> int:
     return await tx.change(statement, before=before, limit=_STEP)
 
 
-async def _step(
-    old: Sequence[Row], before: float, now: float, forget: bool, tx: Transaction
+async def _prune_tasks(
+    old: Sequence[_OldTask], before: float, now: float, forget: bool, tx: Transaction
 ) -> int:
-    await tx.lock([key for _, _, key in old])
-    rows = await tx.run("prunable_tasks", tasks=[number for _, number, _ in old], before=before)
-    tasks = [number for number, _ in rows]
-    totals = {
-        "updates": -await tx.change("prune_updates", tasks=tasks),
-        "runs": -await tx.change("prune_runs", tasks=tasks),
-        "tasks": -sum(is_task for _, is_task in rows) if forget else 0,
-    }
-    for statement in ("prune_details", "prune_failures", *(_KEYS if forget else ["mark_pruned"])):
-        await tx.run(statement, tasks=tasks, now=now)
+    await tx.lock([task.key for task in old])
+    candidates = [task.number for task in old]
+    prunable = await tx.fetch(_PrunableTask, "prunable_tasks", tasks=candidates, before=before)
+    numbers = [task.number for task in prunable]
+    totals = await delete_payloads(tx, numbers, now)
+    if forget:
+        totals["tasks"] = -sum(task.is_task for task in prunable)
+        for statement in ("prune_facts", "prune_sender_keys", "prune_tokens", "prune_tasks"):
+            await tx.run(statement, tasks=numbers)
     await count(tx, totals)
-    return len(tasks)
+    return len(numbers)

@@ -7,7 +7,8 @@ ORDER BY heard_at, number LIMIT :limit;
 
 -- name: prunable_tasks
 -- Those of them that are still old, and whose runs are all succeeded or discarded.
-SELECT t.number, t.task_id IS NOT NULL FROM rows(:tasks, number BIGINT) n CROSS JOIN ledger_tasks t
+SELECT t.number, t.task_id IS NOT NULL AS is_task
+FROM rows(:tasks, number BIGINT) n CROSS JOIN ledger_tasks t
 WHERE t.number = n.number AND t.heard_at < :before AND NOT EXISTS (
     SELECT 1 FROM ledger_runs r INDEXED BY ledger_runs_by_state
     WHERE r.state <> 'succeeded' AND r.task = t.number
@@ -19,8 +20,9 @@ WHERE t.number = n.number AND t.heard_at < :before AND NOT EXISTS (
 DELETE FROM ledger_updates WHERE task IN (SELECT n.task FROM rows(:tasks, task BIGINT) n);
 
 -- name: prune_runs
--- Settled runs.
-DELETE FROM ledger_runs WHERE task IN (SELECT n.task FROM rows(:tasks, task BIGINT) n);
+-- Runs, unless they are running.
+DELETE FROM ledger_runs
+WHERE task IN (SELECT n.task FROM rows(:tasks, task BIGINT) n) AND state <> 'running';
 
 -- name: prune_details
 -- History and metadata.
@@ -31,8 +33,10 @@ DELETE FROM ledger_details WHERE task IN (SELECT n.task FROM rows(:tasks, task B
 DELETE FROM ledger_failures WHERE task IN (SELECT n.task FROM rows(:tasks, task BIGINT) n);
 
 -- name: mark_pruned
--- Only what recognises duplicates is left of these tasks.
-UPDATE ledger_tasks SET stage = 2, pruned_at = :now, reconcile_at = NULL
+-- Only what recognises duplicates is left of these tasks. pruned_at changes even if the clock has
+-- not moved, because that tells every process to drop its cached copy of the task.
+UPDATE ledger_tasks SET stage = 2, reconcile_at = NULL,
+    pruned_at = CASE WHEN pruned_at >= :now THEN pruned_at + 0.001 ELSE :now END
 WHERE number IN (SELECT n.task FROM rows(:tasks, task BIGINT) n);
 
 -- name: prune_facts
@@ -64,3 +68,17 @@ DELETE FROM ledger_counts WHERE (minute, name, shard) IN (
     WHERE minute > 0 AND minute < CAST(CAST(:before AS DOUBLE PRECISION) / 60 AS BIGINT) - 1
     LIMIT :limit
 );
+
+-- name: last_pruning
+-- The times of the last pruning.
+SELECT clock_at, trusted_at FROM ledger_retention WHERE id = 1;
+
+-- name: newest_task_time
+-- What stands in for them in a ledger that has not been pruned yet.
+SELECT heard_at AS clock_at, heard_at AS trusted_at FROM ledger_tasks
+WHERE number = (SELECT max(number) FROM ledger_tasks);
+
+-- name: note_pruning
+-- Store them.
+INSERT INTO ledger_retention (id, clock_at, trusted_at) VALUES (1, :clock_at, :trusted_at)
+ON CONFLICT (id) DO UPDATE SET clock_at = excluded.clock_at, trusted_at = excluded.trusted_at;

@@ -10,7 +10,18 @@ import pytest
 from receiver.db import statements
 
 LEDGER = Path(statements.__file__).parents[1] / "ledger"
-PATTERNS = ("deliveries/*", "runs/*", "tasks", "export", "tokens", "health", "counts", "retention")
+PATTERNS = (
+    "deliveries/*",
+    "results/*",
+    "runs/*",
+    "counts",
+    "export",
+    "health",
+    "integrity",
+    "retention",
+    "tasks",
+    "tokens",
+)
 FILES = sorted(file for pattern in PATTERNS for file in LEDGER.glob(f"{pattern}.sql"))
 NAMES = [
     name
@@ -20,6 +31,7 @@ NAMES = [
         file.read_text(),
         re.MULTILINE,
     )
+    if name != "tasks_in_states"  # get_tasks without a ref or a topic reads every task
 ]
 # Lists of parameters, subqueries, and tables with a cap on their rows.
 SMALL = re.compile(

@@ -1,0 +1,109 @@
+"""Testing a whole ledger: the database's own structures first, and then what its rows hold."""
+
+import msgspec
+from msgspec import Struct
+
+from receiver.db.text import unescape
+from receiver.dedupe.state import DedupeRecord, TaskState
+from receiver.errors import InvalidPayload, LedgerDamaged
+from receiver.ledger.runs.model import NOTICE_KINDS
+from receiver.ledger.store import Store
+from receiver.ledger.stored import read_event, read_history
+from receiver.protocol.jsontext import parse
+
+MAX_PROBLEMS = 20
+_TASKS_AT_ONCE = 200
+_PAYLOADS_AT_ONCE = 64
+_UNREADABLE = (InvalidPayload, ValueError, msgspec.DecodeError)
+
+
+class _Task(Struct):
+    number: int
+    source: str
+    task_id: str | None
+    memory: str
+
+
+class _Fact(Struct):
+    task: int
+    value: str
+
+
+class _Payload(Struct):
+    task: int
+    place: int  # an update's seq, or a detail's position
+    kind: str
+    payload: str
+
+
+class _Orphan(Struct):
+    task: int
+    seq: int
+    handler: str
+
+
+class Integrity(Store):
+    async def check(self) -> list[str]:
+        """Up to MAX_PROBLEMS problems. It reads everything, and does not hold up deliveries."""
+        if problems := await self._db.find_damage():
+            return problems[:MAX_PROBLEMS]
+        after = 0
+        try:
+            while len(problems) < MAX_PROBLEMS and (
+                tasks := await self._db.fetch(
+                    _Task, "check_tasks", after=after, limit=_TASKS_AT_ONCE
+                )
+            ):
+                problems += await self._check_tasks(tasks)
+                after = tasks[-1].number
+        except LedgerDamaged as error:
+            problems.append(str(error))
+        return problems[:MAX_PROBLEMS]
+
+    async def _check_tasks(self, tasks: list[_Task]) -> list[str]:
+        span = {"first": tasks[0].number, "last": tasks[-1].number}
+        found = [
+            (task.number, "its state") for task in tasks if not _decodes(task.memory, TaskState)
+        ]
+        for fact in await self._db.fetch(_Fact, "check_facts", **span):
+            if not _decodes(fact.value, DedupeRecord):
+                found.append((fact.task, "a record of its duplicates"))
+        for name, what in (("check_updates", "update"), ("check_details", "history entry")):
+            task, place = span["first"], -1
+            while rows := await self._db.fetch(
+                _Payload, name, task=task, place=place, last=span["last"], limit=_PAYLOADS_AT_ONCE
+            ):
+                found += [
+                    (row.task, f"{what} {row.place}") for row in rows if not _is_readable(row)
+                ]
+                task, place = rows[-1].task, rows[-1].place
+        names = {task.number: f"task {unescape(task.task_id)!r} of {task.source}" for task in tasks}
+        problems = [
+            f"{names.get(number, f'task number {number}')}: {what} cannot be read"
+            for number, what in found
+        ]
+        return problems + [
+            f"run {run.task}.{run.seq}.{run.handler}: its update is missing"
+            for run in await self._db.fetch(_Orphan, "check_runs", **span)
+        ]
+
+
+def _decodes(text: str, kind: object) -> bool:
+    try:
+        msgspec.json.decode(text, type=kind)
+    except _UNREADABLE:
+        return False
+    return True
+
+
+def _is_readable(row: _Payload) -> bool:
+    try:
+        if row.kind in (*NOTICE_KINDS, "metadata"):
+            parse(row.payload)
+        elif row.kind == "history":
+            read_history(row.payload)
+        else:
+            read_event(row.payload)
+    except _UNREADABLE:
+        return False
+    return True
