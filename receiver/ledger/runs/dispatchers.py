@@ -109,22 +109,21 @@ class Dispatchers(Store):
     ) -> list[Outcome]:
         now = self._clock.now()
         backoffs = {policy.name: policy.backoff for policy in policies}
-        outcomes = [
-            interrupted(
-                _attempt(row, owner, backoffs.get(row.handler, 1.0)),
-                _CRASHED,
-                now,
-                handler_process=handler_process,
-            )
-            for row in await self._db.fetch(_RunningRow, "attempts_of_owner", owner=owner)
-        ]
 
         async def work(tx: Transaction) -> list[Outcome]:
-            await tx.lock({outcome.attempt.task_key for outcome in outcomes})
+            rows = await tx.fetch(_RunningRow, "attempts_of_owner", owner=owner)
+            await tx.lock({row.task_key for row in rows})
+            # Read again under the locks, since another replica may have been first.
+            rows = await tx.fetch(_RunningRow, "attempts_of_owner", owner=owner)
+            attempts = [_attempt(row, owner, backoffs.get(row.handler, 1.0)) for row in rows]
+            outcomes = [
+                interrupted(attempt, _CRASHED, now, handler_process=handler_process)
+                for attempt in attempts
+            ]
             subscribers = await read_subscribers(tx)
             stored = await store_outcomes(tx, outcomes, subscribers, now)
             await reorder(tx, stored.queues, now, stored.new_runs, stored.totals)
-            return [each for each, is_new in zip(outcomes, stored.results, strict=True) if is_new]
+            return outcomes
 
         return await self._db.write(work)
 

@@ -75,8 +75,10 @@ async def _finish(tx: Transaction, outcomes: Sequence[Outcome], now: float) -> l
         )
         for each in outcomes
     ]
-    changed = set(map(tuple, await tx.run("finish_attempts", outcomes=rows, now=now)))
-    return [row[:4] in changed for row in rows]
+    changed = await tx.change("finish_attempts", outcomes=rows, now=now)
+    if 0 < changed < len(rows):
+        raise LookupError("only some of these outcomes are current, so store them one by one")
+    return [changed > 0] * len(rows)
 
 
 async def _keep_errors(tx: Transaction, failed: Sequence[Outcome], now: float) -> None:

@@ -7,8 +7,7 @@ SET state = n.state, used = n.used, due_at = n.due_at, extra = 0, changed_at = :
 FROM rows(:outcomes, task BIGINT, seq BIGINT, handler TEXT, attempt BIGINT, owner BIGINT,
     state TEXT, used BIGINT, due_at DOUBLE PRECISION, interruptions BIGINT, isolated BIGINT) n
 WHERE ledger_runs.task = n.task AND ledger_runs.seq = n.seq AND ledger_runs.handler = n.handler
-  AND ledger_runs.attempt = n.attempt AND ledger_runs.owner = n.owner
-RETURNING ledger_runs.task, ledger_runs.seq, ledger_runs.handler, ledger_runs.attempt;
+  AND ledger_runs.attempt = n.attempt AND ledger_runs.owner = n.owner;
 
 -- name: add_failures
 -- Keep what went wrong.

@@ -213,6 +213,8 @@ async def _attempts(
         subscribed = policy.wants(route)
         if not subscribed and run.handler in subscribers.handlers_for(route):
             continue
+        if policy.needs_update and row.payload is None:
+            [row.payload] = await tx.values("attempt_payload", task=run.task_number, seq=run.seq)
         attempts.append(
             Attempt(
                 run=RunId(run.task_number, run.seq, run.handler),
