@@ -13,6 +13,7 @@ from receiver.errors import (
     RetryLater,
     SetupError,
 )
+from receiver.ledger.erase import Erased
 from receiver.ledger.runs.notices import Failure
 from receiver.protocol.model import (
     Artifact,
@@ -30,6 +31,7 @@ __all__ = [
     "AgentError",
     "Artifact",
     "ArtifactUpdate",
+    "Erased",
     "Failure",
     "InvalidPayload",
     "KeyConflict",

@@ -14,6 +14,7 @@ from receiver.clock import Clock
 from receiver.dispatch.local import LocalExecutor
 from receiver.dispatch.registry import Handler, Router
 from receiver.errors import ReceiverError, SetupError
+from receiver.ledger.erase import Erased
 from receiver.protocol.model import Content, Task, Update
 from receiver.settings import DEFAULT_SOURCE, Settings, load_settings
 from receiver.shared_context import SharedContext
@@ -250,6 +251,21 @@ class Receiver(Router):
                 deadline=deadline,
                 protocol=protocol,
             )
+        )
+
+    async def erase(
+        self, task_id: str | None = None, *, source: str | None = None, ref: str | None = None
+    ) -> Erased:
+        """Remove the content, reference and errors of a task, or of all tasks with `ref`.
+
+        Their digests stay, so a redelivery is still a duplicate. Their unfinished runs are
+        dropped. Raises `ReceiverError` while a handler is running on one of them.
+        """
+        return await self._use(
+            lambda parts: parts.ledger.eraser.erase(
+                task_id, source=source, ref=ref, record_spooled=parts.intake.record_spooled
+            ),
+            create=False,
         )
 
     # The rest is for the `receiver` command and the harness, and is not public.

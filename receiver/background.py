@@ -25,7 +25,7 @@ async def in_background(roles: Roles, role: str, jobs: Sequence[Job]) -> AsyncIt
 async def prune_forever(ledger: Ledger, settings: Settings) -> None:
     interval = min(60.0, max(1.0, settings.keep_payloads / 10))
     while True:
-        pruned = await ledger.retention.prune(settings)
+        pruned = await ledger.retention.prune_unattended(settings)
         if pruned.payloads or pruned.tasks:
             log.info("ledger.pruned", payloads=pruned.payloads, tasks=pruned.tasks)
         await asyncio.sleep(interval)

@@ -11,9 +11,11 @@ from receiver.db.opening import open_database
 from receiver.errors import SetupError, StatementFailed
 from receiver.ledger.commit import Item, write_batch
 from receiver.ledger.deliveries.entries import Entry, Invalid, Receipt
+from receiver.ledger.erase import Eraser
 from receiver.ledger.export import Export
 from receiver.ledger.following import Following
 from receiver.ledger.health import Health
+from receiver.ledger.integrity import Integrity
 from receiver.ledger.refused import Refused
 from receiver.ledger.reports import Reports
 from receiver.ledger.results.deadlines import DeadlineStore
@@ -46,6 +48,8 @@ class Ledger:
         self.reports = Reports(db, clock)
         self.results = TaskResults(db, clock)
         self.deadlines = DeadlineStore(db, clock)
+        self.eraser = Eraser(db, clock)
+        self.integrity = Integrity(db, clock)
         self.retention = Retention(db, clock)
         self.runs = Runs(db, clock, self._writer, policies)
         self.dispatchers = Dispatchers(db, clock)
