@@ -1,9 +1,10 @@
 """Reading what a peer sends, in bounded memory."""
 
-import gzip
-import io
 import zlib
 from collections.abc import AsyncIterable
+
+# The module gzip has no such bound, and takes seconds over a body made of empty members.
+_MAX_GZIP_MEMBERS = 16
 
 
 class TooLarge(ValueError):
@@ -30,11 +31,17 @@ async def read_bounded(
 
 def gunzip_bounded(compressed: bytes, limit: int) -> bytes:
     """Decompress no more than `limit` bytes. Raises `TooLarge`, or `ValueError` if it is broken."""
-    try:
-        with gzip.GzipFile(fileobj=io.BytesIO(compressed)) as file:
-            body = file.read(limit + 1)
-    except (OSError, EOFError, zlib.error):
-        raise ValueError("the body is not valid gzip") from None
-    if len(body) > limit:
-        raise TooLarge(limit)
-    return body
+    body = b""
+    for _ in range(_MAX_GZIP_MEMBERS):
+        member = zlib.decompressobj(wbits=16 + zlib.MAX_WBITS)
+        try:
+            body += member.decompress(compressed, max_length=limit + 1 - len(body))
+        except zlib.error:
+            break
+        if len(body) > limit:
+            raise TooLarge(limit)
+        if not member.eof:
+            break
+        if not (compressed := member.unused_data):
+            return body
+    raise ValueError("the body is not valid gzip")

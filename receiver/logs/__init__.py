@@ -6,6 +6,7 @@ Only the command configures logging. A program that embeds the receiver keeps it
 import atexit
 import logging
 import os
+import sys
 from contextlib import suppress
 from traceback import format_exception
 from typing import cast
@@ -48,11 +49,16 @@ class _Log:
         self._emit("error", event, fields)
 
     def bind(self, **fields: object) -> FilteringBoundLogger:
-        return cast(FilteringBoundLogger, structlog.get_logger().bind(**_safe_to_print(fields)))
+        if structlog.is_configured():
+            return cast(FilteringBoundLogger, structlog.get_logger().bind(**fields))
+        return _unconfigured_logger(fields)
 
     def _emit(self, level: str, event: str, fields: dict[str, object]) -> None:
         try:
-            getattr(self._logger, level)(event, **_safe_to_print(fields))
+            if structlog.is_configured():
+                getattr(self._logger, level)(event, **fields)
+            else:
+                getattr(_unconfigured_logger(fields), level)(event)
         except Exception:
             return
 
@@ -60,14 +66,14 @@ class _Log:
 log = _Log()
 
 
-def _safe_to_print(fields: dict[str, object]) -> dict[str, object]:
-    """Escape control characters if structlog is unconfigured, since it then prints them raw."""
-    if structlog.is_configured():
-        return fields
-    return {
+def _unconfigured_logger(fields: dict[str, object]) -> FilteringBoundLogger:
+    """Unconfigured, structlog would print a sender's raw text amid the program's own output."""
+    escaped = {
         name: printable(value) if isinstance(value, str) and name != "exception" else value
         for name, value in fields.items()
     }
+    logger = structlog.wrap_logger(structlog.PrintLogger(sys.stderr))
+    return cast(FilteringBoundLogger, logger.bind(**escaped))
 
 
 def configure(level: str = "info") -> None:

@@ -1,12 +1,18 @@
-"""uvicorn's httptools protocol, made fit for the open internet and for real senders.
+"""uvicorn's httptools protocol, adapted to the open internet and to real senders.
 
 It adds bounds on the size and time of a request's head, serves `Upgrade` requests with their
-body, and lets a sender that is still writing read an early refusal.
+body, lets a sender that is still writing read an early refusal, and keeps a push whose sender has
+gone. uvicorn has no public interface for these, so this file subclasses its internals. No other
+file may, and pyproject.toml pins uvicorn's minor version.
 """
 
 import asyncio
+import time
 from collections.abc import Sized
 from contextlib import suppress
+from email.utils import formatdate
+from functools import lru_cache
+from typing import Any
 
 import httptools
 from uvicorn import Config
@@ -19,19 +25,45 @@ from uvicorn.protocols.http.httptools_impl import (
 from uvicorn.server import ServerState
 
 from receiver.forks import keep_from_children
+from receiver.server.timeout import Timeout
 from receiver.settings import Settings
 from receiver.webhook.limits import log_denial
-from receiver.webhook.responses import WHOLE_REQUEST, HttpError, HttpResponse, problem
+from receiver.webhook.responses import BODY_ARRIVED, App, HttpError, problem
 
 _MAX_PIPELINED = 1024
+
+
+class Connections:
+    """Makes the connections of one listener, and knows those that are open."""
+
+    def __init__(self, app: App, settings: Settings) -> None:
+        self._settings = settings
+        self._state = ServerState()
+        self.requests = self._state.tasks
+        self._config = Config(
+            app,
+            interface="asgi3",
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+        )
+
+    def new(self) -> "Connection":
+        return Connection(self._config, self._state, self._settings)
+
+    def open(self) -> list["Connection"]:
+        return [each for each in self._state.connections if isinstance(each, Connection)]
 
 
 class Connection(HttpToolsProtocol):
     def __init__(self, config: Config, state: ServerState, settings: Settings) -> None:
         super().__init__(config, state, {})
         self._settings = settings
-        self._timer: asyncio.TimerHandle | None = None
-        self._unread_timer: asyncio.TimerHandle | None = None
+        self._read_timeout = Timeout(self._time_out)
+        self._write_timeout = Timeout(self.abort)
+        self._running: RequestResponseCycle | None = None  # `cycle` may be a later, pipelined one
         self._bytes_without_progress = 0
         self._in_head = False
         self._in_body = False
@@ -42,18 +74,26 @@ class Connection(HttpToolsProtocol):
         super().connection_made(transport)
         with suppress(AttributeError, OSError):  # a TLS peer may be gone already
             keep_from_children(transport.get_extra_info("socket").fileno())
-        self.flow = _Flow(transport, self.pipeline)
-        self._start_timer(self._settings.header_timeout)
+        self.flow = _FlowControl(transport, self.pipeline)
+        self._read_timeout.start(self._settings.header_timeout)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._stop_timer()
-        self._unset_keepalive_if_required()
-        if self._unread_timer is not None:
-            self._unread_timer.cancel()
+        self._read_timeout.close()
+        self._write_timeout.close()
+        cycle = self._running
+        unread_push = (
+            cycle
+            and cycle.scope["method"] == "POST"
+            and not cycle.more_body
+            and cycle.message_event.is_set()
+        )
         super().connection_lost(exc)
+        if cycle:
+            # uvicorn would keep a whole body from the app, and its sender will not repeat it.
+            cycle.disconnected = not unread_push
+            cycle.message_event.set()
 
     def data_received(self, data: bytes) -> None:
-        self._unset_keepalive_if_required()
         self._bytes_without_progress += len(data)
         try:
             self._feed(data)
@@ -61,16 +101,12 @@ class Connection(HttpToolsProtocol):
             denied = error.__context__  # what one of our callbacks raised
             if not isinstance(denied, HttpError):
                 denied = HttpError(400, "This is not a valid HTTP/1.1 request.")
-            return self._hang_up(denied)
+            return self._refuse_and_close(denied)
         # The parser holds an unfinished header or trailer in memory, however long it gets.
         if self._bytes_without_progress > self._settings.max_header_bytes:
-            self._hang_up(self._head_too_large())
-        elif self._timer is None and not self._serving:
-            between_requests = not (self._in_head or self._in_body)
-            settings = self._settings
-            self._start_timer(
-                settings.idle_timeout if between_requests else settings.header_timeout
-            )
+            self._refuse_and_close(self._head_too_large())
+        elif not self._serving and not self._read_timeout.running:
+            self._wait_for_sender()
 
     def _feed(self, data: bytes) -> None:
         """httptools stops at an Upgrade request's head, so give it the request again without."""
@@ -91,12 +127,12 @@ class Connection(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         if self.cycle is not None:
-            self._stop_timer()
+            self._read_timeout.stop()
         self._in_head = True
         super().on_message_begin()
 
     def on_headers_complete(self) -> None:
-        self._stop_timer()
+        self._read_timeout.stop()
         self._bytes_without_progress = 0
         size = len(self.url)
         for name, value in self.headers:
@@ -131,27 +167,41 @@ class Connection(HttpToolsProtocol):
             return
         self._in_body = False
         self._bytes_without_progress = 0
-        self.scope[WHOLE_REQUEST] = _WholeRequest(self.cycle)  # type: ignore[literal-required]
+        self.scope[BODY_ARRIVED] = True  # type: ignore[literal-required]
         super().on_message_complete()
-        self._stop_timer()
+        self._read_timeout.stop()
         if self._last_request:
             self._close_after_answer()
 
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self._running = cycle
+        cycle.transport = self._writer = _ResponseWriter(self.transport)
+        cycle.default_headers = _date_header(int(time.time()))
+        super()._start_asgi_task(cycle, app)
+
     def on_response_complete(self) -> None:
-        super().on_response_complete()
-        if self._in_body and not self._serving and not self.transport.is_closing():
-            self._start_timer(self._settings.header_timeout)
-            if self._last_request and self.transport.can_write_eof():
+        """As in uvicorn, but without a new keep-alive timer for each request."""
+        self._writer.flush()  # the answer to HEAD has no body
+        if self.transport.is_closing():
+            return
+        if self.pipeline:
+            self._start_asgi_task(*self.pipeline.pop())
+        else:
+            self._wait_for_sender()
+            if self._in_body and self._last_request and self.transport.can_write_eof():
                 self.transport.write_eof()
+        self.flow.resume_reading()
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._unread_timer = self.loop.call_later(self._settings.idle_timeout, self.transport.abort)
+        self._write_timeout.start(self._settings.idle_timeout)
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        if self._unread_timer is not None:
-            self._unread_timer.cancel()
+        self._write_timeout.stop()
+
+    def abort(self) -> None:
+        self.transport.abort()
 
     def finish(self, *, close_idle: bool) -> None:
         """Serve the request that has begun, and no further one."""
@@ -169,70 +219,80 @@ class Connection(HttpToolsProtocol):
         else:
             self.transport.close()
 
-    def _start_timer(self, seconds: float) -> None:
-        self._stop_timer()
-        self._timer = self.loop.call_later(seconds, self._time_out)
-
-    def _stop_timer(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-            self._timer = None
+    def _wait_for_sender(self) -> None:
+        in_request = self._in_head or self._in_body
+        settings = self._settings
+        self._read_timeout.start(settings.header_timeout if in_request else settings.idle_timeout)
 
     def _time_out(self) -> None:
         if self._in_head:
             seconds = self._settings.header_timeout
-            self._hang_up(HttpError(408, f"The headers were unfinished after {seconds:g} s."))
+            self._refuse_and_close(
+                HttpError(408, f"The headers were unfinished after {seconds:g} s.")
+            )
+        elif self._in_body or self.cycle is None:
+            self.abort()
         else:
-            self.transport.abort()
+            self.transport.close()  # which still writes out the last answer
 
     def _head_too_large(self) -> HttpError:
         return HttpError(
             431, f"The headers are larger than {self._settings.max_header_bytes} bytes."
         )
 
-    def _hang_up(self, denied: HttpError) -> None:
+    def _refuse_and_close(self, denied: HttpError) -> None:
         log_denial(denied, source=None, client=self.client)
-        # Behind an unanswered request, ours would be taken for the answer to that one.
+        # While an earlier request is unanswered, the sender would take this for its answer.
         if not self.transport.is_closing() and not (self._serving and self._in_head):
             status, _, body = problem(denied.status, denied.detail)
             self.transport.write(
                 STATUS_LINE[status]
+                + b"%s: %s\r\n" % _date_header(int(time.time()))[0]
                 + b"content-type: application/problem+json\r\nconnection: close\r\n"
                 + b"content-length: %d\r\n\r\n%s" % (len(body), body)
             )
         self.transport.close()
 
 
-class _WholeRequest:
-    """A short cut past ASGI's messages, for a request whose last byte has come."""
-
-    __slots__ = ("_cycle",)
-
-    def __init__(self, cycle: RequestResponseCycle) -> None:
-        self._cycle = cycle
-
-    def unread(self) -> bytes:
-        rest, self._cycle.body = self._cycle.body, bytearray()
-        return bytes(rest)
-
-    def answer(self, answer: HttpResponse) -> bool:
-        """Write the answer in one piece. False if it needs uvicorn's own care."""
-        cycle = self._cycle
-        del cycle.scope[WHOLE_REQUEST]  # type: ignore[misc]
-        if cycle.disconnected or cycle.flow.write_paused or not cycle.keep_alive:
-            return False
-        status, headers, body = answer
-        lines = b"".join([b"%s: %s\r\n" % header for header in headers])
-        cycle.transport.write(
-            b"%s%scontent-length: %d\r\n\r\n%s" % (STATUS_LINE[status], lines, len(body), body)
-        )
-        cycle.response_started = cycle.response_complete = True
-        cycle.on_response()
-        return True
+@lru_cache(maxsize=1)
+def _date_header(second: int) -> list[tuple[bytes, bytes]]:
+    return [(b"date", formatdate(second, usegmt=True).encode())]
 
 
-class _Flow(FlowControl):
-    """Reads no more while requests are queued. uvicorn would, after each answer."""
+class _ResponseWriter(asyncio.Transport):
+    """The transport as one response sees it.
+
+    It sends the head together with the body, which saves a system call and a packet. It also drops
+    the answer to a sender that has gone, where uvloop's transport would raise.
+    """
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._head: bytes | None = None  # None until it is written, and empty once it is sent
+
+    def write(self, data: bytes) -> None:  # type: ignore[override]
+        if self._head is None and not data.startswith(STATUS_LINE[100]):
+            self._head = data
+            return
+        if self._head:
+            data, self._head = self._head + data, b""
+        if not self._transport.is_closing():
+            self._transport.write(data)
+
+    def flush(self) -> None:
+        if self._head:
+            self.write(b"")
+
+    def close(self) -> None:
+        self.flush()
+        self._transport.close()
+
+    def is_closing(self) -> bool:
+        return self._transport.is_closing()
+
+
+class _FlowControl(FlowControl):
+    """Keeps reading paused while pipelined requests wait. uvicorn resumes after each answer."""
 
     def __init__(self, transport: asyncio.Transport, queued: Sized) -> None:
         super().__init__(transport)

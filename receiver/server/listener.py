@@ -3,26 +3,28 @@
 import asyncio
 import errno
 import os
+import resource
 import socket
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from uvicorn import Config
-from uvicorn.server import ServerState
-
 from receiver.errors import SetupError
 from receiver.forks import keep_from_children
-from receiver.server.connection import Connection
+from receiver.logs import log
+from receiver.server.connection import Connections
 from receiver.settings import Settings
+from receiver.webhook.limits import Rate
 from receiver.webhook.responses import App
 
 _BACKLOG = 2048
 _IN_TRANSIT = 0.1  # how long a stop waits for a request already on its way over an idle connection
 
+_out_of_files_logged = Rate(1 / 10, burst=1)
+
 
 def bind(host: str, port: int, *, flag: str) -> socket.socket:
-    """`flag` is what the two options for this listener begin with."""
+    """A listening socket. `flag` begins this listener's options in errors: "--" or "--admin-"."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         address = socket.getaddrinfo(host, port, family, socket.SOCK_STREAM)[0][4]
@@ -66,58 +68,75 @@ async def listening(
     app: App, sock: socket.socket, settings: Settings, tls: ssl.SSLContext | None = None
 ) -> AsyncIterator["Listener"]:
     """Serve `app` on a bound socket. Whatever is still open at the end is cut off."""
-    config = Config(
-        app,
-        interface="asgi3",
-        lifespan="off",
-        ws="none",
-        log_config=None,
-        access_log=False,
-        proxy_headers=False,
-        timeout_keep_alive=settings.idle_timeout,  # type: ignore[arg-type]
-    )
-    state = ServerState()
+    connections = Connections(app, settings)
+
+    def accept() -> asyncio.Protocol:
+        _check_descriptors()
+        return connections.new()
+
     server = await asyncio.get_running_loop().create_server(
-        lambda: Connection(config, state, settings),
+        accept,
         sock=sock,
         backlog=_BACKLOG,
         ssl=tls,
         ssl_handshake_timeout=settings.header_timeout if tls else None,
     )
-    listener = Listener(server, state)
+    listener = Listener(server, connections)
+    watching = asyncio.create_task(_watch_descriptors(), name="receiver.descriptors")
     try:
         yield listener
     finally:
+        watching.cancel()
         await listener.abort()
+        await asyncio.wait([watching])
 
 
 class Listener:
-    def __init__(self, server: asyncio.Server, state: ServerState) -> None:
+    def __init__(self, server: asyncio.Server, connections: Connections) -> None:
         self._server = server
-        self._state = state
+        self._connections = connections
 
     async def drain(self, seconds: float) -> None:
         """Stop accepting, and answer for up to `seconds` the requests that have begun."""
         self._server.close()
+        connections = self._connections
         now = asyncio.get_running_loop().time
         began = now()
         while True:
-            for connection in self._connections():
+            for connection in connections.open():
                 connection.finish(close_idle=now() - began >= _IN_TRANSIT)
             await asyncio.sleep(0.02)
-            if not (self._state.connections or self._state.tasks) or now() - began >= seconds:
+            if not (connections.open() or connections.requests) or now() - began >= seconds:
                 return
 
     async def abort(self) -> None:
+        """Cut off every connection and request."""
         self._server.close()
-        for connection in self._connections():
-            connection.transport.abort()
+        requests = self._connections.requests
+        for connection in self._connections.open():
+            connection.abort()
         # Requests that wait for a body end by themselves, now that their connection is gone.
-        if self._state.tasks:
-            await asyncio.wait(self._state.tasks, timeout=_IN_TRANSIT)
-        for task in self._state.tasks:
-            task.cancel()
-        await asyncio.gather(*self._state.tasks, return_exceptions=True)
+        if requests:
+            await asyncio.wait(requests, timeout=_IN_TRANSIT)
+        for request in requests:
+            request.cancel()
+        await asyncio.gather(*requests, return_exceptions=True)
 
-    def _connections(self) -> list[Connection]:
-        return [each for each in self._state.connections if isinstance(each, Connection)]
+
+def _check_descriptors() -> None:
+    """Log if file descriptors have run out, since uvloop then drops new connections silently."""
+    try:
+        os.close(os.open(os.devnull, os.O_RDONLY))
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE) and _out_of_files_logged.allows():
+            log.error(
+                "server.out_of_files",
+                limit=resource.getrlimit(resource.RLIMIT_NOFILE)[0],
+                reason="new connections are turned away. Raise the limit on open files",
+            )
+
+
+async def _watch_descriptors() -> None:
+    while True:
+        await asyncio.sleep(1)
+        _check_descriptors()

@@ -14,7 +14,6 @@ from receiver.webhook.push import NO_SUCH_SOURCE, PushRoute
 from receiver.webhook.responses import (
     CANNOT_COMMIT,
     NOT_OPEN,
-    WHOLE_REQUEST,
     App,
     HttpError,
     Receive,
@@ -44,8 +43,6 @@ def create_app(get_route: Callable[[], PushRoute | None]) -> App:
         else:
             source = path[len("/push/") :] or DEFAULT_SOURCE
             answer = await pushes.answer(source, scope, receive)
-        if WHOLE_REQUEST in scope and scope[WHOLE_REQUEST].answer(answer):
-            return
         status, headers, body = answer
         headers = [*headers, (b"content-length", b"%d" % len(body))]
         await send({"type": "http.response.start", "status": status, "headers": headers})
@@ -72,7 +69,7 @@ def own_path(scope: Scope) -> str:
 
 
 def _create_pages(get_route: Callable[[], PushRoute | None]) -> Litestar:
-    def opened(source: str = DEFAULT_SOURCE) -> PushRoute:
+    def open_route(source: str = DEFAULT_SOURCE) -> PushRoute:
         if (pushes := get_route()) is None:
             raise HttpError(503, NOT_OPEN)
         if source not in pushes.settings.sources:
@@ -85,25 +82,25 @@ def _create_pages(get_route: Callable[[], PushRoute | None]) -> Litestar:
 
     @route("/readyz", http_method=["GET", "HEAD"])
     async def ready() -> dict[str, str]:
-        if opened().stopping:
+        if open_route().stopping:
             raise HttpError(503, "The receiver is stopping.")
         try:
-            trouble = await asyncio.wait_for(opened().health.probe(), _PROBE_TIMEOUT)
+            last_error = await asyncio.wait_for(open_route().health.probe(), _PROBE_TIMEOUT)
         except TimeoutError:
-            trouble = f"no commit within {_PROBE_TIMEOUT:g} s"
-        if trouble:
-            log.warning("server.unready", reason=trouble)
+            last_error = f"no commit within {_PROBE_TIMEOUT:g} s"
+        if last_error:
+            log.warning("server.unready", reason=last_error)
             raise HttpError(503, CANNOT_COMMIT)
         return {"status": "ready"}
 
     @get("/idempotency")
     async def idempotency(request: AnyRequest) -> Response[str]:
         source = request.query_params.get("source", DEFAULT_SOURCE)
-        return _plain(policy.describe(opened(source).settings, source))
+        return _plain(policy.describe(open_route(source).settings, source))
 
     @get(["/push", "/push/{source:str}"])
     async def validate(request: AnyRequest) -> Response[str]:
-        opened(request.path_params.get("source", DEFAULT_SOURCE))
+        open_route(request.path_params.get("source", DEFAULT_SOURCE))
         if (token := request.query_params.get("validationToken")) is None:
             raise HTTPException(status_code=405, detail="Send pushes with POST.")
         return _plain(token)

@@ -1,5 +1,6 @@
 """Who may push: a source's tokens, signatures and JWTs, of which all that are set must pass."""
 
+import asyncio
 import base64
 from contextlib import suppress
 from hmac import compare_digest
@@ -7,38 +8,92 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from receiver.ledger import tokens
-from receiver.ledger.ledger import Ledger
+from receiver.errors import LedgerUnavailable
+from receiver.ledger.tokens import Tokens, is_one_task, token_hash
 from receiver.protocol.events import Event
 from receiver.settings import Settings, source_tokens
 from receiver.webhook.responses import Headers, HttpError
 from receiver.webhook.signatures import Signatures
 
 if TYPE_CHECKING:
-    from receiver.webhook.jwts import Jwts
+    from receiver.webhook.jwts import JwtVerifier
+
+_LOOKUP_TIMEOUT = 1.0  # leaves time to spool the push before its sender gives up
+_TOKENS_REMEMBERED = 20_000
+
+# The first of some hashes that is known, if any; and those that could not be checked.
+Lookup = tuple[str | None, tuple[str, ...]]
 
 
-class Sender(Struct, frozen=True):
+class Sender(Struct, frozen=True, kw_only=True):
     """What the headers of an admitted request have shown."""
 
-    token: str | None  # the hash of its one-task token
-    claims: dict[str, Any] | None
-    proven: bool  # False while all rests on a signature over the body
+    token: str | None = None  # the hash of its one-task token
+    unchecked_tokens: tuple[str, ...] = ()  # hashes that the ledger could not be asked about
+    needs_token: bool = False  # true if it is admitted only for one of those
+    claims: dict[str, Any] | None = None
+    verified: bool  # false while all rests on an unchecked token, or a signature over the body
 
     def check_task(self, event: Event) -> None:
         if self.claims and self.claims.get("taskId") not in (None, event.task_id):
             raise HttpError(403, "The JWT's taskId names another task than the body does.")
 
 
+class OneTaskTokens:
+    """Looks tokens up in the ledger, and remembers recent ones for when the ledger is down."""
+
+    def __init__(self, tokens: Tokens) -> None:
+        self._tokens = tokens
+        self._recent: dict[tuple[str, str], None] = {}  # source and hash, oldest first
+        self._overdue: asyncio.Task[Lookup] | None = None  # while it lasts, no other is started
+
+    async def find(self, source: str, hashes: list[str]) -> Lookup:
+        if self._overdue is None or self._overdue.done():
+            # Not cancelled when it is late: rolling back on a frozen connection would hang too.
+            lookup = asyncio.create_task(self._look_up(source, hashes))
+            await asyncio.wait([lookup], timeout=_LOOKUP_TIMEOUT)
+            if lookup.done():
+                return lookup.result()
+            self._overdue = lookup
+        return self._recall(source, hashes)
+
+    async def _look_up(self, source: str, hashes: list[str]) -> Lookup:
+        try:
+            for hashed in hashes:
+                if await self._tokens.known_hash(source, hashed):
+                    self._remember(source, hashed)
+                    return hashed, ()
+        except LedgerUnavailable:
+            return self._recall(source, hashes)
+        return None, ()
+
+    def _recall(self, source: str, hashes: list[str]) -> Lookup:
+        known = next((each for each in hashes if (source, each) in self._recent), None)
+        return known, () if known else tuple(hashes)
+
+    def _remember(self, source: str, hashed: str) -> None:
+        self._recent[source, hashed] = None
+        if len(self._recent) > _TOKENS_REMEMBERED:
+            del self._recent[next(iter(self._recent))]
+
+
 class Credentials:
-    def __init__(self, settings: Settings, ledger: Ledger, name: str) -> None:
+    """One source's credentials. `previous` are those from before the settings were reloaded."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        name: str,
+        one_task_tokens: OneTaskTokens,
+        previous: "Credentials | None",
+    ) -> None:
         source = settings.source(name)
-        self._ledger = ledger
         self._name = name
+        self._one_task_tokens = one_task_tokens
         self._tokens: list[bytes] = []
-        self._needs_token = False
+        self._requires_token = False
         self._signatures: Signatures | None = None
-        self._jwts: Jwts | None = None
+        self._jwts: JwtVerifier | None = None
         if settings.no_auth:
             return
 
@@ -46,47 +101,65 @@ class Credentials:
         self._tokens = [token.encode() for token in source_tokens(settings, name)]
         # A source with nothing set is not open: it takes one-task tokens.
         other_method = source.signing_secrets or source.jwt
-        self._needs_token = bool(self._tokens or source.expected_only or not other_method)
+        self._requires_token = bool(self._tokens or source.expected_only or not other_method)
         if source.signing_secrets:
             tolerance = settings.signature_tolerance
             self._signatures = Signatures(source.signing_secrets, tolerance=tolerance)
         if source.jwt:
             from receiver.webhook import jwts  # PyJWT and httpx are slow to import
 
-            self._jwts = jwts.Jwts(name, source.jwt, push_url=settings.push_url(name))
+            self._jwts = jwts.JwtVerifier(
+                name,
+                source.jwt,
+                push_url=settings.push_url(name),
+                previous=previous._jwts if previous else None,
+            )
+
+    @property
+    def verifies_signatures(self) -> bool:
+        return self._signatures is not None
 
     async def check_headers(self, headers: Headers) -> Sender:
-        """All that can be decided before the body is read."""
-        scheme, _, credential = headers.get("authorization", "").partition(" ")
-        scheme, credential = scheme.lower(), credential.strip()
-        offered = _offered_tokens(headers, scheme, credential)
-
-        one_task = None
-        standing = False
+        """Decide all that can be decided before the body is read."""
+        offered = _offered_tokens(headers)
+        matches = False
+        hashes = []
         for token in offered:
-            # Looked up even where none is needed, since it carries the task's ref.
-            if one_task is None and tokens.is_one_task(token):
-                known = await self._ledger.tokens.known(self._name, token)
-                one_task = tokens.token_hash(token) if known else None
             for expected in self._tokens:
-                standing |= compare_digest(token.encode(), expected)
-        if self._needs_token and not (standing or one_task):
-            raise HttpError(401, self._why_not(offered))
+                matches |= compare_digest(token.encode(), expected)
+            if is_one_task(token):
+                hashes.append(token_hash(token))
+        # Looked up even where none is required, since a one-task token carries the task's labels.
+        one_task, unchecked = (
+            await self._one_task_tokens.find(self._name, hashes) if hashes else (None, ())
+        )
+        needs_token = self._requires_token and not (matches or one_task)
+        if needs_token and not unchecked:
+            raise HttpError(401, self._why_refused(offered))
 
         if self._signatures:
             self._signatures.check_headers(headers)
         claims = None
         if self._jwts:
+            scheme, credential = _authorization(headers)
             claims = await self._jwts.claims(credential if scheme == "bearer" else "")
-        return Sender(one_task, claims, self._needs_token or bool(claims) or not self._signatures)
+        signature_only = self._signatures and not (self._requires_token or claims)
+        return Sender(
+            token=one_task,
+            unchecked_tokens=unchecked,
+            needs_token=needs_token,
+            claims=claims,
+            verified=not (needs_token or signature_only),
+        )
 
     def check_body(self, sender: Sender, headers: Headers, body: bytes) -> None:
+        """Check the signatures of the body as it was sent, before it is decompressed."""
         if self._signatures:
             self._signatures.check_body(headers, body)
         if self._jwts and sender.claims:
             self._jwts.check_body(sender.claims, body)
 
-    def _why_not(self, offered: list[str]) -> str:
+    def _why_refused(self, offered: list[str]) -> str:
         if not offered:
             return "Send a token in X-A2A-Notification-Token, or as Authorization: Bearer."
         if not self._tokens:
@@ -94,12 +167,23 @@ class Credentials:
         return "The token is not one of this source's."
 
 
-def _offered_tokens(headers: Headers, scheme: str, credential: str) -> list[str]:
-    offered = [headers.get("x-a2a-notification-token"), headers.get("a2a-notification-token")]
-    if scheme in ("bearer", "basic"):
+def _authorization(headers: Headers) -> tuple[str, str]:
+    """The scheme in lower case, and the credential. Some senders give no scheme."""
+    scheme, space, credential = headers.get(b"authorization", b"").decode("latin-1").partition(" ")
+    return (scheme.lower(), credential.strip()) if space else ("", scheme)
+
+
+def _offered_tokens(headers: Headers) -> list[str]:
+    offered = [
+        headers[name].decode("latin-1")
+        for name in (b"x-a2a-notification-token", b"a2a-notification-token")
+        if name in headers
+    ]
+    if b"authorization" in headers:
+        scheme, credential = _authorization(headers)
         offered.append(credential)
-    if scheme == "basic":
-        with suppress(ValueError):
-            decoded = base64.b64decode(credential + "==").decode()
-            offered += [decoded, decoded.partition(":")[2]]
-    return [token for token in offered if token]
+        if scheme == "basic":
+            with suppress(ValueError):
+                decoded = base64.b64decode(credential + "==").decode()
+                offered += [decoded, decoded.partition(":")[2]]
+    return [token for token in dict.fromkeys(offered) if token]

@@ -36,14 +36,14 @@ class KeySet:
         self._fetching = asyncio.Lock()
         self._refetches = Rate(1 / settings.refetch_after, burst=_REFETCH_BURST)
 
-    async def kept(self) -> list[Key]:
-        """The keys at hand. When they are old, one push renews them and the others go on."""
+    async def cached(self) -> list[Key]:
+        """The known keys. When they are old, one push waits to renew them and others use them."""
         if self._keys and time.monotonic() > self._fresh_until and not self._fetching.locked():
             await self._fetch()
         return self._keys
 
     async def refetched(self) -> list[Key]:
-        """The keys after another look, for a token that none fits. Strangers can cause this."""
+        """Fetch the keys again for a token that none fits. Anyone can cause it, so it is rare."""
         if self._fetching.locked():
             async with self._fetching:
                 pass
@@ -89,7 +89,7 @@ def _public_keys(body: bytes) -> list[Key]:
         raise ValueError('the answer is not JSON with a list of "keys"') from None
     keys = []
     for entry in entries:
-        # One entry that we cannot use must not cost the others.
+        # An entry that we cannot use is skipped, and the others still count.
         with suppress(jwt.PyJWTError, ValueError, LookupError, TypeError):
             if entry["kty"] in ("RSA", "EC", "OKP") and entry.get("use", "sig") == "sig":
                 keys.append(Key(entry.get("kid"), entry.get("alg"), jwt.PyJWK(entry).key))

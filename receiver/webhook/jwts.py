@@ -21,11 +21,18 @@ ALGORITHMS = [
 _UNUSABLE = (jwt.PyJWTError, ValueError, TypeError, AttributeError, OverflowError, RecursionError)
 
 
-class Jwts:
-    def __init__(self, source: str, settings: Jwt, *, push_url: str) -> None:
+class JwtVerifier:
+    def __init__(
+        self, source: str, settings: Jwt, *, push_url: str, previous: "JwtVerifier | None"
+    ) -> None:
         self._settings = settings
         self._push_url = push_url
-        self._keys = KeySet(source, settings)
+        # Keys outlive a reload, during which the JWKS may be out of reach.
+        self._keys: KeySet = (
+            previous._keys
+            if previous and previous._settings == settings
+            else KeySet(source, settings)
+        )
 
     async def claims(self, token: str) -> dict[str, Any]:
         """The claims of a token that is genuine, recent and meant for us."""
@@ -35,7 +42,7 @@ class Jwts:
             raise HttpError(401, "This source needs a JWT, as Authorization: Bearer.") from None
         if header.get("alg") not in ALGORITHMS:
             raise HttpError(401, f"The JWT's algorithm must be one of {', '.join(ALGORITHMS)}.")
-        claims = self._decode(token, header, await self._keys.kept())
+        claims = self._decode(token, header, await self._keys.cached())
         claims = claims or self._decode(token, header, await self._keys.refetched())
         if claims is None:
             raise HttpError(401, "The JWT is not signed by a key in the source's JWKS.")
@@ -44,7 +51,7 @@ class Jwts:
         return claims
 
     def _decode(self, token: str, header: dict[str, Any], keys: list[Key]) -> dict[str, Any] | None:
-        """None if no key fits."""
+        """The claims, or None if no key fits."""
         for key in keys:
             named = key.id is None or header.get("kid") in (None, key.id)
             if not named or key.algorithm not in (None, header["alg"]):
@@ -61,7 +68,7 @@ class Jwts:
 
     def _verified(self, token: str, key: Key) -> dict[str, Any]:
         audience = self._settings.audience
-        # A token that names an audience is not for whoever happens to get it.
+        # A token that names an audience must name us, even if the settings require none.
         if audience is None and jwt.decode(token, options={"verify_signature": False}).get("aud"):
             audience = self._push_url
         return jwt.decode(

@@ -12,7 +12,8 @@ A2A version make no difference. Each source is compared only with itself.
 Answers
 - 202: something new is on disk.
 - 200: nothing was new. "outcome" says how the handlers fared: pending, succeeded or failed.
-- 408, 409, 429, 503: send it again, after Retry-After if that is given.
+- 503 with "spooled": true: the push is on disk and will be recorded. There is no need to repeat it.
+- 408, 409, 429, any other 503: send it again, after Retry-After if that is given.
 - Any other: sending the same again will not help.
 
 What counts as a duplicate
@@ -30,12 +31,14 @@ A status that arrives late is recorded as stale, and does not become the task's 
 
 Sender keys
 - Idempotency-Key, or else webhook-id, names a delivery. Send one to make repeated chunks exact.
+- Where signatures are verified, webhook-id names it, since Idempotency-Key is not signed.
 - The same key with the same content is a duplicate. With other content it gets 422.
 - A request that has waited {key_wait} for an earlier one with its key gets 409.
 - A new key does not make a known update new, unless its repeat would have been ambiguous.
 
 Limits
 - A body has at most {s.max_body_bytes:,} bytes (413), and arrives within {body_timeout} (408).
+- A body may be compressed with gzip, and no other way (415). The limit also holds for its content.
 - Headers have at most {s.max_header_bytes:,} bytes (431), and arrive within {header_timeout} (408).
 - JSON is nested at most {s.max_depth} deep (400).
 - An id has at most {s.max_id_length:,} characters (400).

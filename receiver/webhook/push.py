@@ -1,24 +1,30 @@
 """POST /push: authenticate, read, commit, answer.
 
-An agent stands still until it is answered, so this is raw ASGI, with no framework on the way.
+An agent waits for the answer before it goes on, so this is raw ASGI without a framework.
 """
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 
 import msgspec
+from msgspec import Struct
 
-from receiver.errors import LedgerUnavailable
-from receiver.intake.intake import Intake, Receipt, sender_key
+from receiver import tracing
+from receiver.intake.intake import Intake, Receipt
+from receiver.intake.pending import NotCommitted
+from receiver.intake.push import Push, UnknownToken, sender_keys
 from receiver.ledger.ledger import Ledger
 from receiver.logs import log
 from receiver.settings import Settings
-from receiver.webhook.auth import Credentials
-from receiver.webhook.limits import Bodies, Rate, log_denial
+from receiver.webhook.auth import Credentials, OneTaskTokens, Sender
+from receiver.webhook.bodies import BodyReader
+from receiver.webhook.limits import Rate, log_denial
 from receiver.webhook.responses import (
     CANNOT_COMMIT,
     JSON,
+    Headers,
     HttpError,
     HttpResponse,
     Receive,
@@ -28,11 +34,16 @@ from receiver.webhook.responses import (
 
 NO_SUCH_SOURCE = "There is no such source."
 _REFUSALS = {"invalid": 400, "forbidden": 403, "conflict": 422}
-_LOST_BODY = "The web server dropped the body of this Upgrade request. Run uvicorn with --http h11."
 
 AnswerObserver = Callable[[int, float], None]  # gets an answer's status, and the seconds it took
 
 _encode = msgspec.json.Encoder().encode
+
+
+class _Source(Struct, frozen=True):
+    name: str
+    credentials: Credentials
+    rate: Rate
 
 
 class PushRoute:
@@ -43,67 +54,100 @@ class PushRoute:
         intake: Intake,
         observers: Sequence[AnswerObserver],
     ) -> None:
-        self.settings = settings
         self.health = ledger.health
         self.stopping = False  # set it to make /readyz fail, while pushes are still accepted
         self._intake = intake
         self._observers = observers
-        self._sources: dict[str, tuple[Credentials, Rate]] = {}
-        for name, source in settings.sources.items():
-            limit = source.rate_limit or settings.rate_limit
-            self._sources[name] = Credentials(settings, ledger, name), Rate(limit, burst=limit)
-        self._bodies = Bodies(settings)
+        self._one_task_tokens = OneTaskTokens(ledger.tokens)
+        self._sources: dict[str, _Source] = {}
+        self._bodies = BodyReader(settings)
         self._keys_in_flight: dict[tuple[str, str], asyncio.Future[Receipt]] = {}
+        self.reconfigure(settings)
+
+    def reconfigure(self, settings: Settings) -> None:
+        """Use these settings from the next request on. If it raises, nothing has changed."""
+        sources = {}
+        for name, source in settings.sources.items():
+            previous = self._sources[name].credentials if name in self._sources else None
+            limit = source.rate_limit or settings.rate_limit
+            sources[name] = _Source(
+                name=name,
+                credentials=Credentials(settings, name, self._one_task_tokens, previous),
+                rate=Rate(limit, burst=limit),
+            )
+        self._sources = sources
+        self.settings = self._bodies.settings = settings
 
     async def answer(self, source: str, scope: Scope, receive: Receive) -> HttpResponse:
         started = time.perf_counter()
         try:
-            answer = _answer_to(await self._deliver(source, scope, receive))
+            response = _response_to(await self._deliver(source, scope, receive))
         except HttpError as denied:
-            answer = self._deny(source, scope, denied)
-        except LedgerUnavailable as error:
-            answer = self._deny(source, scope, HttpError(503, CANNOT_COMMIT, cause=str(error)))
+            response = self._deny(source, scope, denied)
+        except UnknownToken as error:
+            response = self._deny(source, scope, HttpError(401, str(error)))
+        except NotCommitted as error:
+            response = self._deny(source, scope, _unavailable(error), spooled=not error.not_spooled)
         except Exception as error:
             log.error("server.error", cause=error, source=source)
-            answer = problem(500, "The receiver failed. Its log has the cause.")
+            response = problem(500, "The receiver failed. Its log has the cause.")
         for observe in self._observers:
-            observe(answer.status, time.perf_counter() - started)
-        return answer
+            observe(response.status, time.perf_counter() - started)
+        return response
 
-    async def _deliver(self, source: str, scope: Scope, receive: Receive) -> Receipt:
-        if source not in self._sources:
+    async def _deliver(self, name: str, scope: Scope, receive: Receive) -> Receipt:
+        if (source := self._sources.get(name)) is None:
             raise HttpError(404, NO_SUCH_SOURCE)
-        credentials, rate = self._sources[source]
-        headers = {
-            name.decode("latin-1"): text.decode("latin-1") for name, text in scope["headers"]
-        }
-        sender = await credentials.check_headers(headers)
-        body = await self._bodies.read(scope, receive, headers, sender.proven)
+        headers: Headers = dict(scope["headers"])
+        sender = await source.credentials.check_headers(headers)
+        body = await self._bodies.read(scope, receive, headers, verified=sender.verified)
         try:
-            if not body and "upgrade" in headers and headers.get("content-length") != "0":
-                raise HttpError(400, _LOST_BODY)
-            credentials.check_body(sender, headers, body)
-            # Only now, so that strangers cannot use up a source's rate.
-            if not rate.allows():
+            source.credentials.check_body(sender, headers, body)
+            # Counted only now, so that strangers cannot use up a source's rate.
+            if not sender.needs_token and not source.rate.allows():
                 raise HttpError(429, "This source is over its rate of deliveries a second.")
-            key = sender_key(headers)
-
-            def submit() -> asyncio.Future[Receipt]:
-                check = sender.check_task if sender.claims else None
-                return self._intake.receive(
-                    body, source=source, sender_key=key, token=sender.token, check=check
-                )
-
-            return await (submit() if key is None else self._in_turn((source, key), submit))
+            body = self._bodies.decompress(body, headers, verified=not sender.needs_token)
+            parent = headers.get(b"traceparent", b"").decode("latin-1") or None
+            with tracing.span("delivery", "SERVER", parent, source=name):
+                receipt = await self._commit(source, sender, headers, body)
+                if receipt.reason:
+                    tracing.mark_failed(receipt.result)
+                return receipt
         finally:
             self._bodies.release(body)
 
-    async def _in_turn(
+    def _commit(
+        self, source: _Source, sender: Sender, headers: Headers, body: bytes
+    ) -> Awaitable[Receipt]:
+        key = former_key = None
+        if b"idempotency-key" in headers or b"webhook-id" in headers:
+            texts = {
+                name: headers.get(name.encode(), b"").decode("latin-1")
+                for name in ("idempotency-key", "webhook-id")
+            }
+            key, former_key = sender_keys(texts, signed=source.credentials.verifies_signatures)
+        push = Push(
+            id=self._intake.new_push_id(),
+            source=source.name,
+            body=body,
+            sender_key=key,
+            former_sender_key=former_key,
+            token=sender.token,
+            unchecked_tokens=sender.unchecked_tokens,
+            needs_token=sender.needs_token,
+            traceparent=tracing.traceparent(),
+        )
+        check = sender.check_task if sender.claims else None
+        if key is None or sender.needs_token:
+            return self._intake.push(push, check)
+        return self._after_same_key((source.name, key), partial(self._intake.push, push, check))
+
+    async def _after_same_key(
         self, key: tuple[str, str], submit: Callable[[], asyncio.Future[Receipt]]
     ) -> Receipt:
         """Wait for an earlier request with this key. The ledger then decides what this one is.
 
-        A request holds its key only once its body is whole: a stalled copy blocks no other.
+        A request holds its key only once its body is whole, so a stalled copy blocks no other.
         """
         if earlier := self._keys_in_flight.get(key):
             await asyncio.wait([earlier], timeout=self.settings.key_wait)
@@ -116,14 +160,24 @@ class PushRoute:
         finally:
             del self._keys_in_flight[key]
 
-    def _deny(self, source: str, scope: Scope, denied: HttpError) -> HttpResponse:
+    def _deny(
+        self, source: str, scope: Scope, denied: HttpError, **members: object
+    ) -> HttpResponse:
         # A mistaken URL may have a token where the source should be.
         known = source if source in self._sources else None
         log_denial(denied, source=known, client=scope.get("client"))
-        return problem(denied.status, denied.detail)
+        return problem(denied.status, denied.detail, **members)
 
 
-def _answer_to(receipt: Receipt) -> HttpResponse:
+def _unavailable(error: NotCommitted) -> HttpError:
+    if error.not_spooled:
+        detail = f"{CANNOT_COMMIT} The push was not kept, because {error.not_spooled}."
+    else:
+        detail = f"{CANNOT_COMMIT} The push is in the spool, and will be recorded from there."
+    return HttpError(503, detail, cause=str(error))
+
+
+def _response_to(receipt: Receipt) -> HttpResponse:
     if receipt.result == "accepted":
         return HttpResponse(202, JSON, _encode({"result": "accepted", "update": receipt.update}))
     if receipt.result == "duplicate":

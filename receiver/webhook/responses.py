@@ -13,7 +13,7 @@ Receive = Callable[[], Awaitable[dict[str, Any]]]
 Send = Callable[[dict[str, Any]], Awaitable[None]]
 App = Callable[[Any, Any, Any], Awaitable[None]]
 
-Headers = dict[str, str]  # with lower-case names
+Headers = dict[bytes, bytes]  # with lower-case names
 
 JSON = [(b"content-type", b"application/json")]
 _PROBLEM = [(b"content-type", b"application/problem+json")]
@@ -22,14 +22,15 @@ _FURTHER_HEADERS = {
     401: [(b"www-authenticate", b"Bearer")],
     408: [(b"connection", b"close")],
     409: _RETRY,
+    415: [(b"accept-encoding", b"gzip")],
     429: _RETRY,
     503: _RETRY,
 }
 
 NOT_OPEN = "The receiver is not running."
 CANNOT_COMMIT = "The ledger cannot commit."
-# Our own server puts this in the scope once the whole body is there.
-WHOLE_REQUEST = "receiver.whole_request"
+# Our own server adds this key to the scope once the whole body has arrived.
+BODY_ARRIVED = "receiver.body_arrived"
 
 
 class HttpResponse(NamedTuple):
@@ -48,10 +49,10 @@ class HttpError(ReceiverError):
         self.cause = cause
 
 
-def problem(status: int, detail: str) -> HttpResponse:
-    """An RFC 9457 problem document."""
+def problem(status: int, detail: str, **members: object) -> HttpResponse:
+    """An RFC 9457 problem document, with any further `members`."""
     title = HTTPStatus(status).phrase
     document = {"type": "about:blank", "title": title, "status": status, "detail": detail}
     return HttpResponse(
-        status, _PROBLEM + _FURTHER_HEADERS.get(status, []), dumps(document).encode()
+        status, _PROBLEM + _FURTHER_HEADERS.get(status, []), dumps(document | members).encode()
     )

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from receiver.settings.values import signing_key
 from receiver.webhook.responses import Headers, HttpError
 
-_HEADERS = ("webhook-id", "webhook-timestamp", "webhook-signature")
+_HEADERS = (b"webhook-id", b"webhook-timestamp", b"webhook-signature")
 
 
 class Signatures:
@@ -19,16 +19,18 @@ class Signatures:
     def check_headers(self, headers: Headers) -> None:
         for name in _HEADERS:
             if not headers.get(name):
-                raise HttpError(401, f"This source signs its pushes, and {name} is missing.")
-        timestamp = headers["webhook-timestamp"]
-        if not timestamp.isdecimal() or abs(time.time() - float(timestamp)) > self._tolerance:
+                raise HttpError(
+                    401, f"This source signs its pushes, and {name.decode()} is missing."
+                )
+        timestamp = headers[b"webhook-timestamp"]
+        if not timestamp.isdigit() or abs(time.time() - float(timestamp)) > self._tolerance:
             raise HttpError(
                 401, f"webhook-timestamp must be Unix seconds within {self._tolerance:g} s of now."
             )
 
     def check_body(self, headers: Headers, body: bytes) -> None:
-        prefix = f"{headers['webhook-id']}.{headers['webhook-timestamp']}.".encode("latin-1")
-        offered = headers["webhook-signature"].encode("latin-1").split()
+        prefix = b"%s.%s." % (headers[b"webhook-id"], headers[b"webhook-timestamp"])
+        offered = headers[b"webhook-signature"].split()
         for key in self._keys:
             mac = hmac.new(key, prefix, "sha256")
             mac.update(body)

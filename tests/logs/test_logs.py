@@ -120,7 +120,7 @@ def test_a_host_without_logging_shows_no_credential_and_no_raw_id(tmp_path):
         text=True,
         timeout=60,
     )
-    assert done.stderr == ""
+    assert done.stdout == ""
     for shown in ("RuntimeError: too large", "handled", "run.succeeded", r"t\ud83d\x1b[2J"):
-        assert shown in done.stdout
-    assert "hunter2" not in done.stdout
+        assert shown in done.stderr
+    assert "hunter2" not in done.stderr

@@ -222,7 +222,7 @@ def test_a_locked_ledger_gives_503_and_recovers(sidecar):
         assert running.http.get("/readyz").status_code == 503
         assert running.http.get("/healthz").status_code == 200
     eventually(lambda: running.http.get("/readyz").status_code == 200)
-    assert running.push(status()).status_code == 202
+    assert running.push(status()).status_code == 200  # the spool kept the first copy
 
 
 def test_awkward_values_do_not_fail_the_deliveries_beside_them(sidecar, ledger_url):

@@ -1,12 +1,18 @@
 """Senders that are large, slow, many or odd."""
 
 import base64
+import gzip
+import resource
 import select
 import socket
-from contextlib import suppress
+import tracemalloc
+from contextlib import ExitStack, suppress
+from email.utils import parsedate_to_datetime
 
+import psutil
 import pytest
 
+from receiver.bounded_read import TooLarge, gunzip_bounded
 from tests.support import Sidecar, artifact, encode, eventually, status
 from tests.webhook.wire import H2C, Wire, chunk, first_answered, head, request
 
@@ -139,7 +145,7 @@ def test_large_headers_get_431(tight, data):
     with Wire(tight.port) as wire:
         assert wire.ask(data).json()["status"] == 431
         assert wire.closed()
-    assert 431 in [event["status"] for event in tight.events("delivery.denied")]
+    eventually(lambda: 431 in [event["status"] for event in tight.events("delivery.denied")])
 
 
 def test_an_endless_trailer_gets_431(tight):
@@ -252,3 +258,66 @@ def test_a_body_that_was_cut_off_is_not_recorded(plain, task):
         wire.socket.shutdown(socket.SHUT_WR)
         assert wire.closed()
     assert plain.push(body).status_code == 202
+
+
+@pytest.mark.parametrize(
+    "data",
+    [request(status("dated")), request(b"", token="x"), b"GET /healthz HTTP/1.1\r\n\r\n", b"\0"],
+)
+def test_every_answer_has_a_date(plain, data):
+    with Wire(plain.port) as wire:
+        assert parsedate_to_datetime(wire.ask(data).headers["date"]).year >= 2025
+
+
+def test_a_gzip_body_is_the_same_delivery_and_has_the_same_limit(tight, task):
+    def push(body, encoding="gzip"):
+        return tight.push(body, headers={"Content-Encoding": encoding}).status_code
+
+    body = encode(status(task))
+    assert push(gzip.compress(body.ljust(4001))) == 413
+    assert push(gzip.compress(body.ljust(4000))) == 202
+    assert push(gzip.compress(body[:9]) + gzip.compress(body[9:]), "X-GZip") == 200
+    assert push(body, "identity") == 200
+    assert push(gzip.compress(body)[:-5]) == 400
+    assert push(gzip.compress(b"") * 100 + gzip.compress(body)) == 400
+
+
+@pytest.mark.parametrize("encoding", ["br", "deflate", "gzip, gzip"])
+def test_another_encoding_gets_415(plain, task, encoding):
+    answer = plain.push(status(task), headers={"Content-Encoding": encoding})
+    assert (answer.status_code, answer.headers["accept-encoding"]) == (415, "gzip")
+
+
+def test_a_gzip_body_is_not_expanded_beyond_the_limit():
+    compressed = gzip.compress(bytes(64 * 2**20), compresslevel=1)
+    tracemalloc.start()
+    try:
+        with pytest.raises(TooLarge):
+            gunzip_bounded(compressed, 2**20)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 4 * 2**20
+
+
+def test_decompressed_bodies_give_their_room_back(sidecar):
+    running = sidecar(toml="max_body_bytes = 4000\nmax_waiting_bytes = 4000")
+    headers = {"Content-Encoding": "gzip"}
+    for size, code in [(4000, 202), (4001, 413), (4000, 200), (4000, 200)]:
+        body = gzip.compress(encode(status()).ljust(size))
+        assert running.push(body, headers=headers).status_code == code
+
+
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="only Linux limits another process")
+def test_running_out_of_file_descriptors_is_logged(sidecar):
+    running = sidecar()
+    pid = running.process.pid
+    limit = psutil.Process(pid).num_fds() + 10
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, (limit, limit))
+    with ExitStack() as stack:
+        for _ in range(30):
+            stack.enter_context(Wire(running.port))
+        assert eventually(lambda: running.events("server.out_of_files"))[0]["limit"] == limit
+    eventually(lambda: psutil.Process(pid).num_fds() < limit - 5)
+    with Wire(running.port) as wire:
+        assert wire.ask(request(status())).status == 202

@@ -97,6 +97,7 @@ def with_tls(tmp_path, handlers=NO_HANDLERS):
 def test_a_whole_push_is_recorded_although_its_sender_gave_up(tmp_path):
     stalling = WAITING.replace("await asyncio.sleep", "time.sleep")
     sidecar, trust = with_tls(tmp_path, stalling)
+    sidecar.args = ["--workers", "0"]  # so that the handler stalls the webhook's loop
     with sidecar, Wire(sidecar.port, tls=trust) as other:
         token = sidecar.json("push-config", "--one-task")["token"]  # which takes a lookup
         with Wire(sidecar.port, tls=trust) as agent:
@@ -133,13 +134,14 @@ def test_a_stop_answers_what_has_begun_and_lets_handlers_finish(sidecar, how):
         eventually((running.folder / "started").exists)
 
         running.process.send_signal(how)
+        eventually(lambda: running.http.get("/readyz").status_code == 503)
+        (running.folder / "go").touch()
         assert idle.closed()
         assert refuses_connections(running.port)
         for wire, rest in ((in_head, first[20:]), (in_body, second[-20:])):
             reply = wire.ask(rest)
             assert (reply.status, reply.headers["connection"]) == (202, "close")
 
-    (running.folder / "go").touch()
     assert running.process.wait(30) == 0
     after = running.json("status")
     assert (after["updates"], after["runs"]["succeeded"]) == (3, 1)
@@ -186,7 +188,7 @@ def test_sigterm_ends_a_sidecar_whose_handler_blocks_the_loop(sidecar):
             pathlib.Path("started").touch()
             waiter.execute("BEGIN EXCLUSIVE")  # in C, where no signal handler of Python's runs
     """
-    running = sidecar(blocking, toml='shutdown_grace = "0.1s"\nrequest_grace = "0.1s"')
+    running = sidecar(blocking, toml='shutdown_grace = "0.1s"\nrequest_grace = "0.1s"\nworkers = 0')
     with Wire(running.port) as wire:
         wire.send(request(status()))
         eventually((running.folder / "started").exists)

@@ -1,13 +1,15 @@
 """Standard Webhooks, signed by that project's own library."""
 
 import base64
+import gzip
+import hmac
 import json
 from datetime import UTC, datetime, timedelta
 
 import pytest
 from standardwebhooks import Webhook
 
-from tests.support import Sidecar, status
+from tests.support import Sidecar, artifact, status
 from tests.webhook.wire import Wire, first_answered, head, request
 
 NEW, OLD, FOREIGN = (
@@ -120,3 +122,34 @@ def test_unproven_bodies_leave_room_for_honest_senders(shared, task, body):
         signed = request(body.encode(), *headers(NEW), path="/push/signed")
         assert honest.ask(signed).status == 202
         assert shared.push(body.encode()).status_code == 202
+
+
+def test_an_unsigned_idempotency_key_cannot_repeat_a_signed_chunk(shared, task):
+    chunk = json.dumps(artifact(task, "ha", append=True))
+    signed = sign(chunk, task)
+    assert push(shared, chunk, signed | {"Idempotency-Key": f"{task}-a"}) == 202
+    assert push(shared, chunk, signed | {"Idempotency-Key": f"{task}-b"}) == 200
+    assert push(shared, chunk, sign(chunk, f"{task}-2") | {"Idempotency-Key": f"{task}-a"}) == 202
+
+
+def test_a_chunk_stored_under_its_idempotency_key_stays_a_duplicate(sidecar, ledger_url):
+    ha, ho = (json.dumps(artifact("t", text, append=True)) for text in ("ha", "ho"))
+    key = {"Idempotency-Key": "k"}
+    # Where nothing is verified, that key still wins, as it always did in version 0.1.0.
+    unverified = sidecar(toml=TOML, ledger=ledger_url, args=["--no-auth"])
+    assert push(unverified, ha, sign(ha, "first") | key) == 202
+    verifying = sidecar(toml=TOML, ledger=ledger_url)
+    assert push(verifying, ha, sign(ha, "first") | key) == 200
+    assert push(verifying, ho, sign(ho, "second") | key) == 202
+
+
+def test_a_signature_covers_a_compressed_body_as_it_was_sent(shared, body, task):
+    compressed = gzip.compress(body.encode())
+    headers = sign(body, task) | {"Content-Encoding": "gzip"}
+    assert shared.push(compressed, source="signed", headers=headers).status_code == 401
+
+    # The library signs only text.
+    signed = f"{task}.{headers['webhook-timestamp']}.".encode() + compressed
+    signature = base64.b64encode(hmac.digest(b"new!" * 8, signed, "sha256")).decode()
+    headers["webhook-signature"] = f"v1,{signature}"
+    assert shared.push(compressed, source="signed", headers=headers).status_code == 202
