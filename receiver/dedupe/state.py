@@ -1,42 +1,51 @@
 """What is remembered of a task in order to recognise its duplicates.
 
-Ledgers store `TaskState` and the facts as JSON arrays, so a new field goes last, with a default.
-They hold digests and no content, since they outlive the payloads.
+Ledgers store `TaskState` and the records as JSON arrays, so a new field goes last, with a default.
+They hold digests and no content, since they outlive the payloads. The ledger keeps each record
+under a key, and calls the pair a fact.
 """
 
 from datetime import datetime
-from typing import TypeVar
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from receiver.dedupe.keys import Versions, update_id
-from receiver.protocol.events import Event, Single
-from receiver.protocol.model import TERMINAL, Json, Message, State
+from receiver.protocol.model import TERMINAL, State
+from receiver.protocol.timestamps import Timestamp
 
 
-class Current(Struct, frozen=True, array_like=True):
-    """The task's current status."""
-
+class CurrentStatus(Struct, frozen=True, array_like=True, kw_only=True):
     state: State
     seq: int
-    core: str
-    full: str
+    base_key: str
+    metadata_key: str
     timestamp: datetime | None
     generation: int
-    # From a snapshot: the position of its history's last user message. Otherwise None.
-    turn: int | None
-    ahead: bool = False  # a question that an agent's answer has brought, and no push has yet
+    turn: int | None  # for a snapshot's status: the position of its history's last user message
+    ahead: bool = False  # a question that was fetched, and whose own push or event has not come
+    timestamp_text: str | None = None  # as the sender wrote it
+    streamed: bool = False
+
+    @property
+    def time(self) -> Timestamp | None:
+        moment = self.timestamp
+        return Timestamp(moment, self.timestamp_text or moment.isoformat()) if moment else None
 
 
 class TaskState(Struct, array_like=True):
     seq: int = 0  # of the last update
-    current: Current | None = None
+    current: CurrentStatus | None = None
     generation: int = 0  # the highest seen
-    history: int = 0  # messages stored
-    metadata: str = ""  # digest
+    history_length: int = 0
+    metadata_digest: str = ""
     needs_refetch: bool = False  # a chunk was kept or dropped on a guess, or came without its first
-    resumed: int = 0  # the seq of the last status with which the task went on after a question
+    resumed_seq: int = 0  # of the last status with which the task went on after a question
+    # How many of the updates were recorded in the first ledger format. None until `Known` sets it.
+    first_format_seq: int | None = None
+    ignores_generations: bool = False  # two different events have shared one
+    has_artifacts: bool = False
+    unfinished_artifacts: int = 0
+    history_seq: int = 0  # `seq` at the time when the conversation last went on in the history
+    history_edits: int = 0  # how often a message in the history has grown
 
     @property
     def ended(self) -> bool:
@@ -48,50 +57,62 @@ class Seen(Struct, frozen=True, array_like=True, tag="s"):
 
     update: str
     seq: int
-    count: int = 1
+    count: int = 1  # how many updates it has given
 
 
-class Stream(Struct, array_like=True, tag="a"):
-    """An artifact. Its content is the chunks numbered from `first` up to `end`."""
+class TextDigest(Struct, frozen=True, array_like=True):
+    """Enough of a text to tell whether another one begins with it."""
+
+    size: int  # in bytes of UTF-16, in which a character that was split in two joins by itself
+    digest: str
+
+
+class ArtifactRecord(Struct, array_like=True, tag="a"):
+    """An artifact. Its content is the `Chunk` records numbered from `first` up to `end`."""
 
     last: Seen | None = None
-    previous: str = ""  # version of the last chunk
+    previous_key: str = ""  # of the last chunk
     first: int = 0
     end: int = 0
-    head: int | None = None  # generation of its first chunk; None until that arrives
-    whole: str = ""  # and that chunk's version
+    head_generation: int | None = None  # of its first chunk; None until that arrives
+    head_key: str = ""  # of its first chunk
     closed: bool = False  # by `lastChunk`
-    final: tuple[str, ...] = ()  # what the snapshots of the ended task have said
-    brought: int = 0  # parts that snapshots have brought and no chunk has yet
-    pushed: int = 0  # chunks that came as events
-    top: int = 0  # highest generation of any chunk
-    covered: int = 0  # generation of the last snapshot that gave all of its content
+    final_keys: tuple[str, ...] = ()  # what the snapshots of the ended task have said
+    parts_ahead: int = 0  # parts that snapshots have delivered and no chunk has yet
+    events: int = 0  # chunks that came as events, and snapshots that opened a stream
+    top_generation: int = 0  # the highest of any chunk
+    snapshot_generation: int = 0  # of the last snapshot that gave all of its content
+    unfinished: bool = False  # the sender has shown that more chunks follow
+    text_ahead: int = 0  # like `parts_ahead`, in `TextDigest.size`, if snapshots join the chunks
 
     @property
     def chunks(self) -> int:
         return self.end - self.first
 
 
-class Chunk(Struct, frozen=True, array_like=True, tag="c"):
+class Chunk(Struct, frozen=True, array_like=True, kw_only=True, tag="c"):
     parts: tuple[str, ...]
     append: bool
     generation: int
     replaces: bool
+    text: TextDigest | None = None  # None in the first ledger format
 
 
-class SnapshotPartCount(Struct, frozen=True, array_like=True, tag="b"):
-    """A part that snapshots have brought. Each time excuses one chunk with that part."""
+class SnapshotPartCount(Struct, frozen=True, array_like=True, kw_only=True, tag="b"):
+    """How often snapshots delivered a part before its chunk. That many chunks are duplicates."""
 
     count: int
-    pushed: int  # the stream's, at the last of those snapshots
-    replay: str | None  # that it came in
+    events: int  # the artifact's, at the last of those snapshots
+    replay: str | None  # the replay that this snapshot came in
 
 
-class InHistory(Struct, frozen=True, array_like=True, tag="h"):
+class InHistory(Struct, frozen=True, array_like=True, kw_only=True, tag="h"):
     position: int
+    parts_digest: str | None = None  # None in the first ledger format
+    text: TextDigest | None = None  # of a message that is all text
 
 
-class Arrivals(Struct, frozen=True, array_like=True, tag="n"):
+class Arrivals(Struct, frozen=True, array_like=True, kw_only=True, tag="n"):
     """How often an unversioned content has arrived, and how often in each recent replay."""
 
     count: int
@@ -99,106 +120,33 @@ class Arrivals(Struct, frozen=True, array_like=True, tag="n"):
     replays: dict[str, int]
 
 
-DedupeRecord = Seen | Stream | Chunk | SnapshotPartCount | InHistory | Arrivals
-F = TypeVar("F", bound=DedupeRecord)
+class GenerationUse(Struct, frozen=True, array_like=True, tag="g"):
+    """What first came with a generation."""
+
+    content: str
 
 
-class Delivery(Struct, frozen=True):
-    source: str
-    event: Event
-    versions: Versions
-    sender_key: str | None = None
-    replay: str | None = None  # names one replay command
-    collapse: bool = False  # the source's `repeated_chunks`
-    # For an agent's answer: how many updates the task had when the agent was asked.
-    as_of: int | None = None
-    streamed: bool = False  # an event of a stream, which is in order and repeats nothing
-
-    @property
-    def is_pushed(self) -> bool:
-        """Whether it came by push or from a file, so that it may be a redelivery."""
-        return self.as_of is None and not self.streamed
-
-    @property
-    def is_fetched(self) -> bool:
-        """Whether it is the agent's answer to a call, or an event of the agent's stream."""
-        return not self.is_pushed
-
-
-class NeedsFacts(Exception):
-    """`decide` wants facts that were not loaded. Load them, and decide again."""
-
-    def __init__(self, keys: list[str]) -> None:
-        self.keys = keys
-
-
-class Known(Struct):
-    state: TaskState
-    facts: dict[str, DedupeRecord | None]  # None: looked for, and absent
-    complete: bool  # whether `facts` has all that there are
-
-
-class NewUpdate(Struct, frozen=True):
-    id: str
+class TextPlace(Struct, frozen=True, array_like=True, kw_only=True):
     seq: int
-    event: Single
-    stale: bool
-    ambiguous: bool
-    replaces: bool
+    length: int  # of that update's text
 
 
-class Changes:
-    """What one delivery adds. Reads see the changes made so far; `Known` is left as it was."""
+class LastText(Struct, frozen=True, array_like=True, kw_only=True, tag="t"):
+    """The last long text of an artifact or a task. See ledger/deliveries/growing_text.py."""
 
-    __slots__ = (
-        "_known",
-        "facts",
-        "history",
-        "metadata",
-        "named",
-        "skips_generations",
-        "state",
-        "updates",
-    )
+    update: TextPlace
+    digest: str
+    checkpoint: TextPlace
+    since_checkpoint: int = 0
 
-    named: Seen  # the update that the answer names
 
-    def __init__(self, known: Known) -> None:
-        self._known = known
-        self.state = replace(known.state)
-        self.facts: dict[str, DedupeRecord] = {}
-        self.updates: list[NewUpdate] = []
-        self.history: list[tuple[int, Message]] = []
-        self.metadata: Json | None = None
-        self.skips_generations = False  # generations were skipped
-
-    def need(self, keys: list[str]) -> None:
-        """Ask for many facts at once."""
-        known = self._known
-        missing = [key for key in keys if key not in known.facts and key not in self.facts]
-        if missing and not known.complete:
-            raise NeedsFacts(missing)
-
-    def fact(self, key: str, kind: type[F]) -> F | None:
-        known = self._known
-        if key not in self.facts and key not in known.facts and not known.complete:
-            raise NeedsFacts([key])
-        fact = self.facts.get(key) or known.facts.get(key)
-        return fact if isinstance(fact, kind) else None
-
-    def add(
-        self,
-        event: Single,
-        version: str,
-        *,
-        stale: bool = False,
-        ambiguous: bool = False,
-        replaces: bool = False,
-    ) -> Seen:
-        earlier = self.fact(version, Seen)
-        count = earlier.count if earlier else 0
-        self.state.seq += 1
-        seen = Seen(update_id(version, count), self.state.seq, count + 1)
-        self.facts[version] = self.facts[seen.update] = seen
-        self.updates.append(NewUpdate(seen.update, seen.seq, event, stale, ambiguous, replaces))
-        return seen
+DedupeRecord = (
+    Seen
+    | ArtifactRecord
+    | Chunk
+    | SnapshotPartCount
+    | InHistory
+    | Arrivals
+    | GenerationUse
+    | LastText
+)

@@ -9,7 +9,6 @@ from receiver.ledger.deliveries.batch import Recording
 from receiver.ledger.deliveries.entries import Entry, Invalid, Receipt
 from receiver.ledger.runs.model import Outcome, Policy
 from receiver.ledger.runs.outcomes import store_outcomes
-from receiver.ledger.runs.queues import NewRun
 from receiver.ledger.runs.scheduling import Claim, ClaimRequest, reorder, reorder_and_claim
 from receiver.ledger.runs.subscribers import read_subscribers
 
@@ -32,15 +31,13 @@ async def write_batch(
 
     stored = await store_outcomes(tx, outcomes, subscribers, now)
     if deliveries:
-        await recording.record(tx, list(subscribers))  # type: ignore[arg-type]
+        await recording.record(tx, subscribers)
         tx.announce(
             *[each.delivery.versions.task for each in deliveries if isinstance(each, Entry)]
         )
 
-    changed = stored.queues | recording.lines
-    new = stored.new_runs + [
-        NewRun(r.task, r.seq, r.handler, r.due_at, r.deferred) for r in recording.runs
-    ]
+    changed = stored.queues | recording.queues
+    new = stored.new_runs + recording.runs
     claim = None
     if request:
         claim = await reorder_and_claim(tx, changed, now, new, request, subscribers)

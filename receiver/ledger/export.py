@@ -5,17 +5,38 @@ keyed by its id, and a closing snapshot carries what events cannot say.
 """
 
 from collections.abc import AsyncIterator
+from functools import partial
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from receiver.db.database import Database
+from receiver.db.database import Database, Transaction
 from receiver.db.text import unescape
-from receiver.dedupe.keys import export_key
+from receiver.dedupe.keys import ExportKey
+from receiver.errors import LedgerDamaged
+from receiver.ledger.stored import PayloadReader
 from receiver.ledger.tasks import Tasks
-from receiver.protocol.jsontext import parse
+from receiver.protocol.events import ArtifactEvent, Single, StatusEvent, to_wire
 from receiver.protocol.model import Json, present
 
-_TASKS, _UPDATES = 200, 32
+_TASKS, _UPDATES = 200, 32  # read at once
+
+
+class _TaskRow(Struct):
+    number: int
+    key: str
+    source: str
+    ref: str | None
+    topic: str | None
+
+
+class _UpdateRow(Struct):
+    seq: int
+    id: str
+    replaces: int
+    stale: int
+    ambiguous: int
+    payload: str
 
 
 class Export:
@@ -26,36 +47,54 @@ class Export:
         self._tasks = tasks
 
     async def recordings(self, source: str | None = None) -> AsyncIterator[Json]:
-        """No read stays open between two of them, however long the consumer takes."""
-        after = 0
-        while tasks := await self._db.query(
-            "export_tasks", after=after, source=source, limit=_TASKS
-        ):
-            after = tasks[-1][0]
-            for number, key, task_source, ref in tasks:
-                origin = present(source=task_source, ref=unescape(ref))
-                async for recording in self._task_recordings(number, key):
-                    yield recording | origin
+        """No read stays open between two of them, however long the consumer takes.
 
-    async def _task_recordings(self, number: int, key: str) -> AsyncIterator[Json]:
+        A damaged task is cut short, and raises `LedgerDamaged` once all the others are done.
+        """
+        after, damage = 0, None
+        while tasks := await self._db.fetch(
+            _TaskRow, "export_tasks", after=after, source=source, limit=_TASKS
+        ):
+            after = tasks[-1].number
+            for task in tasks:
+                ref, topic = unescape(task.ref), unescape(task.topic)
+                origin = present(source=task.source, ref=ref, topic=topic)
+                try:
+                    async for recording in self._task_recordings(task):
+                        yield recording | origin
+                except LedgerDamaged as error:
+                    damage = damage or error
+        if damage:
+            raise damage
+
+    async def _task_recordings(self, row: _TaskRow) -> AsyncIterator[Json]:
         seq, has_status, has_stale = 0, False, False
-        overruled: set[str] = set()  # artifacts with a chunk that is no part of their content
-        while rows := await self._db.query(
-            "export_updates", task=number, after=seq, limit=_UPDATES
-        ):
-            seq = rows[-1][0]
-            for _, update_id, replaces, stale, payload in rows:
-                body = parse(payload)
-                has_status = has_status or "statusUpdate" in body
-                has_stale = has_stale or bool(stale)
-                if "artifactUpdate" in body and stale:
-                    overruled.add(body["artifactUpdate"]["artifact"]["artifactId"])
-                yield {
-                    "headers": {"idempotency-key": export_key(update_id, bool(replaces))},
-                    "body": body,
-                }
+        superseded: set[str] = set()  # artifacts with a chunk that is no part of their content
+        while page := await self._db.read(partial(_read_page, task_number=row.number, after=seq)):
+            for update, event in page:
+                seq = update.seq
+                has_status = has_status or isinstance(event, StatusEvent)
+                has_stale = has_stale or bool(update.stale)
+                if isinstance(event, ArtifactEvent) and update.stale:
+                    superseded.add(event.artifact.id)
+                key = ExportKey(
+                    update=update.id,
+                    replaces=bool(update.replaces),
+                    ambiguous=bool(update.ambiguous),
+                )
+                yield {"headers": {"idempotency-key": str(key)}, "body": to_wire(event)}
 
-        task = await self._tasks.load_by_key(key) if has_status else None
-        if task and (task.history or task.metadata or overruled or has_stale):
-            artifacts = [artifact for artifact in task.artifacts if artifact.id in overruled]
+        task = await self._tasks.load_by_key(row.key) if has_status else None
+        if task and (task.history or task.metadata or has_stale):
+            artifacts = [artifact for artifact in task.artifacts if artifact.id in superseded]
             yield {"headers": {}, "body": {"task": replace(task, artifacts=artifacts).to_dict()}}
+
+
+async def _read_page(
+    tx: Transaction, task_number: int, after: int
+) -> list[tuple[_UpdateRow, Single]]:
+    payloads = PayloadReader(tx, task_number)
+    rows = await tx.fetch(
+        _UpdateRow, "export_updates", task=task_number, after=after, limit=_UPDATES
+    )
+    return [(row, await payloads.event(row.seq, row.payload)) for row in rows]

@@ -1,23 +1,25 @@
-"""Putting a task together from its updates."""
+"""Putting a task's artifacts together from their updates."""
 
 from typing import Generic, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from receiver.protocol.copies import AssembledParts, copy_json, copy_part
 from receiver.protocol.events import ArtifactEvent, Single, StatusEvent
-from receiver.protocol.model import Artifact, PartLog, Parts, Status
+from receiver.protocol.model import Artifact, Part, Status, join_text
 
 T = TypeVar("T")
 
 
-class Piece(Struct, Generic[T], frozen=True):
-    """One artifact update. Identity places digests by the same rule that places content."""
+class Piece(Struct, Generic[T], frozen=True, kw_only=True):
+    """One artifact update. The duplicate rules order digests as the assembly orders content."""
 
     content: T
     append: bool
     generation: int
-    replaces: bool  # from a snapshot, so it stands for everything before it
+    replaces: bool  # it stands for everything before it, so it is never a late first chunk
+    size: int = 0  # about how many bytes it takes in memory
 
 
 def place(pieces: list[Piece[T]], new: Piece[T]) -> bool:
@@ -35,35 +37,44 @@ def place(pieces: list[Piece[T]], new: Piece[T]) -> bool:
     return False
 
 
-class _Stream:
-    """One artifact. A chunk that arrives in order costs the same however long it has grown."""
+class _ArtifactAssembly:
+    """One artifact. A chunk that arrives in order is joined to the others once."""
 
     def __init__(self, artifact_id: str) -> None:
+        self._id = artifact_id
         self._pieces: list[Piece[Artifact]] = []
-        self._empty = self._about = Artifact(id=artifact_id)
-        self._log = PartLog()
-        self._joined = 0
+        self._start_over()
+
+    def _start_over(self) -> None:
+        self._joined = 0  # how many pieces the fields below include
+        self._header = Artifact(id=self._id)  # everything but the parts
+        self._parts: list[Part] = []
+        self._text = ""
+        self.size = 0
 
     def add(self, piece: Piece[Artifact]) -> None:
         if not place(self._pieces, piece):
-            self._about, self._log, self._joined = self._empty, PartLog(), 0
+            self._start_over()
 
     def artifact(self) -> Artifact:
-        about = self._about
+        header, known_parts = self._header, len(self._parts)
         for piece in self._pieces[self._joined :]:
             chunk = piece.content
-            self._log.parts.extend(chunk.parts)
-            if not (chunk.name or chunk.description or chunk.metadata or chunk.extensions):
-                continue
-            about = replace(
-                about,
-                name=chunk.name or about.name,
-                description=chunk.description or about.description,
-                metadata=about.metadata | chunk.metadata,
-                extensions=chunk.extensions or about.extensions,
-            )
-        self._about, self._joined = about, len(self._pieces)
-        return replace(about, parts=Parts(self._log))
+            self._parts.extend(chunk.parts)
+            self.size += piece.size
+            if chunk.name or chunk.description or chunk.metadata or chunk.extensions:
+                header = replace(
+                    header,
+                    name=chunk.name or header.name,
+                    description=chunk.description or header.description,
+                    metadata=header.metadata | chunk.metadata,
+                    extensions=chunk.extensions or header.extensions,
+                )
+        self._header, self._joined = header, len(self._pieces)
+        self._text = join_text(self._parts[known_parts:], self._text)
+        parts = AssembledParts(self._parts, copy_part)
+        parts.text = self._text
+        return replace(header, parts=parts, metadata=copy_json(header.metadata))
 
 
 class Assembly:
@@ -71,16 +82,29 @@ class Assembly:
 
     def __init__(self) -> None:
         self.status: Status | None = None
-        self._streams: dict[str, _Stream] = {}
+        self._artifacts: dict[str, _ArtifactAssembly] = {}
 
-    def add(self, event: Single, replaces: bool) -> None:
+    def add(self, event: Single, replaces: bool, *, size: int = 0) -> None:
         if isinstance(event, StatusEvent):
             self.status = event.status
         elif isinstance(event, ArtifactEvent):
-            name = event.artifact.id
-            if name not in self._streams:
-                self._streams[name] = _Stream(name)
-            self._streams[name].add(Piece(event.artifact, event.append, event.generation, replaces))
+            artifact = event.artifact
+            if artifact.id not in self._artifacts:
+                self._artifacts[artifact.id] = _ArtifactAssembly(artifact.id)
+            piece = Piece(
+                content=artifact,
+                append=event.append,
+                generation=event.generation,
+                replaces=replaces,
+                size=size,
+            )
+            self._artifacts[artifact.id].add(piece)
 
     def artifacts(self) -> tuple[Artifact, ...]:
-        return tuple(stream.artifact() for stream in self._streams.values())
+        """New objects on each call, whose `data` and `metadata` the caller may change."""
+        return tuple(each.artifact() for each in self._artifacts.values())
+
+    @property
+    def size(self) -> int:
+        """About how many bytes the artifacts took when they were last asked for."""
+        return sum(each.size for each in self._artifacts.values())

@@ -3,11 +3,21 @@
 from collections.abc import Callable
 from typing import Any
 
+from msgspec.structs import replace
+
 from receiver.errors import InvalidPayload
-from receiver.protocol.events import ArtifactEvent, Event, MessageEvent, Snapshot, StatusEvent
-from receiver.protocol.fields import Fields
+from receiver.protocol.events import (
+    ArtifactEvent,
+    Corrections,
+    Event,
+    MessageEvent,
+    Snapshot,
+    StatusEvent,
+)
+from receiver.protocol.fields import Fields, Reading
 from receiver.protocol.jsontext import loads
-from receiver.protocol.model import Artifact, Message, Part, Status
+from receiver.protocol.model import Artifact, Message, Status
+from receiver.protocol.parts import read_part
 
 
 def decode(body: bytes, *, max_depth: int = 100, max_id_length: int = 1024) -> Event:
@@ -15,7 +25,19 @@ def decode(body: bytes, *, max_depth: int = 100, max_id_length: int = 1024) -> E
 
 
 def decode_value(value: Any, *, max_id_length: int = 1024) -> Event:
-    body = Fields(value, "", max_id_length)
+    reading = Reading(max_id_length)
+    event = read_event(value, reading)
+    if not reading.has_corrected:
+        return event
+    corrections = Corrections(
+        uncorrected=read_event(value, Reading(max_id_length, correct=False)),
+        unrecognised_parts=reading.unrecognised_parts,
+    )
+    return replace(event, corrections=corrections)
+
+
+def read_event(value: Any, reading: Reading) -> Event:
+    body = Fields(value, "", reading)
     reader = _reader(body)
     if reader is None and body.has("result"):
         body = body.child("result")
@@ -31,19 +53,22 @@ def decode_value(value: Any, *, max_id_length: int = 1024) -> Event:
 
 
 def _reader(body: Fields) -> Callable[[Fields], Event] | None:
-    kind = body.any("kind")
+    get = body.any
+    kind = get("kind")
     if isinstance(kind, str) and kind in _BY_KIND:
         return _BY_KIND[kind]
     # A bare object goes first: a vendor's field on it may be named like a wrapper.
-    if body.has("taskId"):
+    if get("taskId") is not None:
         if body.has("status"):
             return _status_event
         if body.has("artifact"):
             return _artifact_event
-    elif body.has("status") and body.has("id") and not body.has("jsonrpc"):
-        return _snapshot
+    elif get("id") is not None and body.has("status") and not body.has("jsonrpc"):
+        # In A2A 0.1, only `final` tells a status event from a task.
+        is_event = body.has("final") and not (body.has("artifacts") or body.has("history"))
+        return _status_event if is_event and body.reading.corrects() else _snapshot
     for name, read in _BY_WRAPPER.items():
-        if body.any(name) is not None:
+        if get(name) is not None:
             return lambda wrapper: read(wrapper.child(name))
     for name, read in _BY_FIELD.items():
         if body.has(name):
@@ -51,52 +76,86 @@ def _reader(body: Fields) -> Callable[[Fields], Event] | None:
     return None
 
 
+def _task_id(event: Fields) -> str:
+    """A2A 0.1 calls it `id`."""
+    task_id = event.optional_id("taskId")
+    is_0_1 = task_id is None and not (event.has("jsonrpc") or event.has("kind"))
+    if is_0_1 and event.string("id"):
+        return event.id("id")
+    return task_id or event.id("taskId")
+
+
+def _context_id(event: Fields) -> str | None:
+    """A2A 0.1 calls it `sessionId`."""
+    return event.optional_id("contextId") or event.string("sessionId")
+
+
 def _snapshot(task: Fields) -> Snapshot:
+    task_id = task.id("id")
+    status, timestamp_text = _status(task.child("status"))
     return Snapshot(
-        task.id("id"),
-        task.optional_id("contextId"),
-        task.metadata(),
-        task.generation(),
-        _status(task.child("status")),
-        tuple(map(_artifact, task.children("artifacts"))),
-        tuple(map(read_message, task.children("history"))),
+        task_id=task_id,
+        context_id=_context_id(task),
+        metadata=task.metadata(),
+        generation=task.generation(),
+        status=status,
+        timestamp_text=timestamp_text,
+        artifacts=_artifacts(task.children("artifacts")),
+        history=tuple(map(read_message, task.children("history"))),
     )
 
 
 def _status_event(event: Fields) -> StatusEvent:
+    task_id = _task_id(event)
+    status, timestamp_text = _status(event.child("status"))
     return StatusEvent(
-        event.id("taskId"),
-        event.optional_id("contextId"),
-        event.metadata(),
-        event.generation(),
-        _status(event.child("status")),
+        task_id=task_id,
+        context_id=_context_id(event),
+        metadata=event.metadata(),
+        generation=event.generation(),
+        status=status,
+        timestamp_text=timestamp_text,
     )
 
 
 def _artifact_event(event: Fields) -> ArtifactEvent:
+    task_id, artifact = _task_id(event), event.child("artifact")
+    append, last_chunk = event.get("append", bool), event.get("lastChunk", bool)
+    if append is None and last_chunk is None:  # A2A 0.1 has them inside the artifact
+        inside = artifact.flag("append"), artifact.flag("lastChunk")
+        if inside != (None, None) and event.reading.corrects():
+            append, last_chunk = inside
     return ArtifactEvent(
-        event.id("taskId"),
-        event.optional_id("contextId"),
-        event.metadata(),
-        event.generation(),
-        _artifact(event.child("artifact")),
-        bool(event.get("append", bool)),
-        bool(event.get("lastChunk", bool)),
+        task_id=task_id,
+        context_id=_context_id(event),
+        metadata=event.metadata(),
+        generation=event.generation(),
+        artifact=_artifact(artifact, position=0),
+        append=bool(append),
+        last_chunk=bool(last_chunk),
+        expects_more=not last_chunk and (bool(append) or last_chunk is False),
     )
 
 
 def _message_event(fields: Fields) -> MessageEvent:
-    fields.id("messageId")  # optional inside a status or a history, but this one's only version
     message = read_message(fields)
-    return MessageEvent(message.task_id, message.context_id, message)
+    if not message.id and (not message.parts or fields.has("artifactId")):
+        raise fields.error("messageId", "is missing")  # so little is no message at all
+    return MessageEvent(task_id=message.task_id, context_id=message.context_id, message=message)
 
 
-def _status(status: Fields) -> Status:
-    return Status(
-        state=status.state(),
-        timestamp=status.timestamp(),
-        message=read_message(status.child("message")) if status.has("message") else None,
-    )
+def _status(status: Fields) -> tuple[Status, str | None]:
+    """The status, and its timestamp as the sender wrote it."""
+    state, message = status.state(), None
+    if status.any("message") is not None:
+        message = read_message(status.child("message"))
+    elif type(status.any("update")) is dict:  # its name in the protobuf of 0.3
+        update = status.child("update")
+        if type(update.any("parts") or update.any("content")) is list and status.reading.corrects():
+            message = read_message(update)
+    timestamp = status.timestamp()
+    text = status.any("timestamp") if timestamp else None
+    return Status(state=state, timestamp=timestamp, message=message), text
 
 
 def read_message(message: Fields) -> Message:
@@ -104,7 +163,7 @@ def read_message(message: Fields) -> Message:
         id=message.optional_id("messageId") or "",
         role=message.role(),
         # The protobuf of 0.3 calls the parts `content`.
-        parts=tuple(map(_part, message.children("parts") or message.children("content"))),
+        parts=tuple(map(read_part, message.children("parts") or message.children("content"))),
         task_id=message.optional_id("taskId"),
         context_id=message.optional_id("contextId"),
         metadata=message.metadata(),
@@ -113,35 +172,38 @@ def read_message(message: Fields) -> Message:
     )
 
 
-def _artifact(artifact: Fields) -> Artifact:
+def _artifacts(listed: list[Fields]) -> tuple[Artifact, ...]:
+    """A task's artifacts. A2A 0.1 lists each chunk by itself, and often gives all the index 0."""
+    artifacts: list[Artifact] = []
+    positions: dict[str, int] = {}
+    for position, fields in enumerate(listed):
+        artifact = _artifact(fields, position)
+        if artifact.id in positions and not fields.any("artifactId"):
+            if fields.flag("append"):
+                first = artifacts[positions[artifact.id]]
+                parts = (*first.parts, *artifact.parts)
+                artifacts[positions[artifact.id]] = replace(first, parts=parts)
+                continue
+            positions[artifact.id] = len(artifacts)
+            artifact = replace(artifact, id=f"{artifact.id}.{position}")
+        positions[artifact.id] = len(artifacts)
+        artifacts.append(artifact)
+    return tuple(artifacts)
+
+
+def _artifact(artifact: Fields, position: int) -> Artifact:
+    artifact_id = artifact.optional_id("artifactId")
+    if artifact_id is None:
+        if not artifact.has("parts"):
+            raise artifact.error("artifactId", "is missing")  # so little is no artifact at all
+        artifact_id = str(artifact.whole_number("index") if artifact.has("index") else position)
     return Artifact(
-        id=artifact.id("artifactId"),
+        id=artifact_id,
         name=artifact.get("name", str) or None,
         description=artifact.get("description", str) or None,
-        parts=tuple(map(_part, artifact.children("parts"))),
+        parts=tuple(map(read_part, artifact.children("parts"))),
         metadata=artifact.metadata(),
         extensions=artifact.strings("extensions"),
-    )
-
-
-def _part(part: Fields) -> Part:
-    if part.has("file"):
-        file = part.child("file")
-        return Part(
-            raw=file.base64("bytes" if file.has("bytes") else "fileWithBytes"),
-            url=file.get("uri", str) or file.get("fileWithUri", str),
-            filename=file.get("name", str) or None,
-            media_type=file.get("mimeType", str) or None,
-            metadata=part.metadata(),
-        )
-    return Part(
-        text=part.get("text", str),
-        raw=part.base64("raw"),
-        url=part.get("url", str),
-        data=part.any("data"),
-        filename=part.get("filename", str) or None,
-        media_type=part.get("mediaType", str) or None,
-        metadata=part.metadata(),
     )
 
 

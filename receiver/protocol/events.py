@@ -11,51 +11,70 @@ from receiver.protocol.model import (
     Status,
     StatusUpdate,
     Update,
-    present,
 )
+from receiver.protocol.timestamps import Timestamp
 
 
-class StatusEvent(Struct, frozen=True):
+class Corrections(Struct, frozen=True, kw_only=True):
+    """Goes with a body that the first ledger format misread. See `fields.Reading`."""
+
+    uncorrected: "Event"
+    unrecognised_parts: int  # how many parts were kept whole, as data
+
+
+class StatusEvent(Struct, frozen=True, kw_only=True):
     task_id: str
     context_id: str | None
-    metadata: Json
-    generation: int
+    metadata: Json = {}
+    generation: int = 0
     status: Status
+    timestamp_text: str | None = None  # as the sender wrote it
+    corrections: Corrections | None = None
 
 
-class ArtifactEvent(Struct, frozen=True):
+class ArtifactEvent(Struct, frozen=True, kw_only=True):
     task_id: str
     context_id: str | None
-    metadata: Json
-    generation: int
+    metadata: Json = {}
+    generation: int = 0
     artifact: Artifact
     append: bool = False
     last_chunk: bool = False
+    expects_more: bool = False  # it appends without `lastChunk`, or says `"lastChunk": false`
+    corrections: Corrections | None = None
 
 
-class MessageEvent(Struct, frozen=True):
+class MessageEvent(Struct, frozen=True, kw_only=True):
     task_id: str | None
     context_id: str | None
     message: Message
+    corrections: Corrections | None = None
 
 
-class Snapshot(Struct, frozen=True):
+class Snapshot(Struct, frozen=True, kw_only=True):
     """A whole task."""
 
     task_id: str
     context_id: str | None
-    metadata: Json
-    generation: int
+    metadata: Json = {}
+    generation: int = 0
     status: Status
+    timestamp_text: str | None = None  # as the sender wrote it
     artifacts: tuple[Artifact, ...] = ()
     history: tuple[Message, ...] = ()
+    corrections: Corrections | None = None
 
 
 Single = StatusEvent | ArtifactEvent | MessageEvent
 Event = Single | Snapshot
 
 
-def to_update(event: Single, source: str, id: str, stale: bool, ambiguous: bool) -> Update:
+def timestamp_of(event: StatusEvent | Snapshot) -> Timestamp | None:
+    moment = event.status.timestamp
+    return Timestamp(moment, event.timestamp_text or moment.isoformat()) if moment else None
+
+
+def to_update(event: Single, *, source: str, id: str, stale: bool, ambiguous: bool) -> Update:
     if isinstance(event, StatusEvent):
         return StatusUpdate(
             id=id,
@@ -96,15 +115,21 @@ def to_wire(event: Single) -> Json:
     """The event as an A2A 1.0 `StreamResponse`."""
     if isinstance(event, MessageEvent):
         return {"message": event.message.to_dict()}
-    body = present(
-        taskId=event.task_id,
-        contextId=event.context_id,
-        metadata=event.metadata or None,
-        generation=str(event.generation) if event.generation else None,
-    )
+    body: Json = {"taskId": event.task_id}
+    if event.context_id is not None:
+        body["contextId"] = event.context_id
+    if event.metadata:
+        body["metadata"] = event.metadata
+    if event.generation:
+        body["generation"] = str(event.generation)
     if isinstance(event, StatusEvent):
-        body["status"] = event.status.to_dict()
+        status = body["status"] = event.status.to_dict()
+        if event.timestamp_text:  # its precision and zone decide the order of an export's statuses
+            status["timestamp"] = event.timestamp_text
         return {"statusUpdate": body}
     body["artifact"] = event.artifact.to_dict()
-    body |= present(append=event.append or None, lastChunk=event.last_chunk or None)
+    if event.append:
+        body["append"] = True
+    if event.last_chunk:
+        body["lastChunk"] = True
     return {"artifactUpdate": body}

@@ -3,11 +3,12 @@
 import re
 from base64 import b64decode
 from collections.abc import Callable
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any, TypeVar
 
 from receiver.errors import InvalidPayload
 from receiver.protocol.model import Json, State
+from receiver.protocol.timestamps import is_calendar_time, parse_time
 
 T = TypeVar("T")
 
@@ -29,6 +30,9 @@ _STATES: dict[object, State] = {
     **{f"TASK_STATE_{state.name}": state for state in State},
     "cancelled": State.CANCELED,
 }
+_NOT_LETTERS = re.compile("[^a-z]")
+_STATES_BY_LETTERS = {_NOT_LETTERS.sub("", state): state for state in State}
+_STATES_BY_LETTERS["cancelled"] = State.CANCELED
 _ROLES: dict[object, str] = {1: "user", 2: "agent", "user": "user", "agent": "agent"}
 _CAMEL_CASE = {
     re.sub("[A-Z]", r"_\g<0>", name).lower(): name
@@ -43,6 +47,7 @@ _CAMEL_CASE = {
         "messageId",
         "mimeType",
         "referenceTaskIds",
+        "sessionId",
         "statusUpdate",
         "taskId",
     )
@@ -51,19 +56,41 @@ _is_camel_case = _CAMEL_CASE.keys().isdisjoint
 _FROM_URL_SAFE = str.maketrans("-_", "+/", " \r\n=")
 
 
+class Reading:
+    """The reading of one body.
+
+    Ledgers of the first format misread some bodies, such as a state in camel case, and hold keys
+    of those misreadings. So the decoder can still read a body without the corrections.
+    """
+
+    __slots__ = ("_correct", "has_corrected", "max_id_length", "unrecognised_parts")
+
+    def __init__(self, max_id_length: int, correct: bool = True) -> None:
+        self.max_id_length = max_id_length
+        self._correct = correct
+        self.has_corrected = False
+        self.unrecognised_parts = 0
+
+    def corrects(self) -> bool:
+        """Call it where the first format misread the body. Returns whether to read it rightly."""
+        self.has_corrected = self._correct
+        return self._correct
+
+
 class Fields:
     """A JSON object and the path that leads to it. `null` counts as absent."""
 
-    __slots__ = ("_max_id_length", "_path", "any")
+    __slots__ = ("_path", "any", "reading", "values")
 
-    def __init__(self, values: Any, path: str, max_id_length: int) -> None:
+    def __init__(self, values: Any, path: str, reading: Reading) -> None:
         if type(values) is not dict:
             raise _wrong_type(path.rstrip(".") or "the body", dict, values)
+        self.values: Json = values  # as the sender wrote them
         if not _is_camel_case(values):
             values = {_CAMEL_CASE.get(k, k): v for k, v in values.items() if v is not None}
         self.any: Callable[[str], Any] = values.get
         self._path = path
-        self._max_id_length = max_id_length
+        self.reading = reading
 
     def error(self, name: str, problem: str) -> InvalidPayload:
         return InvalidPayload(f"{self._path}{name} {problem}")
@@ -81,11 +108,11 @@ class Fields:
         value = self.any(name)
         if value is None:
             raise self.error(name, "is missing")
-        return Fields(value, f"{self._path}{name}.", self._max_id_length)
+        return Fields(value, f"{self._path}{name}.", self.reading)
 
     def children(self, name: str) -> list["Fields"]:
         return [
-            Fields(item, f"{self._path}{name}[{index}].", self._max_id_length)
+            Fields(item, f"{self._path}{name}[{index}].", self.reading)
             for index, item in enumerate(self.get(name, list) or ())
         ]
 
@@ -98,10 +125,24 @@ class Fields:
                 raise _wrong_type(f"{self._path}{name}[{index}]", str, item)
         return tuple(items)
 
+    def string(self, name: str) -> str | None:
+        """The value if it is a string that is not empty. Any other counts as absent."""
+        value = self.any(name)
+        return value if value and type(value) is str else None
+
+    def flag(self, name: str) -> bool | None:
+        """The value if it is true or false. Any other counts as absent."""
+        value = self.any(name)
+        return value if type(value) is bool else None
+
     def optional_id(self, name: str) -> str | None:
-        value = self.get(name, str)
-        if value and len(value) > self._max_id_length:
-            raise self.error(name, f"is longer than {self._max_id_length} characters")
+        value = self.any(name)
+        if value is None:
+            return None
+        if type(value) is not str:
+            raise _wrong_type(self._path + name, str, value)
+        if len(value) > self.reading.max_id_length:
+            raise self.error(name, f"is longer than {self.reading.max_id_length} characters")
         return value or None
 
     def id(self, name: str) -> str:
@@ -125,20 +166,25 @@ class Fields:
         return {} if self.any("metadata") is None else self.get("metadata", dict) or {}
 
     def generation(self) -> int:
-        value = self.any("generation")
-        if value is None:
-            return 0
+        return 0 if self.any("generation") is None else self.whole_number("generation")
+
+    def whole_number(self, name: str) -> int:
+        value = self.any(name)
         if type(value) is str and re.fullmatch("[0-9]{1,19}", value):
             value = int(value)
         if type(value) not in (int, float) or not 0 <= value < 2**63 or value % 1:
-            raise self.error("generation", "must be a whole number from 0 to 2^63 - 1")
+            raise self.error(name, "must be a whole number from 0 to 2^63 - 1")
         return int(value)
 
     def state(self) -> State:
         value = self._enum("state")
         state = _STATES.get(value)
         if state is None and isinstance(value, str):
-            state = _STATES.get(value.lower().removeprefix("task_state_").replace("_", "-"))
+            name = value.lower()
+            state = _STATES.get(name.removeprefix("task_state_").replace("_", "-"))
+            loose = _STATES_BY_LETTERS.get(_NOT_LETTERS.sub("", name).removeprefix("taskstate"))
+            if state is None and loose and self.reading.corrects():
+                return loose
         return state or State.UNKNOWN
 
     def role(self) -> str:
@@ -148,11 +194,11 @@ class Fields:
         return _ROLES.get(value, "unspecified")
 
     def timestamp(self) -> datetime | None:
-        try:
-            moment = datetime.fromisoformat(self.any("timestamp").upper())
-            return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
-        except (AttributeError, ValueError, OverflowError):
+        text = self.any("timestamp")
+        moment = parse_time(text) if type(text) is str else None
+        if moment and not is_calendar_time(moment, text) and self.reading.corrects():
             return None
+        return moment
 
     def _enum(self, name: str) -> object:
         value = self.any(name)

@@ -48,7 +48,7 @@ def dumps(value: Any) -> str:
     try:
         return _encode(value).decode()
     except UnicodeEncodeError:
-        return json.dumps(value, separators=(",", ":"))
+        return json.dumps(value, default=msgspec.structs.astuple, separators=(",", ":"))
 
 
 def _finite(literal: str) -> float:

@@ -1,11 +1,10 @@
 """What handlers see. `to_dict` gives A2A 1.0 JSON, whichever dialect the sender spoke."""
 
 from base64 import b64encode
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from enum import StrEnum
-from itertools import islice
-from typing import Any, ClassVar, Protocol, TypeVar, overload
+from typing import Any, ClassVar, Protocol, TypeVar
 
 from msgspec import Struct
 
@@ -18,6 +17,8 @@ Json = dict[str, Any]
 
 
 class State(StrEnum):
+    """The state of a task. Each equals its name as a string: `task.state == "completed"`."""
+
     SUBMITTED = "submitted"
     WORKING = "working"
     INPUT_REQUIRED = "input-required"
@@ -41,7 +42,10 @@ def present(**fields: Any) -> Json:
 
 
 class Part(Struct, frozen=True, kw_only=True, repr_omit_defaults=True):
-    """A piece of content: one of `text`, `raw`, `url` and `data` is set."""
+    """A piece of content: `text`, a file's bytes (`raw`), a file's `url`, or JSON `data`.
+
+    A part in a form that the receiver does not know is kept whole in `data`.
+    """
 
     text: str | None = None
     raw: bytes | None = None
@@ -52,15 +56,23 @@ class Part(Struct, frozen=True, kw_only=True, repr_omit_defaults=True):
     metadata: Json = {}
 
     def to_dict(self) -> Json:
-        return present(
-            text=self.text,
-            raw=None if self.raw is None else b64encode(self.raw).decode(),
-            url=self.url,
-            data=self.data,
-            filename=self.filename,
-            mediaType=self.media_type,
-            metadata=self.metadata or None,
-        )
+        """The part as A2A 1.0 JSON."""
+        part: Json = {}
+        if self.text is not None:
+            part["text"] = self.text
+        if self.raw is not None:
+            part["raw"] = b64encode(self.raw).decode()
+        if self.url is not None:
+            part["url"] = self.url
+        if self.data is not None or not part:
+            part["data"] = self.data
+        if self.filename is not None:
+            part["filename"] = self.filename
+        if self.media_type is not None:
+            part["mediaType"] = self.media_type
+        if self.metadata:
+            part["metadata"] = self.metadata
+        return part
 
 
 class _Dataclass(Protocol):
@@ -78,7 +90,7 @@ Content = PartContent | Sequence[PartContent]
 
 
 def join_text(parts: Iterable[Part], start: str = "") -> str:
-    """Join the text parts, pairing the halves of a character that was split between two."""
+    """`start` and the text parts, pairing the halves of a character that was split between two."""
     text = "".join([part.text for part in parts if part.text])
     if text.isascii():
         return start + text
@@ -86,58 +98,11 @@ def join_text(parts: Iterable[Part], start: str = "") -> str:
     return start[:-1] + seam.decode("utf-16-le", "surrogatepass")
 
 
-class PartLog:
-    """The parts of a streaming artifact. It only grows, and joins each part's text once."""
-
-    def __init__(self) -> None:
-        self.parts: list[Part] = []
-        self._joined = (0, "")
-
-    def text(self, count: int) -> str:
-        done, text = self._joined
-        if done > count:
-            done, text = 0, ""
-        text = join_text(self.parts[done:count], text)
-        self._joined = (count, text)
-        return text
-
-
-class Parts(Sequence[Part]):
-    """What a `PartLog` holds now. Unlike a tuple, it costs nothing to make for every chunk."""
-
-    def __init__(self, log: PartLog) -> None:
-        self._log = log
-        self._count = len(log.parts)
-
-    @property
-    def text(self) -> str:
-        return self._log.text(self._count)
-
-    def __len__(self) -> int:
-        return self._count
-
-    def __iter__(self) -> Iterator[Part]:
-        return islice(self._log.parts, self._count)
-
-    @overload
-    def __getitem__(self, index: int) -> Part: ...
-    @overload
-    def __getitem__(self, index: slice) -> Sequence[Part]: ...
-    def __getitem__(self, index: int | slice) -> Part | Sequence[Part]:
-        if isinstance(index, slice):
-            return tuple(self._log.parts[at] for at in range(self._count)[index])
-        return self._log.parts[range(self._count)[index]]
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Sequence) and tuple(self) == tuple(other)
-
-    def __repr__(self) -> str:
-        return repr(tuple(self))
-
-
 class Message(Struct, frozen=True, kw_only=True):
+    """Something said by the `role` "user" or "agent", or "unspecified". `id` may be empty."""
+
     id: str
-    role: str  # "user", "agent" or "unspecified"
+    role: str
     parts: Sequence[Part] = ()
     task_id: str | None = None
     context_id: str | None = None
@@ -147,9 +112,11 @@ class Message(Struct, frozen=True, kw_only=True):
 
     @property
     def text(self) -> str:
+        """The text parts, joined."""
         return join_text(self.parts)
 
     def to_dict(self) -> Json:
+        """The message as A2A 1.0 JSON."""
         return present(
             messageId=self.id or None,
             contextId=self.context_id,
@@ -163,23 +130,30 @@ class Message(Struct, frozen=True, kw_only=True):
 
 
 class Status(Struct, frozen=True, kw_only=True):
+    """A task's state, with the agent's `message` about it and its `timestamp` in UTC, if any."""
+
     state: State
-    timestamp: datetime | None = None  # in UTC
+    timestamp: datetime | None = None
     message: Message | None = None
 
     @property
     def text(self) -> str:
+        """The text of the message, or "" without one."""
         return self.message.text if self.message else ""
 
     def to_dict(self) -> Json:
-        return present(
-            state=_WIRE_STATES[self.state],
-            message=self.message and self.message.to_dict(),
-            timestamp=self.timestamp and self.timestamp.isoformat().replace("+00:00", "Z"),
-        )
+        """The status as A2A 1.0 JSON."""
+        status: Json = {"state": _WIRE_STATES[self.state]}
+        if self.message:
+            status["message"] = self.message.to_dict()
+        if self.timestamp:
+            status["timestamp"] = self.timestamp.isoformat().replace("+00:00", "Z")
+        return status
 
 
 class Artifact(Struct, frozen=True, kw_only=True):
+    """A result of a task. In a `Task` it has all its chunks so far, and in an update just one."""
+
     id: str
     name: str | None = None
     description: str | None = None
@@ -189,9 +163,13 @@ class Artifact(Struct, frozen=True, kw_only=True):
 
     @property
     def text(self) -> str:
-        return self.parts.text if isinstance(self.parts, Parts) else join_text(self.parts)
+        """The text parts, joined."""
+        # The parts of an assembled artifact keep their text, so that each chunk is joined once.
+        joined: str | None = getattr(self.parts, "text", None)
+        return join_text(self.parts) if joined is None else joined
 
     def to_dict(self) -> Json:
+        """The artifact as A2A 1.0 JSON."""
         return present(
             artifactId=self.id,
             name=self.name,
@@ -203,7 +181,16 @@ class Artifact(Struct, frozen=True, kw_only=True):
 
 
 class Task(Struct, frozen=True, kw_only=True):
-    """A task as the ledger knows it. Its state is `unknown` until a status arrives."""
+    """A task as the ledger knows it, assembled from all its updates so far.
+
+    Attributes:
+        ref: The caller's reference, given to `send`, `track` or `push_config`.
+        topic: The caller's label for the kind of work, by which handlers can choose tasks.
+        pruned: Its payloads were removed, so an empty result is not the agent's answer.
+        overdue: Its deadline passed, or its agent lost it, before it ended.
+        fallback_message: The agent's last message since the user's. It is set only when
+            neither the artifacts nor the status have any text.
+    """
 
     id: str
     source: str
@@ -216,29 +203,44 @@ class Task(Struct, frozen=True, kw_only=True):
     topic: str | None = None
     pruned: bool = False
     overdue: bool = False
+    fallback_message: Message | None = None
 
     @property
     def state(self) -> State:
+        """The state of the current status. It is `unknown` until a status arrives."""
         return self.status.state
 
     @property
     def text(self) -> str:
+        """The agent's answer, wherever it has put it.
+
+        This is the text of the artifacts that have any, joined by newlines. Otherwise it is the
+        current status's text, or else that of the agent's last message since the user's.
+        """
         if texts := [text for artifact in self.artifacts if (text := artifact.text)]:
             return "\n".join(texts)
-        last = self.history[-1] if self.history else None
-        return self.status.text or (last.text if last and last.role != "user" else "")
+        return self.status.text or (self.fallback_message.text if self.fallback_message else "")
 
     def parse(self, kind: type[T], /) -> T:
-        parts = [part for artifact in self.artifacts for part in artifact.parts]
-        if data := [part.data for part in parts if part.data is not None]:
-            return from_json_value(data[-1], kind)
-        try:
-            value = jsontext.parse(self.text)
-        except ValueError as error:
-            raise InvalidPayload(f"the answer has no data part and is not JSON: {error}") from None
-        return from_json_value(value, kind)
+        """The answer as a Struct, dataclass or pydantic model: `task.parse(Score)`.
+
+        It reads the answer's last data part, or else its text as JSON. `7.0` is a good `int`.
+
+        Raises:
+            InvalidPayload: There is no answer, or it does not fit. The message names the field.
+        """
+        messages = [message for message in (self.status.message, self.fallback_message) if message]
+        places: list[Sequence[Artifact | Message]] = [self.artifacts, *([m] for m in messages)]
+        for place in places:
+            if data := [p.data for each in place for p in each.parts if p.data is not None]:
+                return from_json_value(data[-1], kind)
+            if any(each.text for each in place):
+                return from_json_value(_parse_answer(self.text), kind)
+        cause = "its payloads were pruned" if self.pruned else "it has neither data nor text"
+        raise InvalidPayload(f"the task has no answer to parse: {cause}")
 
     def to_dict(self) -> Json:
+        """The task as A2A 1.0 JSON."""
         return present(
             id=self.id,
             contextId=self.context_id,
@@ -249,8 +251,24 @@ class Task(Struct, frozen=True, kw_only=True):
         )
 
 
+def _parse_answer(text: str) -> Any:
+    try:
+        return jsontext.loads(text)
+    except InvalidPayload as error:
+        problem = str(error).removeprefix("the body ")
+        raise InvalidPayload(f"the answer has no data part, and its text {problem}") from None
+
+
 class Update(Struct, frozen=True, kw_only=True):
-    """One distinct fact about a task."""
+    """One distinct fact about a task: a `StatusUpdate`, `ArtifactUpdate` or `MessageUpdate`.
+
+    Attributes:
+        kind: "status", "artifact" or "message".
+        id: The same for every delivery of this update.
+        generation: The sender's count of the task's changes, or 0 if it has none.
+        stale: It arrived after something newer, so it is no part of the assembled task.
+        ambiguous: It repeats an earlier update, and may be either new or a redelivery.
+    """
 
     kind: ClassVar[str]
     id: str
@@ -258,12 +276,13 @@ class Update(Struct, frozen=True, kw_only=True):
     task_id: str | None
     context_id: str | None
     metadata: Json = {}
-    generation: int = 0  # 0: the sender has none
+    generation: int = 0
     stale: bool = False
     ambiguous: bool = False
 
     @property
     def text(self) -> str:
+        """The text of the status, chunk or message."""
         raise NotImplementedError
 
     def to_dict(self) -> Json:
@@ -283,23 +302,30 @@ class Update(Struct, frozen=True, kw_only=True):
 
 
 class StatusUpdate(Update, frozen=True, kw_only=True):
+    """The task has a new status."""
+
     kind: ClassVar[str] = "status"
     task_id: str
     status: Status
 
     @property
     def state(self) -> State:
+        """The state of this status. The task may have moved on since."""
         return self.status.state
 
     @property
     def text(self) -> str:
+        """The text of the status's message, or "" without one."""
         return self.status.text
 
     def to_dict(self) -> Json:
+        """The update's attributes by name, with the status as A2A 1.0 JSON."""
         return super().to_dict() | {"state": self.state.value, "status": self.status.to_dict()}
 
 
 class ArtifactUpdate(Update, frozen=True, kw_only=True):
+    """A whole artifact or, with `append`, a further chunk. `last_chunk` marks a stream's end."""
+
     kind: ClassVar[str] = "artifact"
     task_id: str
     artifact: Artifact
@@ -308,9 +334,11 @@ class ArtifactUpdate(Update, frozen=True, kw_only=True):
 
     @property
     def text(self) -> str:
+        """The text of this chunk alone. `task.artifacts` has the text so far."""
         return self.artifact.text
 
     def to_dict(self) -> Json:
+        """The update's attributes by name, with the artifact as A2A 1.0 JSON."""
         return super().to_dict() | {
             "artifact": self.artifact.to_dict(),
             "append": self.append,
@@ -319,12 +347,16 @@ class ArtifactUpdate(Update, frozen=True, kw_only=True):
 
 
 class MessageUpdate(Update, frozen=True, kw_only=True):
+    """A message that came by itself. Its `task_id` is None if it belongs to no task."""
+
     kind: ClassVar[str] = "message"
     message: Message
 
     @property
     def text(self) -> str:
+        """The text of the message."""
         return self.message.text
 
     def to_dict(self) -> Json:
+        """The update's attributes by name, with the message as A2A 1.0 JSON."""
         return super().to_dict() | {"message": self.message.to_dict()}

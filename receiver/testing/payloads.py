@@ -4,17 +4,13 @@ Each status and message that they build is distinct, as an agent's would be. To 
 push one payload twice.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 from itertools import count
 from typing import Any
 
-from receiver.errors import InvalidPayload
-from receiver.protocol.decode import decode
-from receiver.protocol.events import MessageEvent
-from receiver.protocol.jsontext import dumps
-from receiver.protocol.model import Artifact, Content, Json, Message, Part, State, Status, present
-from receiver.protocol.typed import to_json_value
+from receiver.protocol.model import Artifact, Content, Json, Message, State, Status, present
+from receiver.protocol.parts import to_parts
 
 _last_time = datetime.now(UTC)
 _serials = count(1)
@@ -50,7 +46,7 @@ def artifact_update(
     update = present(
         taskId=task_id,
         contextId=context_id,
-        artifact=Artifact(id=artifact_id, name=name, parts=_parts(content)).to_dict(),
+        artifact=Artifact(id=artifact_id, name=name, parts=to_parts(content)).to_dict(),
         append=append,
         lastChunk=last_chunk,
         metadata=metadata,
@@ -79,7 +75,7 @@ def task_snapshot(
         contextId=context_id,
         status=_status(state, content, timestamp),
         artifacts=[
-            Artifact(id=artifact_id, parts=_parts(parts)).to_dict()
+            Artifact(id=artifact_id, parts=to_parts(parts)).to_dict()
             for artifact_id, parts in (artifacts or {}).items()
         ],
         metadata=metadata,
@@ -114,29 +110,4 @@ def _time(text: str) -> datetime:
 
 
 def _message(content: Content) -> Message:
-    return Message(id=f"message-{next(_serials)}", role="agent", parts=_parts(content))
-
-
-def _parts(content: Content) -> Sequence[Part]:
-    items = content if isinstance(content, Sequence) and not isinstance(content, str) else [content]
-    return [_part(item) for item in items]
-
-
-def _part(item: object) -> Part:
-    if isinstance(item, Part):
-        return item
-    if isinstance(item, str):
-        return Part(text=item)
-    if (data := to_json_value(item)) is not None:
-        return Part(data=data)
-    if not isinstance(item, Mapping):
-        raise InvalidPayload(
-            "a part is a text, a Part, a dict, a Struct, a dataclass or a pydantic model, "
-            f"not {type(item).__name__}"
-        )
-    event = decode(dumps({"message": {"messageId": "m", "parts": [dict(item)]}}).encode())
-    assert isinstance(event, MessageEvent)
-    [part] = event.message.parts
-    if not part.to_dict().keys() & {"text", "raw", "url", "data"}:
-        raise InvalidPayload("a part needs one of text, raw, url and data")
-    return part
+    return Message(id=f"message-{next(_serials)}", role="agent", parts=to_parts(content))

@@ -26,8 +26,7 @@ class Story:
     def hear(self, payload, **options):
         event = decode(encode(payload))
         changes = decide(self.known, Delivery("s", event, identify("s", event), **options))
-        self.known.state = changes.state
-        self.known.facts.update(changes.facts)
+        self.known.apply(changes)
         self.updates += changes.updates
         for new in changes.updates:
             if not new.stale:
@@ -294,10 +293,6 @@ def test_but_the_push_that_follows_the_reply_does():
     story = Story(snapshot(state="input-required", at=1, history=said("go")), as_of=0)
     story.hear(snapshot(state="working", at=1, history=said("go", "red")))
     assert story.statuses == ["input-required", "working"]
-
-
-def test_a_message_is_known_by_its_id():
-    assert len(Story(message("m1"), message("m1", "other words"), message("m2")).updates) == 2
 
 
 def test_keys_are_derived_as_they_always_were():

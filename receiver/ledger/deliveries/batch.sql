@@ -1,7 +1,7 @@
 -- name: known_tasks
 -- The tasks that a batch of deliveries is about.
-SELECT packed(t.key, t.number, t.memory, t.reconcile_at, t.reconciles, t.created_at,
-    t.held_until, t.ref, t.topic, t.deadline_at, t.traceparent)
+SELECT packed(t.ref, t.topic, t.deadline_at, t.traceparent, t.key, t.number, t.memory,
+    t.reconcile_at, t.reconciles, t.created_at, t.held_until, t.pruned_at)
 FROM rows(:keys, key TEXT) k CROSS JOIN ledger_tasks t WHERE t.key = k.key;
 
 -- name: some_facts
@@ -12,29 +12,34 @@ WHERE f.task = k.task AND f.key = k.key;
 
 -- name: all_facts
 -- Every fact of one task.
-SELECT key, value FROM ledger_facts WHERE task = :task;
+SELECT task, key, value FROM ledger_facts WHERE task = :task;
 
 -- name: known_sender_keys
 -- What these sender keys have named before.
-SELECT s.key, s.content, s.update_id, s.seq
+SELECT s.task, s.key, s.content, s.update_id, s.seq
 FROM rows(:keys, key TEXT) k CROSS JOIN ledger_sender_keys s WHERE s.key = k.key;
 
 -- name: known_tokens
 -- One-task tokens, with the key of the task that each is bound to.
-SELECT o.hash, o.source, o.task IS NOT NULL AS bound,
-    (SELECT t.key FROM ledger_tasks t WHERE t.number = o.task) AS task_key,
-    o.ref, o.topic, o.deadline_at, o.traceparent
+SELECT o.ref, o.topic, o.deadline_at, o.traceparent, o.hash, o.source,
+    o.task IS NOT NULL AS is_bound,
+    (SELECT t.key FROM ledger_tasks t WHERE t.number = o.task) AS task_key
 FROM rows(:hashes, hash TEXT) k CROSS JOIN ledger_tokens o WHERE o.hash = k.hash;
+
+-- name: routes_of_task
+-- What decides the handlers of each of a task's stored updates.
+SELECT seq, kind, state, stale FROM ledger_updates
+WHERE task = :task AND kind IN ('status', 'artifact', 'message') ORDER BY seq;
 
 -- name: add_tasks
 -- Tasks that are heard of for the first time.
-INSERT INTO ledger_tasks (key, source, task_id, context_id, ref, state, memory, stage,
-    reconcile_at, topic, deadline_at, traceparent, held_until, created_at, heard_at)
-SELECT n.key, n.source, n.task_id, n.context_id, n.ref, n.state, n.memory, n.stage,
-    n.reconcile_at, n.topic, n.deadline_at, n.traceparent, n.held_until, :now, :now
-FROM rows(:tasks, key TEXT, source TEXT, task_id TEXT, context_id TEXT, ref TEXT, state TEXT,
-    memory TEXT, stage BIGINT, reconcile_at DOUBLE PRECISION, topic TEXT,
-    deadline_at DOUBLE PRECISION, traceparent TEXT, held_until DOUBLE PRECISION) n;
+INSERT INTO ledger_tasks (key, source, task_id, context_id, ref, topic, deadline_at, traceparent,
+    state, memory, stage, reconcile_at, held_until, created_at, heard_at)
+SELECT n.key, n.source, n.task_id, n.context_id, n.ref, n.topic, n.deadline_at, n.traceparent,
+    n.state, n.memory, n.stage, n.reconcile_at, n.held_until, :now, :now
+FROM rows(:tasks, number BIGINT, key TEXT, source TEXT, task_id TEXT, context_id TEXT, ref TEXT,
+    topic TEXT, deadline_at DOUBLE PRECISION, traceparent TEXT, state TEXT, memory TEXT,
+    stage BIGINT, reconcile_at DOUBLE PRECISION, reconciles BIGINT, held_until DOUBLE PRECISION) n;
 
 -- name: task_numbers
 -- The numbers that new tasks were given.
@@ -45,14 +50,15 @@ WHERE t.key = k.key;
 -- Tasks that have something new.
 UPDATE ledger_tasks
 SET context_id = coalesce(ledger_tasks.context_id, n.context_id),
-    ref = coalesce(ledger_tasks.ref, n.ref), state = n.state, memory = n.memory, stage = n.stage,
+    ref = coalesce(ledger_tasks.ref, n.ref),
     topic = coalesce(ledger_tasks.topic, n.topic),
     deadline_at = coalesce(ledger_tasks.deadline_at, n.deadline_at),
-    traceparent = coalesce(ledger_tasks.traceparent, n.traceparent), held_until = n.held_until,
-    reconcile_at = n.reconcile_at, reconciles = n.reconciles, gone_at = NULL, heard_at = :now
-FROM rows(:tasks, number BIGINT, context_id TEXT, ref TEXT, state TEXT, memory TEXT, stage BIGINT,
-    reconcile_at DOUBLE PRECISION, topic TEXT, deadline_at DOUBLE PRECISION, traceparent TEXT,
-    held_until DOUBLE PRECISION, reconciles BIGINT) n
+    traceparent = coalesce(ledger_tasks.traceparent, n.traceparent),
+    state = n.state, memory = n.memory, stage = n.stage, reconcile_at = n.reconcile_at,
+    reconciles = n.reconciles, held_until = n.held_until, gone_at = NULL, heard_at = :now
+FROM rows(:tasks, number BIGINT, key TEXT, source TEXT, task_id TEXT, context_id TEXT, ref TEXT,
+    topic TEXT, deadline_at DOUBLE PRECISION, traceparent TEXT, state TEXT, memory TEXT,
+    stage BIGINT, reconcile_at DOUBLE PRECISION, reconciles BIGINT, held_until DOUBLE PRECISION) n
 WHERE ledger_tasks.number = n.number;
 
 -- name: touch_tasks
@@ -68,11 +74,12 @@ ON CONFLICT (task, key) DO UPDATE SET value = excluded.value;
 
 -- name: add_updates
 -- New updates. Should two writers ever decide on one task at once, the key stops the second.
-INSERT INTO ledger_updates (task, seq, id, kind, state, stale, ambiguous, replaces, payload,
-    received_at)
-SELECT n.task, n.seq, n.id, n.kind, n.state, n.stale, n.ambiguous, n.replaces, n.payload, :now
+INSERT INTO ledger_updates (task, seq, id, kind, state, stale, ambiguous, replaces, base_seq,
+    payload, received_at)
+SELECT n.task, n.seq, n.id, n.kind, n.state, n.stale, n.ambiguous, n.replaces, n.base_seq,
+    n.payload, :now
 FROM rows(:new, task BIGINT, seq BIGINT, id TEXT, kind TEXT, state TEXT, stale BIGINT,
-    ambiguous BIGINT, replaces BIGINT, payload TEXT) n;
+    ambiguous BIGINT, replaces BIGINT, base_seq BIGINT, payload TEXT) n;
 
 -- name: put_details
 -- New history, and changed metadata.

@@ -1,143 +1,157 @@
 """One task while a batch of deliveries changes it in memory."""
 
 import math
-from collections.abc import Iterable
-from typing import Any
 
-import msgspec
+from msgspec import Struct
 
-from receiver.db.text import escape, unescape
+from receiver.db.text import escape
 from receiver.dedupe import Changes, Known
+from receiver.dedupe.changes import NewUpdate
 from receiver.dedupe.state import DedupeRecord, TaskState
-from receiver.ledger.deliveries.entries import Entry, TaskLabels
+from receiver.ledger.deliveries.ending_grace import SETTLE, awaits_artifacts, completes_result
+from receiver.ledger.deliveries.entries import NO_LABELS, Entry, TaskLabels
+from receiver.ledger.deliveries.rows import SenderKeyRow, TaskRow, TaskValues
 from receiver.ledger.following_plan import plan_following
-from receiver.ledger.runs.model import Subscription
-from receiver.protocol.events import StatusEvent, to_update, to_wire
+from receiver.ledger.stored import read_task_state
+from receiver.protocol.events import to_update
 from receiver.protocol.jsontext import dumps
 from receiver.protocol.model import Update
 
+__all__ = ["DraftUpdate", "TaskDraft", "read_task_state"]
+
 _ROUNDING = 0.0001  # of a time that was read in a packed row
-
-read_task_state = msgspec.json.Decoder(TaskState).decode
-read_fact = msgspec.json.Decoder(DedupeRecord).decode
+_METADATA_POSITION = 0  # in ledger_details, where the history begins at 1
 
 
-def read_labels(
-    ref: str | None = None,
-    topic: str | None = None,
-    deadline_at: float | None = None,
-    traceparent: str | None = None,
-) -> TaskLabels:
-    return TaskLabels(unescape(ref), unescape(topic), deadline_at, unescape(traceparent))
+class DraftUpdate(Struct, frozen=True, kw_only=True):
+    new: NewUpdate
+    kind: str
+    state: str | None
+    is_held: bool  # its runs wait until the task's `held_until`
 
 
 class TaskDraft:
-    """The lists hold rows that lack their first column, the task's number."""
-
-    def __init__(
-        self,
-        key: str,
-        number: int = 0,
-        memory: str | None = None,
-        reconcile_at: float | None = None,
-        reconciles: int = 0,
-        created_at: float = math.inf,
-        held_until: float | None = None,
-        *labels: Any,
-    ) -> None:
+    def __init__(self, key: str, row: TaskRow | None = None) -> None:
         self.key = key
-        self.number = number  # 0 until it has a row
-        self.known = Known(
-            read_task_state(memory) if memory else TaskState(), {}, complete=not memory
-        )
-        self.reconcile_at = reconcile_at
-        self.reconciles = reconciles
-        self.held_until = held_until
-        self._created_at = created_at + _ROUNDING
+        self.number = row.number if row else 0  # 0 until it has a row
+        self.known = Known(read_task_state(row.memory) if row else TaskState(), complete=not row)
+        self.is_pruned = row is not None and row.pruned_at is not None
+        self._created_at = row.created_at + _ROUNDING if row else math.inf
+        self._reconcile_at = row.reconcile_at if row else None
+        self._reconciles = row.reconciles if row else 0
+        self._stored_held_until = self.held_until = row.held_until if row else None
+        self._stored_labels = self.labels = row.labels() if row else NO_LABELS
+
         self.source: str | None = None  # set once a delivery is taken
         self.task_id: str | None = None
-        self.context_id: str | None = None
-        self.labels = read_labels(*labels)
-        self.has_new_deadline = False
-        self.changed = False
-        self.release = False
+        self._context_id: str | None = None
+        self._has_new_state = False
+        self.is_released = False  # the agent has told how the task ended, so no run need wait
+
         self.facts: dict[str, DedupeRecord] = {}
-        self.details: dict[int, str] = {}
-        self.updates: list[tuple[Any, ...]] = []
-        self.runs: list[tuple[int, str, float, Update]] = []  # seq, handler, seconds to wait
-        self.sender_keys: list[tuple[str, str, str, int]] = []
-        self.tokens: list[str] = []
+        self.details: dict[int, str] = {}  # payloads by position
+        self.updates: list[DraftUpdate] = []
+        self.sender_keys: list[SenderKeyRow] = []
+        self.tokens: list[str] = []  # hashes of the one-task tokens that were bound to it
+
+    @property
+    def is_changed(self) -> bool:
+        return (
+            self._has_new_state
+            or self.labels != self._stored_labels
+            or self.held_until != self._stored_held_until
+        )
+
+    @property
+    def has_new_deadline(self) -> bool:
+        return self.labels.deadline_at != self._stored_labels.deadline_at
+
+    @property
+    def has_new_topic(self) -> bool:
+        return self.labels.topic != self._stored_labels.topic
+
+    @property
+    def has_shorter_hold(self) -> bool:
+        before = self._stored_held_until
+        return before is not None and self.held_until is not None and self.held_until < before
+
+    def is_to_be_fetched(self, now: float) -> bool:
+        """Whether this batch has made it due to ask the agent."""
+        return bool(self.updates) and self._reconcile_at is not None and self._reconcile_at <= now
 
     def apply(
-        self,
-        entry: Entry,
-        changes: Changes,
-        labels: TaskLabels,
-        subscriptions: Iterable[Subscription],
-        now: float,
+        self, entry: Entry, changes: Changes, labels: TaskLabels, now: float
     ) -> tuple[Update, ...]:
         """Take over what a delivery adds, and return its new updates."""
-        delivery, memory, known = entry.delivery, changes.state, self.known
-        source, event = delivery.source, delivery.event
+        source, event, known = entry.delivery.source, entry.delivery.event, self.known
         self.source, self.task_id = source, event.task_id
-        self.context_id = self.context_id or event.context_id
-        labels = self.labels.filled_from(labels)
-        self.changed = self.changed or memory != known.state or labels != self.labels
-        self.has_new_deadline |= labels.deadline_at != self.labels.deadline_at
-        self.labels = labels
-        just_ended = memory.ended and not known.state.ended
-        known.state = memory
+        self._context_id = self._context_id or event.context_id
+        if labels != NO_LABELS:
+            self.labels = self.labels.filled_from(labels)
+        self._has_new_state = self._has_new_state or changes.state != known.state
+        just_ended = changes.state.ended and not known.state.ended
         for key, fact in changes.facts.items():
             if fact != known.facts.get(key):
-                self.facts[key] = known.facts[key] = fact
+                self.facts[key] = fact
+        known.apply(changes)
         if changes.metadata is not None:
-            self.details[0] = dumps(changes.metadata)
-        for position, message in changes.history:
+            self.details[_METADATA_POSITION] = dumps(changes.metadata)
+        for position, message in changes.history.items():
             self.details[position] = dumps(message.to_dict())
 
+        is_held = self._plan_waiting(entry, changes, just_ended, now)
+        added = []
+        for new in changes.updates:
+            update = to_update(
+                new.event, source=source, id=new.id, stale=new.stale, ambiguous=new.ambiguous
+            )
+            state = getattr(update, "state", None)
+            self.updates.append(
+                DraftUpdate(new=new, kind=update.kind, state=state, is_held=is_held and bool(state))
+            )
+            added.append(update)
+        return tuple(added)
+
+    def _plan_waiting(self, entry: Entry, changes: Changes, just_ended: bool, now: float) -> bool:
+        """Set when to ask the agent and how long to wait. Returns whether a new status waits."""
         plan = plan_following(
             entry,
             changes,
-            reconcile_at=self.reconcile_at,
-            reconciles=self.reconciles,
+            reconcile_at=self._reconcile_at,
+            reconciles=self._reconciles,
             created_at=self._created_at,
             just_ended=just_ended,
             now=now,
         )
-        self.reconcile_at, self.reconciles = plan.reconcile_at, plan.reconciles
-        self.release |= plan.release
-        if plan.hold:
-            self.held_until = now + plan.hold
-        elif plan.release and self.held_until is not None:
-            self.held_until, self.changed = None, True
+        self._reconcile_at, self._reconciles = plan.reconcile_at, plan.reconciles
+        hold = plan.hold
+        if just_ended and awaits_artifacts(entry.delivery, changes):
+            hold = max(hold, entry.ending_grace)
+        if hold:
+            self.held_until = now + hold
+        elif plan.release:
+            self.held_until, self.is_released = None, True
+        elif self.held_until and entry.reconciling is None and completes_result(changes):
+            self.held_until = min(self.held_until, now + SETTLE)
+        return bool(hold)
 
-        added = []
-        for new in changes.updates:
-            update = to_update(new.event, source, new.id, new.stale, new.ambiguous)
-            state = new.event.status.state if isinstance(new.event, StatusEvent) else None
-            flags = (int(new.stale), int(new.ambiguous), int(new.replaces))
-            self.updates.append(
-                (new.seq, new.id, update.kind, state, *flags, dumps(to_wire(new.event)))
-            )
-            wait = plan.hold if state else 0.0
-            for each in subscriptions:
-                if each.matches(source, update.kind, state, new.stale):
-                    self.runs.append((new.seq, each.name, wait, update))
-            added.append(update)
-        return tuple(added)
-
-    def columns(self) -> tuple[Any, ...]:
-        """What both a new and a changed row are given."""
-        memory = self.known.state
-        return (
-            escape(self.context_id),
-            escape(self.labels.ref),
-            memory.current and memory.current.state,
-            dumps(memory),
-            int(memory.ended),
-            self.reconcile_at,
-            escape(self.labels.topic),
-            self.labels.deadline_at,
-            escape(self.labels.traceparent),
-            self.held_until,
+    def values(self) -> TaskValues:
+        assert self.source is not None
+        state, labels = self.known.state, self.labels
+        return TaskValues(
+            number=self.number,
+            key=self.key,
+            source=self.source,
+            task_id=escape(self.task_id),
+            context_id=escape(self._context_id),
+            ref=escape(labels.ref),
+            topic=escape(labels.topic),
+            deadline_at=labels.deadline_at,
+            traceparent=escape(labels.traceparent),
+            state=state.current.state if state.current else None,
+            memory=dumps(state),
+            stage=int(state.ended),
+            reconcile_at=self._reconcile_at,
+            reconciles=self._reconciles,
+            held_until=self.held_until,
         )

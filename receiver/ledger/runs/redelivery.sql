@@ -18,3 +18,9 @@ WHERE ledger_runs.task = n.task AND ledger_runs.seq = n.seq AND ledger_runs.hand
 UPDATE ledger_runs SET deferred = 0, due_at = :now
 WHERE state <> 'succeeded' AND state = 'pending' AND task = :task AND deferred = 1
 RETURNING handler;
+
+-- name: hasten_runs
+-- The artifacts that an ending overtook have come, so its runs wait less.
+UPDATE ledger_runs SET due_at = :due_at
+WHERE state <> 'succeeded' AND state = 'pending' AND task = :task AND deferred = 1
+RETURNING handler;

@@ -1,0 +1,105 @@
+"""The rows that a batch of deliveries reads and writes. Their fields are batch.sql's columns."""
+
+from msgspec import Struct
+
+from receiver.db.text import unescape
+from receiver.ledger.deliveries.entries import TaskLabels
+
+
+class _Labelled(Struct):
+    ref: str | None
+    topic: str | None
+    deadline_at: float | None
+    traceparent: str | None
+
+    def labels(self) -> TaskLabels:
+        return TaskLabels(
+            ref=unescape(self.ref),
+            topic=unescape(self.topic),
+            deadline_at=self.deadline_at,
+            traceparent=unescape(self.traceparent),
+        )
+
+
+class TaskRow(_Labelled):
+    key: str
+    number: int
+    memory: str
+    reconcile_at: float | None
+    reconciles: int
+    created_at: float
+    held_until: float | None
+    pruned_at: float | None
+
+
+class TokenRow(_Labelled):
+    hash: str
+    source: str
+    is_bound: int
+    task_key: str | None
+
+
+class TaskNumberRow(Struct):
+    key: str
+    number: int
+
+
+class FactRow(Struct, array_like=True):
+    task: int
+    key: str
+    value: str
+
+
+class SenderKeyRow(Struct, array_like=True):
+    task: int
+    key: str
+    content: str
+    update_id: str
+    seq: int
+
+
+class RouteRow(Struct):
+    seq: int
+    kind: str
+    state: str | None
+    stale: int
+
+
+class RunRow(Struct, array_like=True):
+    task: int
+    seq: int
+    handler: str
+    state: str
+
+
+class TaskValues(Struct, array_like=True, kw_only=True):
+    """What a new or a changed task's row is given."""
+
+    number: int
+    key: str
+    source: str
+    task_id: str | None
+    context_id: str | None
+    ref: str | None
+    topic: str | None
+    deadline_at: float | None
+    traceparent: str | None
+    state: str | None
+    memory: str
+    stage: int
+    reconcile_at: float | None
+    reconciles: int
+    held_until: float | None
+
+
+class UpdateValues(Struct, array_like=True, kw_only=True):
+    task: int
+    seq: int
+    id: str
+    kind: str
+    state: str | None
+    stale: int
+    ambiguous: int
+    replaces: int
+    base_seq: int | None
+    payload: str
