@@ -87,7 +87,8 @@ class Receiver(Router):
         settings = self.settings()
         if "asgi" in vars(self):  # the webhook is mounted, and every push would fail without them
             settings.require_secrets("sources")
-        async with self.open(settings, dispatch=dispatch, background=dispatch):
+        async with self.open(settings, dispatch=dispatch, background=dispatch) as components:
+            components.intake.watch_spool()
             yield self
 
     async def send(

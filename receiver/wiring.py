@@ -173,6 +173,7 @@ async def open_components(
             open_ledger(settings.ledger, clock, policies, create=create)
         )
         components = Components(settings, ledger, handlers, stack, agent_transport)
+        stack.push_async_callback(components.intake.close)
         try:
             yield components
         finally:
@@ -220,4 +221,6 @@ async def dispatching(
         if background:  # entered first, since a handler may wait for a task until it ends
             await stack.enter_async_context(components.background())
         await stack.enter_async_context(dispatcher.running(components.settings.shutdown_grace))
+        if background:  # only now, so that spooled updates get runs for every handler
+            components.intake.watch_spool()
         yield dispatcher

@@ -2,7 +2,7 @@
 
 import click
 
-from receiver import logs, tracing
+from receiver import tracing
 from receiver.cli import agents, init, inspect, maintenance, replay, results, runs, serve, show
 from receiver.cli.process import run_to_exit
 
@@ -52,4 +52,3 @@ def main() -> None:
         run_to_exit(receiver)
     finally:
         tracing.flush()
-        logs.flush()

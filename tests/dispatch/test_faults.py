@@ -176,7 +176,7 @@ async def test_handlers_that_swallow_cancellation_are_reported_and_free_their_sl
         await until(lambda: r.has_runs(running=2))
         await r.push(status("c"))
         await until(lambda: r.has_runs(succeeded=3))
-    assert "run.stuck" in capsys.readouterr().out
+    assert "run.stuck" in capsys.readouterr().err
 
 
 async def test_setting_the_clock_back_delays_no_run(ledger_url):

@@ -58,6 +58,7 @@ async def forwarding(folder, **forward):
         ledger=str(folder / "receiver.db"),
         sources={"default": Source(), "billing": Source()},
         forward={"orders": Forward(**forward)},
+        ending_grace=0,
     )
     async with Receiver().open(settings, dispatch=True, clock=StillClock()) as components:
 
