@@ -55,7 +55,7 @@ async def watch_task(
     noted_question = None
     async with aclosing(results.steps(watched, updates_after=0, load_if=is_last)) as steps:
         async for step in steps:
-            for update in step.updates:
+            for update in step.progress.updates:
                 _tell_update(update)
             if step.task:
                 break

@@ -34,7 +34,6 @@ class Step(Struct, frozen=True, kw_only=True):
 
     progress: Progress
     awaits_reply: bool  # the task asks a question that has no reply yet
-    updates: tuple[Update, ...] = ()  # since the step before
     task: Task | None = None
 
 
@@ -123,7 +122,7 @@ class Results:
             raise InvalidPayload(f"after={after!r} is not an update of task {watched.task_id!r}")
         async with aclosing(self.steps(watched, updates_after=seq or 0)) as steps:
             async for step in steps:
-                for update in step.updates:
+                for update in step.progress.updates:
                     yield update
                 if step.progress.ended and not step.progress.has_more_updates:
                     return
@@ -196,8 +195,7 @@ class Results:
                     await _sleep(changed, min(_OUTAGE_PAUSE, give_up_at - time.monotonic()))
                     continue
                 yield step
-                if step.updates:
-                    updates_after = step.progress.updates[-1].seq
+                updates_after = step.progress.last_seq or updates_after
                 if step.progress.has_more_updates:
                     continue
                 if (remaining := give_up_at - time.monotonic()) <= 0:
@@ -218,11 +216,8 @@ class Results:
             if watched.message:
                 progress = replace(progress, state=State.COMPLETED)
             asks = progress.state in QUESTIONS
-            step = Step(
-                progress=progress,
-                awaits_reply=asks and not await ledger.sends.has_reply(key, progress.status_seq),
-                updates=tuple([await ledger.tasks.read_update(each) for each in progress.updates]),
-            )
+            awaits_reply = asks and not await ledger.sends.has_reply(key, progress.status_seq)
+            step = Step(progress=progress, awaits_reply=awaits_reply)
             if not load_if(step):
                 return step
             if watched.message:

@@ -1,16 +1,15 @@
 """What waiters read: how far a task has come, its updates, and the tasks with a label."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 from msgspec import Struct
 
 from receiver.db.database import Transaction
 from receiver.db.text import escape
-from receiver.ledger.deliveries.task_draft import read_task_state
 from receiver.ledger.store import Store
-from receiver.ledger.stored import StoredUpdate
+from receiver.ledger.stored import StoredUpdate, read_task_state, read_updates
 from receiver.protocol.digest import task_key
-from receiver.protocol.model import QUESTIONS, TERMINAL, State
+from receiver.protocol.model import QUESTIONS, TERMINAL, State, Update
 
 PAGE = 64  # updates read at once
 
@@ -26,7 +25,8 @@ class Progress(Struct, frozen=True, kw_only=True):
     gone: bool = False  # its agent says that it does not know the task
     pruned: bool = False
     has_open_runs: bool = False  # pending, running or retrying
-    updates: tuple[StoredUpdate, ...] = ()
+    updates: Sequence[Update] = ()  # a page of them, if asked for
+    last_seq: int = 0  # of the last update on that page
 
     @property
     def ended(self) -> bool:
@@ -84,6 +84,7 @@ class TaskResults(Store):
             question_ids = []
             if status and status.state in QUESTIONS:
                 question_ids = await tx.values("update_id_at", task=task.number, seq=status.seq)
+            page = [] if updates_after is None else await _page(tx, task, updates_after)
             return Progress(
                 exists=True,
                 state=status.state if status else State.UNKNOWN,
@@ -93,7 +94,8 @@ class TaskResults(Store):
                 gone=task.gone_at is not None,
                 pruned=task.pruned_at is not None,
                 has_open_runs=bool(task.has_open_runs),
-                updates=() if updates_after is None else await _page(tx, task, updates_after),
+                updates=await read_updates(tx, page),
+                last_seq=page[-1].seq if page else 0,
             )
 
         return await self._db.read(read)
@@ -130,9 +132,9 @@ class TaskResults(Store):
         ]
 
 
-async def _page(tx: Transaction, task: _ProgressRow, after: int) -> tuple[StoredUpdate, ...]:
+async def _page(tx: Transaction, task: _ProgressRow, after: int) -> list[StoredUpdate]:
     rows = await tx.fetch(_UpdateRow, "updates_after", task=task.number, after=after, limit=PAGE)
-    return tuple(
+    return [
         StoredUpdate(
             task_number=task.number,
             seq=row.seq,
@@ -143,4 +145,4 @@ async def _page(tx: Transaction, task: _ProgressRow, after: int) -> tuple[Stored
             payload=row.payload,
         )
         for row in rows
-    )
+    ]
