@@ -48,7 +48,7 @@ async def test_runs_that_wait_for_concurrency_use_no_attempt_slot_or_timeout(led
 
 
 async def test_concurrency_holds_over_replicas(postgres_url):
-    running, peaks, by_replica = set(), [], Counter()
+    running, peaks, by_replica, go = set(), [], Counter(), asyncio.Event()
 
     def replica(name):
         app = Receiver()
@@ -57,7 +57,8 @@ async def test_concurrency_holds_over_replicas(postgres_url):
         async def work(update):
             running.add(update.task_id)
             peaks.append(len(running))
-            await asyncio.sleep(0.01)
+            await go.wait()
+            await asyncio.sleep(0.005)
             running.remove(update.task_id)
             by_replica[name] += 1
 
@@ -65,6 +66,8 @@ async def test_concurrency_holds_over_replicas(postgres_url):
 
     async with replica("a") as a, replica("b") as b:
         await asyncio.gather(push_many(a, 40, prefix="a"), push_many(b, 40, prefix="b"))
+        await until(lambda: len(running) >= 3)  # which is more than one replica has slots for
+        go.set()
         await until(lambda: a.has_runs(succeeded=80))
     assert (max(peaks), len(peaks), by_replica.keys()) == (3, 80, {"a", "b"})
 

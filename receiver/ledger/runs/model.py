@@ -83,11 +83,6 @@ class Subscription(Struct, frozen=True, kw_only=True):
             and (self.include_stale or not route.stale)
         )
 
-    def matches(
-        self, source: str, kind: str, state: str | None, stale: bool, topic: str | None = None
-    ) -> bool:
-        return self.wants(Route(source=source, topic=topic, kind=kind, state=state, stale=stale))
-
     def is_same_as(self, other: "Subscription") -> bool:
         """Whether both have one name and get the same updates."""
         fields = Subscription.__struct_fields__

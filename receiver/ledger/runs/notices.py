@@ -12,10 +12,10 @@ from msgspec import Struct
 
 from receiver.db.database import Transaction
 from receiver.db.text import unescape
-from receiver.dedupe.state import TaskState
 from receiver.ledger.runs.model import Outcome, Route
 from receiver.ledger.runs.queues import NewRun
 from receiver.ledger.runs.subscribers import Subscribers
+from receiver.ledger.stored import read_task_state
 from receiver.protocol.digest import digest
 from receiver.protocol.jsontext import dumps
 
@@ -83,7 +83,7 @@ async def add_notices(
         route = Route(source=task.source, topic=unescape(task.topic), kind=notice.kind)
         if not (handlers := subscribers.handlers_for(route)):
             continue
-        state = msgspec.json.decode(task.memory, type=TaskState)
+        state = read_task_state(task.memory)
         state.seq += 1
         await tx.run("count_notice", task=task.number, memory=dumps(state))
         await tx.run(

@@ -55,7 +55,7 @@ class Queues:
         cls, tx: Transaction, tasks: Collection[int], handlers: Iterable[str], new: Sequence[NewRun]
     ) -> "Queues":
         stored = await tx.fetch(OpenRun, "open_runs", tasks=list(tasks), handlers=list(handlers))
-        return cls([*sorted(stored, key=attrgetter("seq")), *new])
+        return cls(sorted([*stored, *new], key=attrgetter("seq")))
 
     def waiting_tasks(self, starting: Mapping[int, OpenRun]) -> set[int]:
         """The tasks that have further open runs than the one that starts."""

@@ -13,26 +13,12 @@ from msgspec import Struct
 from receiver.db.database import Transaction
 from receiver.db.text import unescape
 from receiver.ledger.counts import count
-from receiver.ledger.runs import queues as _q
 from receiver.ledger.runs.choosing import choose
 from receiver.ledger.runs.limits import Room
 from receiver.ledger.runs.model import RUNS_TOPIC, Attempt, Policy, RetryBudget, Route, RunId
-from receiver.ledger.runs.queues import OpenRun, Queue, Queues
+from receiver.ledger.runs.queues import NewRun, OpenRun, Queue, Queues
 from receiver.ledger.runs.subscribers import Subscribers
 from receiver.ledger.stored import StoredUpdate
-
-Line = Queue
-
-
-class NewRun(Struct):
-    task: int
-    seq: int
-    handler: str
-    deferred: int
-    due_at: float
-    task_key: str
-    update: object
-    state: str = "pending"
 
 
 class ClaimRequest(Struct, frozen=True, kw_only=True):
@@ -82,7 +68,7 @@ async def reorder(
     tx: Transaction,
     changed: Collection[Queue],
     now: float,
-    new: Sequence[_q.NewRun] = (),
+    new: Sequence[NewRun] = (),
     totals: Counter[str] | None = None,
 ) -> None:
     """Add the new runs, put the changed queues in order, and wake the dispatchers.
@@ -104,7 +90,7 @@ async def reorder_and_claim(
     tx: Transaction,
     changed: Collection[Queue],
     now: float,
-    new: Sequence[_q.NewRun],
+    new: Sequence[NewRun],
     request: ClaimRequest,
     subscribers: Subscribers,
 ) -> Claim:

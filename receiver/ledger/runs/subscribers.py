@@ -4,7 +4,7 @@ Each dispatcher stores its handlers in the ledger. So a process that does not im
 such as a script or an older replica, still creates that handler's runs.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 
 import msgspec
@@ -24,20 +24,6 @@ class Subscribers:
 
     def _handlers_for(self, route: Route) -> tuple[str, ...]:
         return tuple({each.name: None for each in self._policies if each.wants(route)})
-
-    def __iter__(self) -> Iterator["_Named"]:
-        return (_Named(name, self) for name in dict.fromkeys(p.name for p in self._policies))
-
-
-class _Named(msgspec.Struct):
-    name: str
-    subscribers: Subscribers
-
-    def matches(
-        self, source: str, kind: str, state: str | None, stale: bool, topic: str | None = None
-    ) -> bool:
-        route = Route(source=source, topic=topic, kind=kind, state=state, stale=stale)
-        return self.name in self.subscribers.handlers_for(route)
 
 
 async def read_subscribers(tx: Transaction, own: tuple[Policy, ...] = ()) -> Subscribers:
