@@ -1,9 +1,9 @@
 """The commands that list what is in the ledger."""
 
 import functools
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
 import click
 from msgspec.structs import asdict
@@ -17,25 +17,15 @@ from receiver.cli.filters import (
     source_filter,
     task_option,
 )
+from receiver.cli.listing import each_item, limit_option, print_list
 from receiver.cli.process import fail_if
+from receiver.cli.show import load_task
 from receiver.cli.target import Target, json_option, with_target
+from receiver.ledger.following import AgentStatus
 from receiver.ledger.refused import file_name
-from receiver.ledger.report_rows import Page, RefusedRow, RunRow, TaskRow
+from receiver.ledger.report_rows import Page, RefusedRow, RunRow, Summary
 from receiver.ledger.runs.model import NEEDS_OPERATOR
 from receiver.protocol.model import State
-
-T = TypeVar("T")
-Fetch = Callable[..., Awaitable[Page[T]]]
-
-_PAGE = 500
-_SCREEN = 50
-
-limit_option = click.option(
-    "--limit",
-    type=click.IntRange(min=1),
-    metavar="N",
-    help=f"The most to list.  [default: {_SCREEN}; all with --json]",
-)
 
 
 @click.command()
@@ -44,14 +34,23 @@ limit_option = click.option(
 async def status(target: Target, as_json: bool) -> None:
     """Count tasks, updates and runs, and say what needs attention."""
     async with target.open() as components:
-        summary = await components.ledger.reports.summary()
+        ledger, sources = components.ledger, components.settings.sources
+        summary = await ledger.reports.summary()
+        paused = [handler.name for handler in await ledger.runs.handlers() if handler.paused]
+        failing = [
+            agent
+            for agent in await ledger.following.agents()
+            if agent.last_error and agent.source in sources and sources[agent.source].agent
+        ]
         # Without a handlers module, there is no telling which handlers exist.
         known = (
             components.handlers if target.has_module or components.handlers else summary.handlers
         )
-        missing = {name: states for name, states in summary.handlers.items() if name not in known}
+    missing = {name: states for name, states in summary.handlers.items() if name not in known}
     if as_json:
-        output.print_json(asdict(summary) | {"missing_handlers": missing})
+        errors = {a.source: {"error": a.last_error, "since": a.failing_since} for a in failing}
+        extras = {"missing_handlers": missing, "paused_handlers": paused, "failing_sources": errors}
+        output.print_json(asdict(summary) | extras)
         return
     print(f"Ledger   {output.ledger_name(target.settings.ledger)}")
     print(f"Tasks    {summary.tasks:,}")
@@ -59,24 +58,37 @@ async def status(target: Target, as_json: bool) -> None:
     print(f"Runs     {_by_state(summary.runs) or 'none'}")
     for name, states in summary.handlers.items():
         print(f"         {output.printable(name)}: {_by_state(states)}")
-    advice = [
-        f"The handler {output.printable(name)} no longer exists, and has "
-        f"{output.count(sum(states.values()), 'unfinished run')}. "
-        "Bring it back, or see `receiver discard --handler`."
-        for name, states in missing.items()
-    ]
+    if advice := list(_advice(summary, missing, paused, failing)):
+        print("", *map(output.printable, advice), sep="\n")
+
+
+def _advice(
+    summary: Summary,
+    missing: dict[str, dict[str, int]],
+    paused: list[str],
+    failing: list[AgentStatus],
+) -> Iterator[str]:
+    for agent in failing:
+        since = f" since {output.moment(agent.failing_since)}" if agent.failing_since else ""
+        yield f"Calls to the agent of {agent.source} have failed{since}: {agent.last_error}"
+    for name in paused:
+        yield f"The handler {name} is paused, so its runs wait for `receiver resume {name}`."
+    for name, states in missing.items():
+        unfinished = output.count(sum(states.values()), "unfinished run")
+        yield (
+            f"The handler {name} no longer exists, and has {unfinished}. "
+            "Bring it back, or see `receiver discard --handler`."
+        )
     if any(summary.runs[state] for state in NEEDS_OPERATOR):
-        advice.append("Failed, rejected and held runs wait for `receiver retry` or `discard`.")
+        yield "Failed, rejected and held runs wait for `receiver retry` or `discard`."
     if (summary.oldest_due_age or 0) >= 5:
-        advice.append(f"A run has been due for {summary.oldest_due_age:,.0f} s.")
+        yield f"A run has been due for {summary.oldest_due_age:,.0f} s."
     if summary.refused:
         bodies = output.count(summary.refused, "body was", "bodies were")
-        advice.append(f"{bodies} refused: see `receiver refused`.")
+        yield f"{bodies} refused: see `receiver refused`."
     if summary.gone:
         gone = output.count(summary.gone, "task")
-        advice.append(f"Agents no longer know {gone}: see `receiver tasks --gone`.")
-    if advice:
-        print("", *advice, sep="\n")
+        yield f"Agents no longer know {gone}: see `receiver tasks --gone`."
 
 
 def _by_state(counts: dict[str, int]) -> str:
@@ -87,6 +99,8 @@ def _by_state(counts: dict[str, int]) -> str:
 @click.argument("search", required=False)
 @filter_option("--state", type=click.Choice([*map(str, State)]), help="Only tasks in this state.")
 @click.option("--gone", is_flag=True, help="Only tasks that their agent no longer knows.")
+@filter_option("--topic", metavar="NAME", help="Only tasks with this topic.")
+@click.option("--answers", is_flag=True, help="With --json, add each answer. It is much slower.")
 @source_filter
 @limit_option
 @json_option
@@ -96,25 +110,49 @@ async def tasks(
     search: str | None,
     state: str | None,
     gone: bool,
+    topic: str | None,
+    answers: bool,
     source: str | None,
     limit: int | None,
     as_json: bool,
 ) -> None:
     """List tasks, newest first. SEARCH is any part of an id or a ref."""
 
-    def cells(task: TaskRow) -> Sequence[object]:
-        state = (task.state or "-") + " (gone)" * (task.gone_at is not None)
-        state += " (pruned)" * task.pruned
-        heard = output.moment(task.heard_at)
-        return task.task_id, task.source, state, task.updates, heard, task.ref
+    def cells(task: dict[str, Any]) -> dict[str, object]:
+        notes = {"gone": task["gone_at"], "overdue": task["overdue_at"], "pruned": task["pruned"]}
+        return {
+            "Task": task["task_id"],
+            "Source": task["source"],
+            "State": (task["state"] or "-") + "".join(f" ({n})" for n in notes if notes[n]),
+            "Updates": task["updates"],
+            "Last heard": output.moment(task["heard_at"]),
+            "Ref": task["ref"],
+            "Topic": task["topic"],
+            "Deadline": task["deadline_at"] and output.moment(task["deadline_at"]),
+            "Answer": output.printable(task["answer"], 60) if task["answer"] else None,
+        }
 
     async with target.open() as components:
         await check_filters(components, source=source)
-        fetch = functools.partial(
-            components.ledger.reports.tasks, search=search, state=state, gone=gone, source=source
-        )
-        columns = ("Task", "Source", "State", "Updates", "Last heard", "Ref")
-        await _list(fetch, limit, as_json, "tasks", columns, cells)
+
+        async def fetch(before: str | None, limit: int) -> Page[dict[str, Any]]:
+            page = await components.ledger.reports.tasks(
+                search=search,
+                state=state,
+                gone=gone,
+                source=source,
+                topic=topic,
+                before=before,
+                limit=limit,
+            )
+            items = [asdict(row) for row in page.items]
+            if answers or not as_json:
+                for row, item in zip(page.items, items, strict=True):
+                    task = await load_task(components.ledger, row)
+                    item["answer"] = task and task.text
+            return Page(items, page.next)
+
+        await print_list(fetch, limit, as_json, "tasks", cells, ("Topic", "Deadline", "Answer"))
 
 
 @click.command()
@@ -130,9 +168,15 @@ async def runs(
 ) -> None:
     """List runs, those of the newest task first."""
 
-    def cells(run: RunRow) -> Sequence[object]:
-        error = run.error and output.printable(run.error, 200)
-        return run.id, run.state, run.attempt, run.task_id, output.moment(run.changed_at), error
+    def cells(run: RunRow) -> dict[str, object]:
+        return {
+            "Run": run.id,
+            "State": run.state,
+            "Attempts": run.attempt,
+            "Task": run.task_id,
+            "Changed": output.moment(run.changed_at),
+            "Last error": run.error and output.printable(run.error, 200),
+        }
 
     async with target.open() as components:
         await check_filters(components, handler=filters["handler"], source=filters["source"])
@@ -143,8 +187,7 @@ async def runs(
             task_id=filters["task_id"],
             source=filters["source"],
         )
-        columns = ("Run", "State", "Attempts", "Task", "Changed", "Last error")
-        await _list(fetch, limit, as_json, "runs", columns, cells)
+        await print_list(fetch, limit, as_json, "runs", cells)
 
 
 @click.command()
@@ -178,20 +221,24 @@ async def refused(
     if numbers:
         raise click.UsageError("Numbers need --clear.")
 
-    def cells(row: RefusedRow) -> Sequence[object]:
-        reason = output.printable(row.reason, 200)
-        return row.number, output.moment(row.received_at), row.source, row.size, reason
+    def cells(row: RefusedRow) -> dict[str, object]:
+        return {
+            "Number": row.number,
+            "Received": output.moment(row.received_at),
+            "Source": row.source,
+            "Bytes": row.size,
+            "Reason": output.printable(row.reason, 200),
+        }
 
     async with target.open() as components:
         await check_filters(components, source=source)
         fetch = functools.partial(components.ledger.reports.refused, source=source)
-        columns = ("Number", "Received", "Source", "Bytes", "Reason")
-        await _list(fetch, limit, as_json, "refused bodies", columns, cells)
+        await print_list(fetch, limit, as_json, "refused bodies", cells)
         if out is None:
             return
         out.mkdir(parents=True, exist_ok=True)
         written = 0
-        async for row in _items(fetch, limit):
+        async for row in each_item(fetch, limit):
             path = out / file_name(row)
             if path.exists():  # it may have been mended already
                 continue
@@ -214,36 +261,3 @@ async def _clear(target: Target, numbers: set[int], source: str | None, as_json:
     for number in missing:
         output.note(f"There is no refused body {number}{f' from {source}' if source else ''}.")
     fail_if(missing)
-
-
-async def _items(fetch: Fetch[T], limit: int | None) -> AsyncIterator[T]:
-    """A page at a time, so that no read stays open while the output waits."""
-    before = None
-    while limit is None or limit > 0:
-        page = await fetch(before=before, limit=min(limit or _PAGE, _PAGE))
-        for item in page.items:
-            yield item
-        if (before := page.next) is None:
-            return
-        limit = limit and limit - len(page.items)
-
-
-async def _list(
-    fetch: Fetch[T],
-    limit: int | None,
-    as_json: bool,
-    plural: str,
-    columns: Sequence[str],
-    cells: Callable[[T], Sequence[object]],
-) -> None:
-    if as_json:
-        await output.print_json_array(_items(fetch, limit))
-        return
-    limit = limit or _SCREEN
-    rows = [cells(item) async for item in _items(fetch, limit + 1)]
-    if not rows:
-        print(f"No {plural}.")
-        return
-    output.print_table(columns, rows[:limit])
-    if len(rows) > limit:
-        output.note(f"There are more {plural}: raise --limit, or use --json for all.")

@@ -26,7 +26,7 @@ def printable(text: str, limit: int | None = None) -> str:
 
 
 def word(name: str, width: int = 0) -> str:
-    """A state or a fate, in its colour on a terminal."""
+    """A state or a delivery's result, in its colour on a terminal."""
     colour = _COLOURS.get(name) if sys.stdout.isatty() and not os.getenv("NO_COLOR") else None
     padding = " " * (width - len(name))
     return (click.style(name, fg=colour) if colour else name) + padding

@@ -9,9 +9,10 @@ from receiver.cli import output
 from receiver.cli.filters import ambiguous_task, unknown_task
 from receiver.cli.output import printable
 from receiver.cli.target import Target, json_option, with_target
+from receiver.errors import InvalidPayload
 from receiver.ledger.ledger import Ledger
 from receiver.ledger.report_rows import TaskRow, Timeline, TimelineRun, TimelineUpdate
-from receiver.ledger.runs.model import RunState
+from receiver.ledger.runs.model import NOTICE_KINDS, RunState
 from receiver.protocol.model import Task
 from receiver.wiring import Components
 
@@ -22,17 +23,21 @@ from receiver.wiring import Components
 @json_option
 @with_target
 async def show(target: Target, task_id: str, source: str | None, as_json: bool) -> None:
-    """Show a task, with its updates, runs and errors."""
+    """Show a task, with its answer, updates, runs and errors."""
     async with target.open() as components:
         timeline = await _find(components, task_id, source)
         row = timeline.task
-        task = await components.ledger.tasks.load(row.source, task_id)
+        task = await load_task(components.ledger, row)
         updates = _updates(components.ledger, timeline)
         if as_json:
             head = {
                 "task": task and task.to_dict(),
                 "source": row.source,
                 "ref": row.ref,
+                "topic": row.topic,
+                "deadline_at": row.deadline_at,
+                "overdue": row.overdue_at is not None,
+                "answer": task and task.text,
                 "pruned": row.pruned,
                 "gone": row.gone_at is not None,
             }
@@ -42,6 +47,14 @@ async def show(target: Target, task_id: str, source: str | None, as_json: bool) 
         _print_task(row, task)
         async for update in updates:
             _print_update(update)
+
+
+async def load_task(ledger: Ledger, row: TaskRow) -> Task | None:
+    """None if a stored payload cannot be read, so that the rest can still be shown."""
+    try:
+        return await ledger.tasks.load(row.source, row.task_id or "")
+    except (InvalidPayload, ValueError):
+        return None
 
 
 async def _find(components: Components, task_id: str, source: str | None) -> Timeline:
@@ -70,13 +83,20 @@ async def _updates(ledger: Ledger, timeline: Timeline | None) -> AsyncIterator[T
 def _print_task(row: TaskRow, task: Task | None) -> None:
     print(f"Task      {printable(row.task_id or '')}")
     print(f"State     {output.word(row.state or 'unknown')}")
-    for label, value in (("Source", row.source), ("Context", row.context_id), ("Ref", row.ref)):
+    labels = {"Source": row.source, "Context": row.context_id, "Ref": row.ref, "Topic": row.topic}
+    for label, value in labels.items():
         if value:
             print(f"{label:8}  {printable(value)}")
+    if row.deadline_at is not None:
+        print(f"Deadline  {output.moment(row.deadline_at)}")
+    if row.overdue_at is not None:
+        print(f"Overdue   since {output.moment(row.overdue_at)}")
     if row.gone_at is not None:
         print(f"Gone      its agent has not known it since {output.moment(row.gone_at)}")
     if row.pruned:
         print("Pruned    its payloads are deleted; its duplicates are still recognised")
+    if task and task.text:
+        print(f"Answer    {printable(task.text, 1000)}")
     for artifact in task.artifacts if task else ():
         content = artifact.text or output.count(len(artifact.parts), "part") + " without text"
         print(f"Artifact  {printable(artifact.name or artifact.id)}: {printable(content, 300)}")
@@ -86,6 +106,11 @@ def _print_task(row: TaskRow, task: Task | None) -> None:
 def _print_update(update: TimelineUpdate) -> None:
     line = f"{update.seq:3}  {output.moment(update.received_at)}  "
     line += output.word(update.state or update.kind)
+    if update.kind == "failure" and update.payload:
+        failure = update.payload
+        line += printable(f" notice: the run {failure['run_id']} is {failure['state']}")
+    elif update.kind in NOTICE_KINDS:
+        line += " notice"
     if update.text:
         line += f": {printable(update.text, 100)}"
     line += " (stale)" * update.stale + " (ambiguous)" * update.ambiguous

@@ -16,6 +16,7 @@ from receiver.ledger.retention import delete_payloads
 from receiver.ledger.store import Store
 from receiver.protocol.digest import task_key
 from receiver.protocol.jsontext import dumps, parse
+from receiver.settings import DEFAULT_SOURCE
 
 _STEP = 200  # tasks in one transaction. PostgreSQL has room for a few thousand locks.
 _DISTINCTIVE_ID = 16  # characters, from which an id is not found in a body by chance
@@ -83,6 +84,8 @@ class Eraser(Store):
         """
         if (task_id is None) == (ref is None):
             raise SetupError("erase takes either a task's id or a ref")
+        if record_spooled and task_id is not None:  # the ledger may not know the task yet
+            await record_spooled(task_key(source or DEFAULT_SOURCE, task_id))
         tasks = await self._find(task_id, source, ref)
         if record_spooled:
             for task in tasks:

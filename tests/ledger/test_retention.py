@@ -83,6 +83,39 @@ async def test_a_task_is_kept_until_its_runs_have_succeeded_or_are_discarded(led
         assert await pruned(r) == Pruned(payloads=4, tasks=4)
 
 
+async def test_a_jump_of_the_clock_prunes_only_what_was_nearly_due(ledger_url):
+    async with open_app(Receiver(), ledger_url, dispatch=False) as r:
+
+        async def after(days):
+            r.components.clock.advance(days * DAY)
+            return await r.ledger.retention.prune_unattended(r.components.settings)
+
+        await r.push(status("older"))
+        assert {await after(0.5) for _ in range(13)} == {Pruned(payloads=0, tasks=0)}
+        await r.push(status("newer"))
+        assert await after(100) == Pruned(payloads=1, tasks=0)
+        assert await after(-100) == Pruned(payloads=0, tasks=0)
+        assert not (await r.ledger.tasks.load("default", "newer")).pruned
+
+        # A clock that was briefly far behind delays nothing.
+        await after(-10_000)
+        await after(10_000)
+        assert [(await after(0.5)).payloads for _ in range(15)] == [0] * 14 + [1]
+
+
+async def test_a_clock_that_stays_ahead_is_caught_up_with(tmp_path):
+    async with open_app(Receiver(), str(tmp_path / "receiver.db"), dispatch=False) as r:
+        await r.push(status())
+        r.components.clock.advance(100 * DAY)  # before the ledger's first pruning
+        found = []
+        for _ in range(7):
+            found.append(
+                (await r.ledger.retention.prune_unattended(r.components.settings)).payloads
+            )
+            r.components.clock.advance(DAY / 2)
+        assert found == [0] * 6 + [1]
+
+
 async def test_the_file_stops_growing_under_steady_load(tmp_path):
     ledger, pages = tmp_path / "receiver.db", []
     periods = {"keep_payloads": 1.5 * DAY, "keep_keys": 3.5 * DAY}
