@@ -9,6 +9,7 @@ import pytest
 
 from receiver import Receiver
 from receiver.ledger.deliveries.entries import TaskLabels
+from receiver.ledger.tokens import token_hash
 from receiver.replay.feed import replay
 from receiver.replay.files import read_paths
 from tests.cli.project import totals
@@ -110,7 +111,8 @@ def test_show_has_notices_and_status_has_paused_handlers(project):
 )
 async def test_a_refused_bodys_file_replays_once_it_is_mended(tmp_path, body, wrong, right):
     async with open_app(Receiver(), str(tmp_path / "receiver.db"), dispatch=False) as r:
-        assert (await r.push(body, ref="order-7")).result == "invalid"
+        token = await r.ledger.tokens.issue("default", labels=TaskLabels(ref="order-7"))
+        assert (await r.push(body, token=token_hash(token))).result == "invalid"
         name, content = await r.ledger.reports.refused_file(1)
         assert await r.ledger.reports.refused_file(2) is None
         text = content.decode()
