@@ -87,7 +87,8 @@ def ride_out(sidecar, ledger, trouble):
 
     eventually(lambda: run_states(ledger) == {"succeeded": 2})
     assert sidecar.http.get("/readyz").status_code == 200
-    assert sidecar.push(artifact("new")).status_code == 202
+    # A push that reached the spool has been recorded from there.
+    assert sidecar.push(artifact("new")).status_code == (200 if new.json()["spooled"] else 202)
     assert marks(sidecar, "started") == ["started once 1", "started writes 1"]
     assert rows(ledger, "SELECT what FROM effects") == [("written",)]
 
