@@ -9,7 +9,7 @@ from receiver.cli import output
 from receiver.cli.filters import ambiguous_task, unknown_task
 from receiver.cli.output import printable
 from receiver.cli.target import Target, json_option, with_target
-from receiver.errors import InvalidPayload
+from receiver.errors import LedgerDamaged
 from receiver.ledger.ledger import Ledger
 from receiver.ledger.report_rows import TaskRow, Timeline, TimelineRun, TimelineUpdate
 from receiver.ledger.runs.model import NOTICE_KINDS, RunState
@@ -53,7 +53,7 @@ async def load_task(ledger: Ledger, row: TaskRow) -> Task | None:
     """None if a stored payload cannot be read, so that the rest can still be shown."""
     try:
         return await ledger.tasks.load(row.source, row.task_id or "")
-    except (InvalidPayload, ValueError):
+    except LedgerDamaged:
         return None
 
 

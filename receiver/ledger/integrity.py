@@ -5,16 +5,15 @@ from msgspec import Struct
 
 from receiver.db.text import unescape
 from receiver.dedupe.state import DedupeRecord, TaskState
-from receiver.errors import InvalidPayload, LedgerDamaged
+from receiver.errors import LedgerDamaged
 from receiver.ledger.runs.model import NOTICE_KINDS
 from receiver.ledger.store import Store
-from receiver.ledger.stored import read_event, read_history
+from receiver.ledger.stored import is_difference, read_event, read_history, reading
 from receiver.protocol.jsontext import parse
 
 MAX_PROBLEMS = 20
 _TASKS_AT_ONCE = 200
 _PAYLOADS_AT_ONCE = 64
-_UNREADABLE = (InvalidPayload, ValueError, msgspec.DecodeError)
 
 
 class _Task(Struct):
@@ -70,12 +69,15 @@ class Integrity(Store):
                 found.append((fact.task, "a record of its duplicates"))
         for name, what in (("check_updates", "update"), ("check_details", "history entry")):
             task, place = span["first"], -1
+            readable: set[tuple[int, int]] = set()
             while rows := await self._db.fetch(
                 _Payload, name, task=task, place=place, last=span["last"], limit=_PAYLOADS_AT_ONCE
             ):
-                found += [
-                    (row.task, f"{what} {row.place}") for row in rows if not _is_readable(row)
-                ]
+                for row in rows:
+                    if _is_readable(row, readable):
+                        readable.add((row.task, row.place))
+                    else:
+                        found.append((row.task, f"{what} {row.place}"))
                 task, place = rows[-1].task, rows[-1].place
         names = {task.number: f"task {unescape(task.task_id)!r} of {task.source}" for task in tasks}
         problems = [
@@ -91,19 +93,23 @@ class Integrity(Store):
 def _decodes(text: str, kind: object) -> bool:
     try:
         msgspec.json.decode(text, type=kind)
-    except _UNREADABLE:
+    except msgspec.DecodeError:
         return False
     return True
 
 
-def _is_readable(row: _Payload) -> bool:
+def _is_readable(row: _Payload, readable: set[tuple[int, int]]) -> bool:
+    """`readable` has the earlier rows that passed, since an update may build on another's text."""
     try:
-        if row.kind in (*NOTICE_KINDS, "metadata"):
-            parse(row.payload)
-        elif row.kind == "history":
-            read_history(row.payload)
-        else:
-            read_event(row.payload)
-    except _UNREADABLE:
+        with reading(row.task, row.kind):
+            if row.kind in (*NOTICE_KINDS, "metadata"):
+                parse(row.payload)
+            elif row.kind == "history":
+                read_history(row.payload)
+            else:
+                read_event(row.payload)
+                if is_difference(row.payload):
+                    return (row.task, parse(row.payload)["base"]) in readable
+    except LedgerDamaged:
         return False
     return True

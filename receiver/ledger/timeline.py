@@ -7,10 +7,11 @@ from msgspec.structs import replace
 
 from receiver.db.database import Transaction
 from receiver.db.text import unescape, unescape_fields
-from receiver.errors import InvalidPayload
+from receiver.errors import InvalidPayload, LedgerDamaged
 from receiver.ledger.report_rows import Failure, TaskRow, Timeline, TimelineRun, TimelineUpdate
 from receiver.ledger.runs.model import NOTICE_KINDS, RunId
-from receiver.ledger.stored import read_update
+from receiver.ledger.stored import PayloadReader
+from receiver.protocol.events import to_update, to_wire
 from receiver.protocol.jsontext import parse
 from receiver.protocol.model import Json
 
@@ -61,9 +62,9 @@ async def read_timeline(tx: Transaction, number: int, after: int, limit: int) ->
     rows = await tx.fetch(_UpdateRow, "report_updates", task=number, after=after, limit=limit)
     last = rows[-1].seq if rows else after
     runs = await _read_runs(tx, number, after, last)
-    updates = []
+    reader, updates = PayloadReader(tx, number), []
     for row in rows:
-        text, payload = await _read_content(tx, task, row)
+        text, payload = await _read_content(reader, task.source, row)
         update = TimelineUpdate(
             seq=row.seq,
             id=row.id,
@@ -81,14 +82,17 @@ async def read_timeline(tx: Transaction, number: int, after: int, limit: int) ->
     return Timeline(task=task, updates=updates, next=last if rows and last < task.updates else None)
 
 
-async def _read_content(tx: Transaction, task: TaskRow, row: _UpdateRow) -> tuple[str, Json]:
+async def _read_content(reader: PayloadReader, source: str, row: _UpdateRow) -> tuple[str, Json]:
     try:
         if row.kind in NOTICE_KINDS:
             return "", parse(row.payload)
-        update = read_update(task.source, row.id, row.stale, row.ambiguous, row.payload)
-        return update.text, parse(row.payload)
-    except (InvalidPayload, ValueError):
+        event = await reader.event(row.seq, row.payload)
+    except (LedgerDamaged, InvalidPayload, ValueError):
         return UNREADABLE, {}
+    update = to_update(
+        event, source=source, id=row.id, stale=bool(row.stale), ambiguous=bool(row.ambiguous)
+    )
+    return update.text, to_wire(event)
 
 
 async def _read_runs(

@@ -119,6 +119,15 @@ async def test_a_timeline_has_duplicates_runs_and_failures_page_by_page(admin):
     assert await admin.ledger.reports.timeline("billing", "bad") is None
 
 
+async def test_a_timeline_has_the_whole_text_of_an_update_that_grew(admin):
+    texts = ["a long start " * 50 + "more " * number for number in range(4)]
+    await admin.push(*(status("t", "working", at=n, text=text) for n, text in enumerate(texts)))
+    timeline = await admin.ledger.reports.timeline("default", "t", after=2)
+    assert [update.text for update in timeline.updates] == texts[2:]
+    assert texts[3] in str(timeline.updates[1].payload)
+    assert await admin.ledger.integrity.check() == []
+
+
 async def test_traffic_falls_into_steps_without_gaps(admin):
     await admin.push(status("a"), status("a"), b"{")
     admin.components.clock.advance(3 * 3600)

@@ -8,7 +8,7 @@ import pytest
 
 from receiver import Receiver
 from receiver.db.statements import migrations
-from receiver.errors import LedgerUnavailable, SetupError
+from receiver.errors import LedgerDamaged, LedgerUnavailable, SetupError
 from tests.opened import open_app
 from tests.ports import free_port
 from tests.postgres import Cluster, find_programs
@@ -133,6 +133,23 @@ async def test_no_migration_while_an_older_replica_runs_handlers(connect, postgr
         assert await old.fetchval("TABLE ledger_version") == 2
     finally:
         await old.close()
+
+
+async def test_a_damaged_page_is_found_and_fails_only_what_meets_it(postgres, postgres_url):
+    async with open_app(Receiver(), postgres_url, dispatch=False) as r:
+        await r.push(b"not JSON")
+    [file] = postgres.sql(
+        postgres_url, "SELECT pg_relation_filepath('a2a_receiver.ledger_refused')"
+    )
+    postgres.stop()
+    (postgres._data / file).write_bytes(b"\xff" * 8192)
+    postgres.start()
+    async with open_app(Receiver(), postgres_url, dispatch=False) as r:
+        [problem] = await r.ledger.integrity.check()
+        assert problem.startswith("ledger_refused: invalid page")
+        with pytest.raises(LedgerDamaged):
+            await r.ledger.reports.refused()
+        assert (await r.push(status())).result == "accepted"
 
 
 @asynccontextmanager
