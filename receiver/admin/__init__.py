@@ -1,5 +1,5 @@
-"""The admin listener: the dashboard, `/metrics` and `/push-configs`."""
+"""The admin listener: the dashboard, `/metrics`, `/api` and `/push-configs`."""
 
-from receiver.admin.app import create_app
+from receiver.admin.app import create_app, create_dashboard
 
-__all__ = ["create_app"]
+__all__ = ["create_app", "create_dashboard"]

@@ -1,32 +1,23 @@
-"""The admin listener's Litestar app: its routes, guard and error answers."""
+"""The ASGI apps: the sidecar's admin listener, and the dashboard that a program mounts."""
 
-from http import HTTPStatus
+from collections.abc import Callable, Sequence
 from importlib.resources import files
 from typing import Literal
 
 import msgspec
-from litestar import Litestar, MediaType, Response, get, post
-from litestar.datastructures import State
-from litestar.exceptions import HTTPException, NotFoundException, ValidationException
+from litestar import Litestar, Response, get, post
+from litestar.exceptions import NotFoundException, ValidationException
+from litestar.types import ControllerRouterHandler
 
-from receiver.admin import api, guard, pages
+from receiver.admin import api, guard, metrics, pages
 from receiver.admin.context import AdminContext
-from receiver.admin.metrics import Metrics
-from receiver.admin.pages import AnyRequest, context_of
-from receiver.admin.rendering import render
+from receiver.admin.errors import answer_error
+from receiver.admin.requests import AnyRequest, context_of
 from receiver.agents.push_config import push_config
-from receiver.errors import LedgerUnavailable, SetupError
-from receiver.logs import log
+from receiver.errors import SetupError
+from receiver.webhook.app import own_scope
+from receiver.webhook.responses import App, Receive, Scope, Send
 
-_HEADERS = {
-    "Content-Security-Policy": (
-        "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; "
-        "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
-    ),
-    "X-Content-Type-Options": "nosniff",
-    "Referrer-Policy": "same-origin",
-    "Cache-Control": "no-store",
-}
 _STATIC = {"style.css": "text/css", "live.js": "text/javascript", "icon.svg": "image/svg+xml"}
 
 
@@ -36,27 +27,64 @@ class _PushConfigRequest(msgspec.Struct, frozen=True, forbid_unknown_fields=True
     one_task: Literal[True] = True  # a source's own token is never handed out over HTTP
 
 
-def create_app(context: AdminContext) -> Litestar:
-    """The app for one open ledger. Its metrics count from this call on."""
-    routers = []
-    if context.results and context.agents:
-        limit = context.settings.max_body_bytes
-        routers.append(api.create_router(context.results, context.agents, limit))
-    return Litestar(
-        [*pages.ROUTES, _static, _metrics, _push_configs, *routers],
-        state=State({"context": context, "metrics": Metrics(context)}),
-        before_request=_guard,
-        exception_handlers={Exception: _error},
-        response_headers=_HEADERS,
+def create_app(context: AdminContext) -> App:
+    """The admin listener: the dashboard, `/metrics`, and the routes for other programs."""
+    router = api.create_router(context.results, context.agents, context.settings.max_body_bytes)
+    return _serve(lambda: context, [router, _push_configs], mounted=False)
+
+
+def create_dashboard(get_context: Callable[[], AdminContext | None]) -> App:
+    """The dashboard and `/metrics`, to mount under any prefix. Without a context, they give 503.
+
+    `/api` and `/push-configs` are left out. The host program has Python calls for both, and a
+    person who may use the dashboard should not thereby be able to start work or issue tokens.
+    """
+    return _serve(get_context, [], mounted=True)
+
+
+def _serve(
+    get_context: Callable[[], AdminContext | None],
+    more_routes: Sequence[ControllerRouterHandler],
+    *,
+    mounted: bool,
+) -> App:
+    async def check_access(request: AnyRequest) -> None:
+        path = request.scope["path"]
+        if mounted and path.startswith("/static/"):
+            return  # also needed by the page that says that the receiver is not running
+        token = context_of(request).settings.admin_token
+        guard.check(request.method, path, request.headers, token, mounted=mounted)
+
+    routes: App = Litestar(
+        [*pages.ROUTES, _static, _metrics, *more_routes],
+        before_request=check_access,
+        exception_handlers={Exception: answer_error},
+        response_headers=guard.HEADERS,
         request_max_body_size=64 * 1024,
         openapi_config=None,
-        logging_config=None,
+        logging_config=None,  # the default would replace a host program's logging
+        debug=False,
     )
 
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await routes(scope, receive, send)
+        own = own_scope(scope)
+        own["state"] = {"context": get_context(), "root": _relative_root(own)}
+        await routes(own, receive, send)
 
-async def _guard(request: AnyRequest) -> None:
-    admin_token = context_of(request).settings.admin_token
-    guard.check(request.method, request.scope["path"], request.headers, admin_token)
+    return app
+
+
+def _relative_root(scope: Scope) -> str:
+    """The dashboard's root as a URL relative to the request's: ".." for `/ops/tasks/7`."""
+    requested = (scope.get("raw_path") or scope["path"].encode()).decode("latin-1")
+    last_segment = requested.partition("?")[0].rpartition("/")[2]
+    if scope["path"] == "/":
+        # The browser resolves links on `/ops` against `/`, and on `/ops/` against `/ops/`.
+        return f"./{last_segment}" if last_segment else "."
+    depth = scope["path"].count("/") - bool(last_segment)
+    return "/".join([".."] * depth) or "."
 
 
 @get("/static/{name:str}")
@@ -68,8 +96,7 @@ async def _static(request: AnyRequest) -> Response[bytes]:
 
 @get("/metrics", media_type="text/plain; version=0.0.4")
 async def _metrics(request: AnyRequest) -> bytes:
-    metrics: Metrics = request.app.state.metrics
-    return await metrics.scrape()
+    return await metrics.scrape(context_of(request))
 
 
 @post("/push-configs")
@@ -86,26 +113,3 @@ async def _push_configs(request: AnyRequest) -> dict[str, str]:
         ) from None
     except SetupError as error:
         raise NotFoundException(str(error)) from None
-
-
-def _error(request: AnyRequest, error: Exception) -> Response[object]:
-    """A page for a browser, a problem document for anything else."""
-    headers = dict(_HEADERS)
-    if isinstance(error, HTTPException):
-        status, detail = error.status_code, error.detail
-        headers.update(error.headers or {})
-    elif isinstance(error, LedgerUnavailable):
-        status, detail = 503, str(error)
-        headers["Retry-After"] = "5"
-    else:
-        log.error("admin.failed", cause=error)
-        status, detail = 500, "The log has the traceback, under admin.failed."
-    title = HTTPStatus(status).phrase
-    wants_page = MediaType.HTML in request.headers.get("accept", "")
-    if wants_page and not guard.is_for_programs(request.scope["path"]):
-        page = render("error.html", title=title, detail=detail, notice=None)
-        return Response(page, status_code=status, headers=headers, media_type=MediaType.HTML)
-    problem = {"type": "about:blank", "title": title, "status": status, "detail": detail}
-    return Response(
-        problem, status_code=status, headers=headers, media_type="application/problem+json"
-    )

@@ -5,18 +5,20 @@ from msgspec import Struct
 from receiver.ledger.report_rows import Traffic
 
 
-class Span(Struct, frozen=True):
+class Span(Struct, frozen=True, kw_only=True):
+    """A period that the chart can show, with one bar for each step."""
+
     label: str
     steps: int
-    minutes: int  # in a step
-    labelled: int  # every so many steps get a time under them
+    minutes: int  # the length of a step
+    steps_per_label: int
     time_format: str
 
 
 SPANS = {
-    "1h": Span("1 hour", 60, 1, 10, "%H:%M"),
-    "24h": Span("24 hours", 48, 30, 8, "%H:%M"),
-    "7d": Span("7 days", 56, 180, 8, "%b %d"),
+    "1h": Span(label="1 hour", steps=60, minutes=1, steps_per_label=10, time_format="%H:%M"),
+    "24h": Span(label="24 hours", steps=48, minutes=30, steps_per_label=8, time_format="%H:%M"),
+    "7d": Span(label="7 days", steps=56, minutes=180, steps_per_label=8, time_format="%b %d"),
 }
 SERIES = {"accepted": "New", "duplicate": "Duplicate", "refused": "Refused"}
 
@@ -53,11 +55,11 @@ def lay_out(traffic: list[Traffic], span: Span) -> Chart:
                 # One refusal among thousands of deliveries must still show.
                 height = max(100 * count / top, 1.0)
                 y -= height
-                segments.append(Segment(series, y, height))
-        labelled = row.start % (span.labelled * span.minutes * 60) == 0
-        bars.append(Bar(index * step, row, segments, labelled))
+                segments.append(Segment(series=series, y=y, height=height))
+        labelled = row.start % (span.steps_per_label * span.minutes * 60) == 0
+        bars.append(Bar(x=index * step, traffic=row, segments=segments, labelled=labelled))
     totals = {series: sum(getattr(row, series) for row in traffic) for series in SERIES}
-    return Chart(span, bars, step, top, totals)
+    return Chart(span=span, bars=bars, step=step, top=top, totals=totals)
 
 
 def _round_up(peak: int) -> int:

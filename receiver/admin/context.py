@@ -3,14 +3,17 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
+from receiver.admin.counters import Counters
 from receiver.agents.agents import Agents
 from receiver.dispatch.attempts import AttemptObserver
 from receiver.dispatch.dispatcher import Dispatcher
 from receiver.dispatch.registry import Handler
 from receiver.intake.intake import Intake
+from receiver.ledger.following import AgentStatus
 from receiver.ledger.ledger import Ledger
+from receiver.ledger.runs.store import HandlerStatus
 from receiver.results.results import Results
 from receiver.settings import Settings
 
@@ -55,10 +58,28 @@ class AdminContext(Struct, kw_only=True):
     intake: Intake
     handlers: Mapping[str, Handler] = {}
     dispatcher: Dispatcher | None = None
-    attempt_observers: list[AttemptObserver] | None = None
-    dispatching: Callable[[], bool] | None = None
+    attempt_observers: list[AttemptObserver]
+    dispatching: Callable[[], bool]  # whether this process runs handlers at the moment
     answer_observers: list[Callable[[int, float], None]]
-    results: Results | None = None
-    agents: Callable[[], Agents] | None = None  # a function, because a reload replaces them
+    results: Results
+    agents: Callable[[], Agents]  # a function, because a reload replaces them
     workers: Callable[[], WorkersStatus] | None = None  # None outside the sidecar
     push_config_command: str | None = None  # what to type for a push config of this sidecar
+    counters: Counters = field(default_factory=Counters)
+
+    def __post_init__(self) -> None:
+        self.intake.observers.append(self.counters.count_delivery)
+        self.answer_observers.append(self.counters.count_answer)
+        self.attempt_observers.append(self.counters.count_attempt)
+
+    async def handler_statuses(self) -> dict[str, HandlerStatus]:
+        return {handler.name: handler for handler in await self.ledger.runs.handlers()}
+
+    async def agent_statuses(self) -> list[AgentStatus]:
+        """The status of each agent in the settings, also of one that was never called."""
+        known = {agent.source: agent for agent in await self.ledger.following.agents()}
+        return [
+            known.get(name, AgentStatus(source=name))
+            for name, source in self.settings.sources.items()
+            if source.agent
+        ]

@@ -1,8 +1,10 @@
-"""Who may use the admin listener.
+"""Who may use the dashboard.
 
-A browser on the operator's machine reaches loopback too, on behalf of any site that it shows. So
-without a token the `Host` must be ours, which stops DNS rebinding, and with or without one a change
-must come from our own pages, because a browser adds Basic credentials to any site's requests.
+Any site that an operator visits can make the browser send requests here. Two rules stop that:
+
+- Without a token, the `Host` header must name this machine. This defeats DNS rebinding.
+- A change must come from the dashboard's own pages, with or without a token, because a browser adds
+  its cookies and Basic credentials to other sites' requests too.
 """
 
 import base64
@@ -14,19 +16,37 @@ from litestar.exceptions import NotAuthorizedException, PermissionDeniedExceptio
 
 from receiver.settings.values import is_loopback
 
+# Sent with every answer.
+HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; "
+        "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
 
-def check(method: str, path: str, headers: Mapping[str, str], admin_token: str | None) -> None:
-    """Raise 401 or 403 unless the request may go on."""
-    if not admin_token:
-        if not _names_loopback(headers.get("host", "")):
-            raise PermissionDeniedException(
-                "The Host header does not name this machine. "
-                "Use localhost or 127.0.0.1, or set admin_token."
+
+def check(
+    method: str, path: str, headers: Mapping[str, str], admin_token: str | None, *, mounted: bool
+) -> None:
+    """Raise 401 or 403 unless the request may go on.
+
+    A `mounted` dashboard is reached by its host program's name, and behind that program's sign-in.
+    """
+    if admin_token:
+        # The 401 page needs the static files, which hold nothing from the ledger.
+        is_open = path == "/metrics" or path.startswith("/static/")
+        if not is_open and not _has_token(headers.get("authorization", ""), admin_token):
+            raise NotAuthorizedException(
+                "Give admin_token as a Bearer token, or as the password with any user name.",
+                headers={"WWW-Authenticate": 'Basic realm="receiver", charset="UTF-8"'},
             )
-    elif path != "/metrics" and not _has_token(headers.get("authorization", ""), admin_token):
-        raise NotAuthorizedException(
-            "Give admin_token as a Bearer token, or as the password with any user name.",
-            headers={"WWW-Authenticate": 'Basic realm="receiver", charset="UTF-8"'},
+    elif not mounted and not _names_loopback(headers.get("host", "")):
+        raise PermissionDeniedException(
+            "The Host header does not name this machine. "
+            "Use localhost or 127.0.0.1, or set admin_token."
         )
     if method not in ("GET", "HEAD") and not _is_same_origin(path, headers):
         raise PermissionDeniedException("A change must come from the dashboard's own pages.")
@@ -58,11 +78,11 @@ def _has_token(authorization: str, admin_token: str) -> bool:
 
 
 def _is_same_origin(path: str, headers: Mapping[str, str]) -> bool:
-    # The browser's own verdict comes first: it also holds behind a proxy that rewrites Host.
+    # Prefer Sec-Fetch-Site, which is also right behind a proxy that rewrites Host.
     if site := headers.get("sec-fetch-site"):
         return site == "same-origin"
     if origin := headers.get("origin"):
         host = headers.get("host", "")
         return origin in (f"http://{host}", f"https://{host}")
-    # No browser posts without either header. This is a program, and one path is meant for those.
+    # A browser always sends one of the two headers with a POST, so this is a program.
     return is_for_programs(path)

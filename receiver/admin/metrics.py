@@ -1,147 +1,96 @@
-"""`/metrics`. Every label's value comes from the settings or the code, none from a sender.
+"""The text of `/metrics`: this process's counters, and figures that are read at each scrape."""
 
-The observers run for each delivery and attempt, always on the event loop. So they add to plain
-numbers, without prometheus-client's locks and label lookups, and become its families at a scrape.
-"""
-
-from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from itertools import accumulate
+from typing import get_args
 
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
-from prometheus_client.core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
-    Metric,
-)
-from prometheus_client.registry import Collector
+from msgspec import Struct
+from prometheus_client import Metric, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from receiver.admin.context import AdminContext
-from receiver.dispatch.attempts import Finished
+from receiver import logs
+from receiver.admin.context import AdminContext, WorkersStatus, WorkerState
 from receiver.errors import LedgerUnavailable
-from receiver.intake.intake import Receipt
+from receiver.ledger.following import AgentStatus
 from receiver.ledger.report_rows import Summary
 from receiver.ledger.runs.model import UNFINISHED
 
-_ANSWER_BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0)
-_HANDLER_BOUNDS = (0.001, 0.005, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 30.0, 60.0, 300.0)
-_RESULTS = ("accepted", "duplicate", "invalid", "forbidden", "conflict")
-_STATUSES = (200, 202, 400, 401, 403, 404, 408, 409, 413, 422, 429, 500, 503)
-_OUTCOMES = ("succeeded", "retrying", "failed", "rejected", "held")
+
+class _Collected(Struct):
+    """Metrics that are already read, in the shape that `generate_latest` takes."""
+
+    metrics: list[Metric]
+
+    def collect(self) -> Iterable[Metric]:
+        return self.metrics
 
 
-class _Times:
-    def __init__(self, bounds: tuple[float, ...]) -> None:
-        self._bounds = bounds
-        self._counts = [0] * (len(bounds) + 1)
-        self._sum = 0.0
-
-    def add(self, seconds: float) -> None:
-        self._counts[bisect_left(self._bounds, seconds)] += 1
-        self._sum += seconds
-
-    def report(self, family: HistogramMetricFamily, labels: list[str]) -> None:
-        bounds = [*map(str, self._bounds), "+Inf"]
-        family.add_metric(
-            labels, list(zip(bounds, accumulate(self._counts), strict=True)), self._sum
-        )
-
-
-class Metrics(Collector):
-    """Counts what this process does from now on, and reads the ledger's figures at each scrape."""
-
-    def __init__(self, context: AdminContext) -> None:
-        self._context = context
-        # A series starts at 0, or `increase()` would miss its first event.
-        self._deliveries = defaultdict(
-            int, {(source, result): 0 for source in context.settings.sources for result in _RESULTS}
-        )
-        self._runs = defaultdict(
-            int, {(handler, outcome): 0 for handler in context.handlers for outcome in _OUTCOMES}
-        )
-        self._answers = defaultdict(int, dict.fromkeys(_STATUSES, 0))
-        self._answer_times = _Times(_ANSWER_BOUNDS)
-        self._handler_times: dict[str, _Times] = defaultdict(lambda: _Times(_HANDLER_BOUNDS))
-        self._ledger: list[Metric] = []
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-        ProcessCollector(registry=self._registry)
-
-        context.intake.observers.append(self._delivered)
-        context.answer_observers.append(self._answered)
-        if context.dispatcher:
-            context.dispatcher.observers.append(self._finished)
-
-    def _delivered(self, source: str, receipt: Receipt) -> None:
-        self._deliveries[source, receipt.result] += 1
-
-    def _answered(self, status: int, seconds: float) -> None:
-        self._answers[status] += 1
-        self._answer_times.add(seconds)
-
-    def _finished(self, finished: Finished) -> None:
-        self._runs[finished.handler, finished.state] += 1
-        self._handler_times[finished.handler].add(finished.seconds)
-
-    async def scrape(self) -> bytes:
-        """The text format. It answers without the ledger too, which is when it is needed most."""
-        ledger = self._context.ledger
-        figures = []
-        with suppress(LedgerUnavailable):
-            figures = list(
-                _ledger_figures(await ledger.reports.summary(), await ledger.reports.size())
-            )
-        self._ledger = figures
-        return generate_latest(self._registry)
-
-    def collect(self) -> Iterator[Metric]:
-        deliveries = CounterMetricFamily(
-            "receiver_deliveries", "Authenticated deliveries.", labels=["source", "result"]
-        )
-        for labels, count in self._deliveries.items():
-            deliveries.add_metric(labels, count)
-        answers = CounterMetricFamily(
-            "receiver_answers", "Answers to pushes, by HTTP status.", labels=["status"]
-        )
-        for status, count in self._answers.items():
-            answers.add_metric([str(status)], count)
-        answer_times = HistogramMetricFamily(
-            "receiver_answer_seconds", "Time from a push's arrival to its answer."
-        )
-        self._answer_times.report(answer_times, [])
-        runs = CounterMetricFamily(
-            "receiver_runs",
-            "Finished attempts, by the state in which they left their run.",
-            labels=["handler", "outcome"],
-        )
-        for labels, count in self._runs.items():
-            runs.add_metric(labels, count)
-        handler_times = HistogramMetricFamily(
-            "receiver_handler_seconds", "Time that an attempt took.", labels=["handler"]
-        )
-        for handler, times in self._handler_times.items():
-            times.report(handler_times, [handler])
-        yield from (deliveries, answers, answer_times, runs, handler_times)
-
-        dispatcher = self._context.dispatcher
-        leading = bool(dispatcher and dispatcher.leading)
-        yield GaugeMetricFamily("receiver_dispatching", "1 if this process runs handlers.", leading)
-        yield GaugeMetricFamily(
-            "receiver_ledger_readable",
-            "1 if this scrape could read the ledger.",
-            bool(self._ledger),
-        )
-        yield from self._ledger
+async def scrape(context: AdminContext) -> bytes:
+    """Prometheus's text format. During an outage, only the ledger's figures are missing."""
+    ledger = context.ledger
+    paused: dict[str, bool] = {}
+    from_ledger: list[Metric] = []
+    with suppress(LedgerUnavailable):
+        paused = {handler.name: handler.paused for handler in await ledger.runs.handlers()}
+        from_ledger = [
+            *_ledger_metrics(await ledger.reports.summary(), await ledger.reports.size()),
+            _gauges("receiver_handler_paused", "1 if it is paused.", "handler", paused),
+            _agent_metric(await context.agent_statuses(), ledger.clock.now()),
+        ]
+    readable = GaugeMetricFamily(
+        "receiver_ledger_readable", "1 if this scrape could read the ledger.", bool(from_ledger)
+    )
+    metrics = [
+        *context.counters.collect(context.settings.sources, handlers=paused),
+        *_process_metrics(context),
+        *(_worker_metrics(context.workers()) if context.workers else ()),
+        readable,
+        *from_ledger,
+    ]
+    return generate_latest(_Collected(metrics))
 
 
-def _ledger_figures(summary: Summary, size: int) -> Iterator[Metric]:
-    runs = GaugeMetricFamily("receiver_ledger_runs", "Runs in the ledger.", labels=["state"])
-    for state, count in summary.runs.items():
-        runs.add_metric([state], count)
-    yield runs
+def _process_metrics(context: AdminContext) -> Iterator[Metric]:
+    yield GaugeMetricFamily(
+        "receiver_dispatching", "1 if this process runs handlers.", context.dispatching()
+    )
+    spool = context.intake.spool_status()
+    yield GaugeMetricFamily(
+        "receiver_spool_pushes", "Pushes that wait in the spool for the ledger.", spool.entries
+    )
+    yield GaugeMetricFamily("receiver_spool_bytes", "Size of the spool.", spool.bytes)
+    yield GaugeMetricFamily("receiver_spool_limit_bytes", "Size of a full spool.", spool.limit)
+    yield CounterMetricFamily(
+        "receiver_log_lines_dropped",
+        "Log lines dropped because the output was not read in time.",
+        logs.dropped_lines(),
+    )
+    yield from ProcessCollector(registry=None).collect()
+
+
+def _worker_metrics(status: WorkersStatus) -> Iterator[Metric]:
+    found = Counter(worker.state for worker in status.workers)
+    by_state = {state: found[state] for state in get_args(WorkerState)}
+    yield _gauges("receiver_workers", "Worker processes.", "state", by_state)
+    yield CounterMetricFamily(
+        "receiver_worker_restarts", "Workers that died or were stuck.", status.restarts
+    )
+    reload = status.last_reload
+    yield GaugeMetricFamily(
+        "receiver_last_reload_failed",
+        "1 if the last reload failed.",
+        bool(reload and reload.error is not None),
+    )
+    yield GaugeMetricFamily(
+        "receiver_last_reload_timestamp_seconds",
+        "When the last reload ended. 0 if there was none.",
+        reload.at if reload else 0,
+    )
+
+
+def _ledger_metrics(summary: Summary, size: int) -> Iterator[Metric]:
+    yield _gauges("receiver_ledger_runs", "Runs in the ledger.", "state", summary.runs)
     backlog = sum(summary.runs[state] for state in UNFINISHED)
     yield GaugeMetricFamily("receiver_backlog_runs", "Runs pending, running or retrying.", backlog)
     yield GaugeMetricFamily(
@@ -153,3 +102,19 @@ def _ledger_figures(summary: Summary, size: int) -> Iterator[Metric]:
     yield GaugeMetricFamily("receiver_ledger_updates", "Updates in the ledger.", summary.updates)
     yield GaugeMetricFamily("receiver_ledger_refused", "Refused bodies kept.", summary.refused)
     yield GaugeMetricFamily("receiver_ledger_bytes", "Size of the ledger.", size)
+
+
+def _agent_metric(agents: Iterable[AgentStatus], now: float) -> Metric:
+    return _gauges(
+        "receiver_agent_failing_seconds",
+        "How long calls to the source's agent have been failing. 0 while they succeed.",
+        "source",
+        {agent.source: max(0.0, now - (agent.failing_since or now)) for agent in agents},
+    )
+
+
+def _gauges(name: str, documentation: str, label: str, values: Mapping[str, float]) -> Metric:
+    family = GaugeMetricFamily(name, documentation, labels=[label])
+    for label_value, value in values.items():
+        family.add_metric([label_value], value)
+    return family

@@ -6,14 +6,15 @@ from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from itertools import groupby
 from typing import Any
-from urllib.parse import urlencode
+from urllib.parse import urlencode, urlsplit
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from receiver.ledger.runs.model import DISCARDABLE, RETRIABLE
-from receiver.protocol.model import Part
+from receiver.ledger.runs.model import DISCARDABLE, NOTICE_KINDS, RETRIABLE
+from receiver.protocol.model import TERMINAL, Part, join_text
 
-# Controls, direction overrides and lone surrogates: invisible, misleading, or not encodable.
+# Control characters are invisible, direction overrides mislead, and lone surrogates cannot be
+# encoded. A page shows them as escapes.
 _UNPRINTABLE = re.compile(
     "[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 )
@@ -24,10 +25,20 @@ def render(template: str, **context: Any) -> str:
     return _UNPRINTABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", page)
 
 
-def link(path: str, **query: object) -> str:
-    """A path with those query parameters that have a value."""
-    given = {name: value for name, value in query.items() if value}
-    return f"{path}?{urlencode(given, errors='replace')}" if given else path
+def link(address: str, **query: object) -> str:
+    """`address`, with those query parameters added that have a value."""
+    parts = urlsplit(address)
+    added = urlencode({name: value for name, value in query.items() if value}, errors="replace")
+    return parts._replace(query="&".join(filter(None, [parts.query, added]))).geturl()
+
+
+def join_chunks(parts: Iterable[Part]) -> Iterator[Part | str]:
+    """The parts, with consecutive text parts joined into one string."""
+    for is_text, group in groupby(parts, lambda part: part.text is not None):
+        if is_text:
+            yield join_text(group)
+        else:
+            yield from group
 
 
 def _period(seconds: float) -> str:
@@ -37,31 +48,39 @@ def _period(seconds: float) -> str:
     return f"{max(seconds, 0):.0f} s"
 
 
+def _rate(per_second: float) -> str:
+    """As a handler's `rate` is written, in the shortest unit that gives a whole number."""
+    for unit, seconds in (("s", 1), ("m", 60)):
+        if (attempts := round(per_second * seconds, 6)) >= 1 and attempts.is_integer():
+            return f"{attempts:g}/{unit}"
+    return f"{per_second * 3600:g}/h"
+
+
 def _utc(moment: float, pattern: str = "%Y-%m-%d %H:%M:%S UTC") -> str:
     return datetime.fromtimestamp(moment, UTC).strftime(pattern)
 
 
 def _clip(text: str, length: int) -> str:
-    return text if len(text) <= length else f"{text[:length]}… ({len(text) - length:,} more)"
+    return text if len(text) <= length else f"{text[:length]}…"
 
 
-def _pretty(value: object, length: int = 5000) -> str:
-    """The start of a value as JSON. The rest is not encoded: pushes share this event loop."""
+def _origin(url: str) -> str:
+    """A URL without its user, path and query, any of which may hold a credential."""
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
+
+
+def _pretty(value: object, length: int) -> str:
+    """A value as indented JSON, up to the first piece beyond `length` characters.
+
+    Encoding all of a large value would hold up pushes, which share this event loop.
+    """
     text = ""
     for piece in json.JSONEncoder(indent=2, ensure_ascii=False).iterencode(value):
         text += piece
         if len(text) > length:
-            return f"{text[:length]}…"
+            break
     return text
-
-
-def _joined(parts: Iterable[Part]) -> Iterator[Part | str]:
-    """Parts, with each stretch of streamed text as one string."""
-    for is_text, stretch in groupby(parts, lambda part: part.text is not None):
-        if is_text:
-            yield "".join(part.text or "" for part in stretch)
-        else:
-            yield from stretch
 
 
 _templates = Environment(
@@ -72,13 +91,17 @@ _templates = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.globals.update(link=link, retriable=RETRIABLE, discardable=DISCARDABLE)
+_templates.globals.update(
+    retriable=RETRIABLE, discardable=DISCARDABLE, terminal=TERMINAL, notice_kinds=NOTICE_KINDS
+)
 _templates.filters.update(
     clip=_clip,
-    joined=_joined,
+    join_chunks=join_chunks,
     number="{:,}".format,
+    origin=_origin,
     period=_period,
     pretty=_pretty,
+    rate=_rate,
     utc=_utc,
 )
 _templates.tests["web_url"] = lambda url: url.lower().startswith(("http://", "https://"))

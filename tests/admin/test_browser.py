@@ -1,11 +1,15 @@
-"""An operator's job, in a real browser against the real sidecar."""
+"""An operator's jobs, in a real browser."""
 
-import shutil
+import itertools
+import re
+from contextlib import ExitStack
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from tests.support import artifact, eventually, status, unavailable
+from receiver import Receiver
+from tests.admin.browser import chromium, open_site
+from tests.support import artifact, eventually, status
 
 HANDLERS = """
 from pathlib import Path
@@ -20,34 +24,62 @@ def refund(task):
     with open("refunds", "a") as refunds:
         print(task.id, file=refunds)
 """
-QUIET = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
+PHONE = {"viewport": {"width": 360, "height": 740}, "is_mobile": True, "has_touch": True}
+# Shortens the pause between refreshes, so that the tests need not wait for it.
+HURRY = """
+const later = window.setTimeout;
+window.setTimeout = (call, delay) => later(call, delay === 3000 ? 300 : delay);
+"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as launched:
+        yield launched
 
 
 @pytest.fixture
-def browser():
-    found = filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome")))
-    if (program := next(found, None)) is None:
-        unavailable("there is no chromium on PATH")
-    with sync_playwright() as driver:
-        expect.set_options(timeout=30_000)
-        launched = driver.chromium.launch(executable_path=program, args=QUIET)
-        yield launched
-        launched.close()
+def new_page(browser):
+    errors = []
+    with ExitStack() as stack:
+
+        def open_page(**options):
+            page = stack.enter_context(browser.new_context(**options)).new_page()
+            page.add_init_script(HURRY)
+            page.on("pageerror", lambda error: errors.append(error))
+            return page
+
+        yield open_page
+    assert errors == []
 
 
-def test_an_operator_finds_a_failure_reads_it_and_mends_it(sidecar, browser):
+@pytest.fixture
+def site(ledger_url):
+    """The admin listener on SQLite, and a mounted dashboard on PostgreSQL."""
+    with open_site(ledger_url, "/shop/ops" if "://" in ledger_url else "") as opened:
+        yield opened
+
+
+@pytest.fixture
+def mounted(tmp_path):
+    with open_site(tmp_path / "receiver.db", "/shop/ops") as opened:
+        yield opened
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def centre(locator):
+    box = locator.bounding_box()
+    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+
+
+def test_an_operator_finds_a_failure_reads_it_and_mends_it(sidecar, new_page):
     served = sidecar(HANDLERS, env={"RECEIVER_ADMIN_TOKEN": "night-shift"})
-    page = browser.new_page(http_credentials={"username": "me", "password": "night-shift"})
+    page = new_page(http_credentials={"username": "me", "password": "night-shift"})
     requested, complaints = [], []
     page.on("request", lambda request: requested.append(request.url))
-    page.on("pageerror", lambda error: complaints.append(error))
     page.on("console", lambda line: complaints.append(line.text))
 
     page.goto(served.admin_url)
@@ -75,22 +107,18 @@ def test_an_operator_finds_a_failure_reads_it_and_mends_it(sidecar, browser):
 
     (served.folder / "bank-is-up").touch()
     page.get_by_role("button", name="Retry").click()
-    expect(page.get_by_role("status")).to_have_text("1 run will be tried again.")
-    page.mouse.move(0, 0)
-    expect(page.locator(".run .badge")).to_have_text("succeeded")
+    expect(page.get_by_role("status")).to_have_text("Retried. The run of refund is now succeeded")
 
     page.get_by_role("link", name="Runs", exact=True).click()
     page.get_by_role("link", name="failed 1").click()
-    discard = page.get_by_role("button", name="Discard all failed")
-    expect(discard).to_be_visible()
-    page.wait_for_load_state()  # the button is there before the script that asks
-    page.once("dialog", lambda dialog: dialog.dismiss())
-    discard.click()
+    page.get_by_role("button", name="Discard all failed").click()
+    expect(page.get_by_text("1 run of refund")).to_be_visible()
+    page.get_by_role("link", name="Cancel").click()
     assert served.json("status")["runs"]["failed"] == 1
-    page.once("dialog", lambda dialog: dialog.accept())
-    discard.click()
+    page.get_by_role("button", name="Discard all failed").click()
+    page.get_by_role("button", name="Discard 1 run").click()
     expect(page.get_by_text("No run matches")).to_be_visible()
-    page.wait_for_load_state()  # its styles and its script are needed below
+    page.wait_for_load_state()  # its styles are needed below
     assert eventually(lambda: served.lines("refunds")) == ["task-a"]
 
     backgrounds = set()
@@ -101,5 +129,159 @@ def test_an_operator_finds_a_failure_reads_it_and_mends_it(sidecar, browser):
     assert complaints == []
     assert all(url.startswith(served.admin_url) for url in requested)
 
-    served.stop()
-    expect(page.get_by_role("button", name="Stale")).to_be_visible()
+
+@pytest.mark.parametrize("scripts", [True, False], ids=["script", "no-script"])
+def test_a_second_click_on_the_spot_of_discard_does_not_repeat_a_payment(site, new_page, scripts):
+    site.push(status("t1", "canceled"))
+    page = new_page(java_script_enabled=scripts)
+    page.goto(f"{site.url}/tasks/1")
+    spot = centre(button(page, "Discard"))
+    page.mouse.click(*spot)
+    expect(page.get_by_role("status")).to_contain_text("Discarded.")
+    page.wait_for_load_state()
+
+    page.mouse.click(spot[0], centre(button(page, "Retry"))[1])
+    expect(page.get_by_text("This may repeat an effect")).to_be_visible()
+    page.mouse.click(*spot)
+    assert (site.states(), site.admin.payments) == ({"t1": "discarded"}, ["t1"])
+
+    button(page, "Retry 1 run").click()
+    expect(page.get_by_role("status")).to_contain_text("Retried.")
+    assert (site.states(), site.admin.payments) == ({"t1": "held"}, ["t1", "t1"])
+
+
+def test_a_double_click_discards_one_run_and_says_so(site, new_page):
+    site.push(*(status(f"bad-{number}") for number in range(3)))
+    page = new_page()
+    page.goto(f"{site.url}/runs?state=failed")
+    page.mouse.dblclick(*centre(button(page, "Discard").first))
+    expect(page.get_by_role("status")).to_have_text("Discarded. The run of refund is now discarded")
+
+    # A slow double click, whose second half meets the next run's button.
+    page.mouse.down()
+    page.mouse.up()
+    expect(button(page, "Discard")).to_have_count(1)
+    page.mouse.down(click_count=2)
+    page.mouse.up(click_count=2)
+    page.mouse.move(0, 0)
+    site.push(status("bad-3"))
+    expect(page.get_by_role("link", name="bad-3")).to_be_visible()
+    assert site.states()["bad-0"] == "failed"
+
+
+@pytest.mark.parametrize("scripts", [True, False], ids=["script", "no-script"])
+def test_a_retry_keeps_the_place_and_tells_of_a_new_failure(mounted, new_page, scripts):
+    mounted.push(*(status("worse", "working", at=at) for at in range(90)), status("worse"))
+    page = new_page(java_script_enabled=scripts)
+    page.goto(f"{mounted.url}/tasks/1?after=50")
+    button(page, "Retry").click()
+    expect(page.get_by_role("status")).to_contain_text("Retried.")
+    expect(page.locator("#update-91 .run")).to_be_in_viewport()
+    expect(page.get_by_text("Retried.")).to_be_in_viewport()
+
+    assert mounted.states() == {"worse": "failed"}
+    if not scripts:
+        page.reload()
+    expect(page.get_by_role("status")).to_contain_text("is now failed after 2 attempts")
+
+
+def test_the_page_is_either_live_or_says_that_it_is_not(mounted, new_page):
+    mounted.push(status("bad-0"))
+    page = new_page()
+    page.goto(f"{mounted.url}/runs")
+    page.keyboard.press("Tab")
+    button(page, "Discard").focus()
+    mounted.push(status("bad-1"))
+    expect(page.get_by_role("link", name="bad-1")).to_be_visible()
+    expect(page.get_by_role("row", name="bad-0").get_by_text("Discard")).to_be_focused()
+    expect(button(page, "Live")).to_be_visible()
+
+    button(page, "Discard").first.hover()
+    expect(page.get_by_role("alert")).to_contain_text("paused while you point at a button")
+    expect(button(page, "Paused")).to_be_visible()
+    mounted.push(status("bad-2"))
+    page.get_by_role("heading").click(click_count=3)
+    expect(page.get_by_role("alert")).to_contain_text("paused while text is selected")
+    expect(page.get_by_role("link", name="bad-2")).to_have_count(0)
+
+    page.evaluate("getSelection().empty()")
+    expect(page.get_by_role("link", name="bad-2")).to_be_visible()
+    expect(button(page, "Live")).to_be_visible()
+    expect(page.get_by_role("alert")).to_be_hidden()
+
+
+def test_without_the_server_the_page_says_so_and_stays(mounted, new_page):
+    mounted.push(status("bad"))
+    page = new_page()
+    page.goto(address := f"{mounted.url}/runs")
+    button(page, "Live").click()  # paused, so the click below is the first to meet the outage
+    mounted.stop()
+    button(page, "Discard").click()
+    expect(page.get_by_role("alert")).to_have_text(
+        re.compile(r"does not answer\. This page shows the state at \d\d:\d\d:\d\d UTC")
+    )
+    expect(button(page, "Retry")).to_be_disabled()
+    page.get_by_role("link", name="Overview").click()
+
+    mounted.start()
+    expect(button(page, "Retry")).to_be_enabled()
+    assert (page.url, mounted.states()) == (address, {"bad": "failed"})
+
+
+def test_without_the_database_the_page_gives_the_reason(postgres, postgres_url, new_page):
+    with open_site(postgres_url, "/ops") as site:
+        page = new_page()
+        page.goto(site.url)
+        postgres.stop()
+        try:
+            expect(page.get_by_role("alert")).to_contain_text("PostgreSQL")
+            expect(button(page, "Offline")).to_be_visible()
+            page.get_by_role("link", name="Runs", exact=True).click()
+            expect(page.get_by_role("heading")).to_have_text("Service Unavailable")
+        finally:
+            postgres.start()
+        expect(page.get_by_text("No run matches")).to_be_visible()  # without a reload
+
+
+def test_search_keeps_the_gone_filter_and_ignores_case(site, new_page):
+    site.push(status("lost", "working"), status("known", "working"), ref="Überweisung")
+    site.call(site.admin.ledger.following.mark_gone, "default", "lost")
+    page = new_page()
+    page.goto(site.url)
+    page.get_by_role("link", name="1 task").click()
+    page.get_by_label("Part of an id or ref").fill("überweisung")
+    button(page, "Search").click()
+    expect(page).to_have_url(re.compile("q="))
+    expect(page.locator("td.lead")).to_have_text(["lost"])
+
+
+def test_every_page_fits_a_phone(tmp_path, new_page):
+    app = Receiver()
+    name = "shop.billing.handlers.refund_the_customer_and_notify_the_accounting_department"
+    app.on_status("completed", name=name, max_attempts=1, rate="100/s")(lambda: {}["k" * 200])
+    with open_site(tmp_path / "receiver.db", app=app) as site:
+        site.push(artifact("t" * 100, "x" * 300), status("t" * 100), b"{", ref="r" * 100)
+        page = new_page(**PHONE)
+        for path in (
+            *("/runs", f"/runs?handler={name}&state=failed", "/tasks", "/tasks/1", "/handlers"),
+            *("/agents", "/refused", "/runs/confirm?state=failed", "/", "/?span=7d"),
+        ):
+            page.goto(site.url + path)
+            assert page.evaluate("document.documentElement.scrollWidth") == 360, path
+            edges = page.locator("main :is(button, .error)").evaluate_all(
+                "all => all.map(each => each.getBoundingClientRect().right)"
+            )
+            assert all(0 < edge <= 360 for edge in edges), path
+
+        dates = page.locator(".chart :is(.major, .minor):visible").evaluate_all(
+            "all => all.map(each => each.getBoundingClientRect().toJSON())"
+        )
+        assert len(dates) >= 3
+        assert all(a["right"] + 8 < b["left"] for a, b in itertools.pairwise(dates))
+
+
+def test_the_page_that_asks_for_the_token_is_styled(tmp_path, new_page):
+    with open_site(tmp_path / "receiver.db", admin_token="night-shift") as site:
+        page = new_page(http_credentials={"username": "me", "password": "wrong"})
+        assert page.goto(site.url).status == 401
+        expect(page.get_by_text("Give admin_token")).to_have_css("text-align", "center")

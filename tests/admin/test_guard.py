@@ -1,9 +1,12 @@
 import pytest
 
-from tests.admin.conftest import ORIGIN, open_admin
+from tests.admin.client import ORIGIN, open_admin
 from tests.support import status
 
-PATHS = ["/", "/tasks", "/tasks/1", "/tasks/1/json", "/runs", "/refused", "/refused/1"]
+PATHS = [
+    *("/", "/tasks", "/tasks/1", "/tasks/1/json", "/tasks/1/answer", "/runs", "/handlers"),
+    *("/agents", "/refused", "/refused/1", "/api/openapi.json", "/api/task?task_id=bad"),
+]
 
 
 @pytest.fixture
@@ -48,6 +51,19 @@ async def test_a_change_must_come_from_our_own_origin(admin, headers, allowed):
     assert (await admin.ledger.reports.summary()).runs["discarded"] == allowed
     issued = await admin.post("/push-configs", headers=headers)
     assert issued.status_code == (201 if allowed or not headers else 403)
+    sent = await admin.post("/api/send", json={}, headers=headers)
+    assert sent.status_code == (400 if allowed or not headers else 403)
+
+
+async def test_errors_of_the_api_are_problem_documents_also_for_a_browser(admin):
+    for path, host, code in [
+        ("/api/nothing", "localhost", 404),
+        ("/api/send", "localhost", 405),
+        ("/api/task?task_id=bad", "example.com", 403),
+    ]:
+        answer = await admin.get(path, headers={"Accept": "text/html", "Host": host})
+        assert answer.headers["Content-Type"] == "application/problem+json"
+        assert answer.json()["status"] == code
 
 
 async def test_the_token_guards_everything_but_metrics(tmp_path):

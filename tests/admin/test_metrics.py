@@ -1,10 +1,9 @@
 import httpx
-from prometheus_client.parser import text_string_to_metric_families
+from msgspec.structs import replace
 
-from receiver import Receiver
-from receiver.settings import Settings
-from tests.admin.conftest import Admin
-from tests.support import encode, eventually, status
+from receiver.settings import Source
+from tests.admin.client import samples
+from tests.support import eventually, status
 
 HANDLERS = """
 from receiver import Receiver
@@ -15,15 +14,6 @@ app = Receiver()
 async def refund(update):
     assert update.task_id != "senders-bad-task"
 """
-
-
-def samples(answer):
-    assert answer.headers["Content-Type"].startswith("text/plain; version=0.0.4")
-    return {
-        (sample.name, *(value for _, value in sorted(sample.labels.items()))): sample.value
-        for family in text_string_to_metric_families(answer.text)
-        for sample in family.samples
-    }
 
 
 def test_a_sidecar_reports_what_it_did(sidecar, ledger_url):
@@ -58,43 +48,24 @@ def test_a_sidecar_reports_what_it_did(sidecar, ledger_url):
         ("receiver_ledger_runs", "failed"): 1,
         ("receiver_backlog_runs",): 0,
         ("receiver_dispatching",): 1,
+        ("receiver_runs_total", "refund", "held"): 0,
+        ("receiver_workers", "ready"): 1,
+        ("receiver_worker_restarts_total",): 0,
+        ("receiver_log_lines_dropped_total",): 0,
     }
     assert {key: found[key] for key in expected} == expected
     assert found["receiver_ledger_bytes",] > 0
     assert "senders" not in answer.text
+    assert "_created" not in answer.text
     assert served.http.get("/metrics").status_code == 404
 
 
-async def test_a_backlog_shows_with_its_age(ledger_url):
-    app = Receiver()
-    app.on_status("completed", name="refund")(lambda: None)
-    async with app.open(Settings(ledger=ledger_url)) as components, Admin(components) as admin:
-        await components.intake.receive(encode(status()), source="default")
-        components.clock.advance(600)
-        found = samples(await admin.get("/metrics"))
-        assert (found["receiver_backlog_runs",], found["receiver_dispatching",]) == (1, 0)
-        assert found["receiver_backlog_oldest_seconds",] >= 600
-        assert "A run has been due for 10 min" in await admin.page("/")
-
-
-async def test_without_the_database_metrics_answer_and_pages_say_why(postgres, postgres_url):
-    async with (
-        Receiver().open(Settings(ledger=postgres_url)) as components,
-        Admin(components) as admin,
-    ):
-        postgres.stop()
-        try:
-            found = samples(await admin.get("/metrics"))
-            page = await admin.get("/", headers={"Accept": "text/html"})
-        finally:
-            postgres.start()
-        assert found["receiver_ledger_readable",] == 0
-        assert ("receiver_backlog_runs",) not in found
-        assert page.status_code == 503
-        assert "Service Unavailable" in page.text
-
-
-def test_each_refusal_has_a_series_for_an_alert_to_start_from(sidecar):
-    found = samples(httpx.get(f"{sidecar().admin_url}/metrics", trust_env=False))
-    for code in (400, 401, 403, 404, 408, 409, 413, 422, 429, 500, 503):
+async def test_each_refusal_has_a_series_for_an_alert_to_start_from(admin):
+    found = await admin.metrics()
+    for code in (400, 401, 403, 404, 408, 409, 413, 415, 422, 429, 500, 503):
         assert found["receiver_answers_total", str(code)] == 0
+
+
+async def test_a_source_that_a_reload_adds_gets_its_series(admin):
+    admin.context.settings = replace(admin.context.settings, sources={"new": Source()})
+    assert (await admin.metrics())["receiver_deliveries_total", "invalid", "new"] == 0

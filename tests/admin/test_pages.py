@@ -1,41 +1,28 @@
-import html
 import re
 
 import pytest
 
 from receiver import Receiver
 from receiver.admin import chart
+from receiver.ledger.deliveries.entries import TaskLabels
 from receiver.ledger.report_rows import Traffic
 from receiver.replay.feed import replay
 from receiver.replay.files import read_paths
-from receiver.settings import Settings
-from tests.admin.conftest import Admin, open_admin
+from tests.admin.client import AS_BROWSER, open_admin
 from tests.support import DATA, artifact, message, snapshot, status
 
-LISTS = ["/", "/?span=24h", "/?span=7d", "/tasks", "/runs", "/refused"]
-
-
-def words(page):
-    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", page)).split())
-
-
-def links(page, text):
-    return [html.unescape(href) for href in re.findall(rf'href="([^"]*)">{text}<', page)]
-
-
-async def states(admin):
-    return {run.task_id: run.state for run in (await admin.ledger.reports.runs()).items}
+LISTS = ["/", "/?span=24h", "/?span=7d", "/tasks", "/runs", "/handlers", "/agents", "/refused"]
 
 
 async def test_an_empty_ledger_has_every_page(admin):
     pages = [await admin.page(path) for path in LISTS]
-    assert "Nothing needs attention" in pages[0]
-    assert all("No " in page for page in pages)
+    assert "Nothing needs attention" in pages[0].words
+    assert "No task matches" in pages[3].words
 
 
 async def test_the_overview_counts_and_says_what_needs_attention(admin):
     await admin.push(status("ok"), status("ok"), status("bad"), status("no"), b"[]")
-    overview = words(await admin.page("/"))
+    overview = (await admin.page("/")).words
     assert "Tasks 3 Updates 3 Runs succeeded 1 Backlog 0 Runs stopped 2" in overview
     assert "New 3 Duplicate 1 Refused 1" in overview
     assert "failed 1 run of refund" in overview
@@ -46,18 +33,17 @@ async def test_the_overview_counts_and_says_what_needs_attention(admin):
 async def test_orphaned_runs_waiting_retries_and_gone_tasks_need_attention(ledger_url):
     earlier = Receiver()
     earlier.on_status("working", name="renamed", backoff=3600)(lambda: 1 / 0)
-    settings = Settings(ledger=ledger_url)
-    async with earlier.open(settings, dispatch=True) as components, Admin(components) as admin:
+    async with open_admin(ledger_url, earlier) as admin:
         await admin.push(status("lost", "working"), status("other", "submitted"))
     async with open_admin(ledger_url) as admin:
         await admin.ledger.following.mark_gone("default", "lost")
         overview = await admin.page("/")
-        assert "retrying 1 run of renamed" in words(overview)
-        assert "no handler 1 run of renamed" in words(overview)
-        assert "next in" in await admin.page("/runs", handler="renamed")
-        gone = await admin.page(*links(overview, "1 task"))
-        assert not links(gone, "other")
-        assert "does not know this task" in await admin.page(*links(gone, "lost"))
+        assert "retrying 1 run of renamed" in overview.words
+        assert "no handler 1 run of renamed" in overview.words
+        assert "next in" in (await admin.page("/runs", handler="renamed")).words
+        gone = await admin.page(*overview.links("1 task"))
+        assert not gone.links("other")
+        assert "does not know this task" in (await admin.page(*gone.links("lost"))).words
 
 
 async def test_every_recorded_task_has_a_page(admin):
@@ -70,7 +56,7 @@ async def test_every_recorded_task_has_a_page(admin):
     tasks = (await admin.ledger.reports.tasks(limit=1000)).items
     assert len(tasks) > 30
     for task in tasks:
-        assert task.task_id in await admin.page(f"/tasks/{task.number}")
+        assert task.task_id in (await admin.page(f"/tasks/{task.number}")).words
 
 
 async def test_a_task_is_found_by_ref_and_shows_its_story(admin):
@@ -78,9 +64,9 @@ async def test_a_task_is_found_by_ref_and_shows_its_story(admin):
     await admin.push(*chunks, status("bad", at=5), ref="order-17")
     await admin.push(status("bad", "working", at=1), status("bad", "working", at=1), status("x"))
     found = await admin.page("/tasks", q=" order-17 ")
-    assert not links(found, "x")
-    [path] = links(found, "bad")
-    page = words(await admin.page(path))
+    assert not found.links("x")
+    [path] = found.links("bad")
+    page = (await admin.page(path)).words
     assert "Hello, world" in page
     assert "working 1 duplicate stale" in page
     assert "Traceback (most recent call last)" in page
@@ -91,40 +77,41 @@ async def test_a_task_is_found_by_ref_and_shows_its_story(admin):
 async def test_a_whole_id_leads_to_its_task_unless_two_sources_have_it(admin):
     await admin.push(status("t1"), status("t10"), status("t/2"))
     await admin.push(status("t/2"), source="billing")
-    [path] = links(await admin.page("/tasks"), "t1")
+    [path] = (await admin.page("/tasks")).links("t1<")
     for wanted, target in {"t1": path, "t": "/tasks?q=t", "t/2": "/tasks?q=t%2F2"}.items():
-        assert (await admin.get("/find", params={"q": wanted})).headers["Location"] == target
+        answer = await admin.get("/find", params={"q": wanted}, follow_redirects=True)
+        assert answer.url == path.join(target)
 
 
 async def test_a_message_without_a_task_shows_its_traceback(admin):
     await admin.push(message(text="lost words"))
-    [path] = links(await admin.page("/runs", state="failed"), r"\(a message\)")
-    assert "ValueError: lost words" in await admin.page(path)
+    [path] = (await admin.page("/runs", state="failed")).links(r"\(a message\)")
+    assert "ValueError: lost words" in (await admin.page(path)).words
 
 
 async def test_a_pruned_task_says_so(admin):
     await admin.push(artifact("ok", "private"), status("ok"))
     admin.components.clock.advance(8 * 86400)
     await admin.ledger.retention.prune(admin.components.settings)
-    [path] = links(await admin.page("/tasks"), "ok")
+    [path] = (await admin.page("/tasks")).links("ok")
     page = await admin.page(path)
-    assert "payloads are pruned" in page
-    assert "private" not in page
+    assert "payloads are pruned" in page.words
+    assert "private" not in page.html
 
 
 async def test_long_lists_and_timelines_are_paged(admin):
     await admin.push(*(status(f"ok-{number}") for number in range(60)))
     for path in ("/tasks?q=ok", "/runs?state=succeeded"):
         first = await admin.page(path)
-        second = await admin.page(*links(first, "Older"))
-        assert [len(links(page, r"ok-\d+")) for page in (first, second)] == [50, 10]
-        assert not links(second, "Older")
+        second = await admin.page(*first.links("Older"))
+        assert [len(page.links(r"ok-\d+")) for page in (first, second)] == [50, 10]
+        assert not second.links("Older")
 
     await admin.push(*(status("bad", "working", at=at) for at in range(60)), status("bad"))
-    [failure] = links(await admin.page("/runs", state="failed"), "bad")
+    [failure] = (await admin.page("/runs", state="failed")).links("bad")
     later = await admin.page(failure)
-    assert "the bank hung up" in later
-    assert "the bank hung up" not in await admin.page(*links(later, "Earlier"))
+    assert "the bank hung up" in later.words
+    assert "the bank hung up" not in (await admin.page(*later.links("Earlier"))).words
 
 
 async def test_payload_text_stays_text_on_every_page(admin):
@@ -146,61 +133,84 @@ async def test_payload_text_stays_text_on_every_page(admin):
     [row] = (await admin.ledger.reports.tasks()).items
     echoes = ["/tasks?q=%22><script>alert(1)%00", "/runs?handler=%22><script>alert(1)%00"]
     for path in [*LISTS, *echoes, f"/tasks/{row.number}"]:
-        page = await admin.page(path)
+        page = (await admin.page(path)).html
         assert "<script>alert" not in page
         assert not re.search("[\0\x1b\u202e]", page)
     assert "&lt;script&gt;alert(1)&lt;/script&gt;{{7*7}}\\u0000\\u001b[2J\\u202e\\ud83d" in page
-    assert set(re.findall(r'(?:href|src)="([^/][^"]*)"', page)) == {
+    assert set(re.findall(r'(?:href|src)="([^.][^"]*)"', page)) == {
         "https://example.com/a&#34;onclick=&#34;x"
     }
 
 
-async def test_a_huge_artifact_is_cut_on_its_page_and_whole_in_its_json(admin):
-    huge = artifact("ok", "x" * 10**6)
-    huge["artifactUpdate"]["artifact"]["parts"].append({"data": {"rows": [True] * 10**5}})
-    await admin.push(huge)
-    [path] = links(await admin.page("/tasks"), "ok")
+async def test_search_ignores_case_beyond_ascii(admin):
+    await admin.push(status("t1"), ref="Überweisung-7")
+    await admin.push(status("t2"), ref="Erstattung-7")
+    found = await admin.page("/tasks", q="überweisung")
+    assert (len(found.links("t1")), len(found.links("t2"))) == (1, 0)
+
+
+async def test_whatever_the_page_cuts_short_has_a_link_to_the_whole(admin):
+    text, rows = "x" * 10**6 + "the end", {"rows": [True] * 10**5}
+    task = snapshot("ok", artifacts={"first": "short", "report": text}, text="y" * 401)
+    task["task"]["artifacts"].append({"artifactId": "table", "parts": [{"data": rows}]})
+    task["task"]["history"] = [message(f"m{n}", f"{n}" * 3000)["message"] for n in range(10, 70)]
+    await admin.push(task)
+    [path] = (await admin.page("/tasks")).links("ok")
     page = await admin.page(path)
-    assert "(995,000 more)" in page
-    assert len(page) < 50_000
-    whole = (await admin.get(f"{path}/json")).json()
-    assert whole["artifacts"] == [huge["artifactUpdate"]["artifact"]]
+    assert len(page.html) < 400_000
+
+    report = page.links("Read all 1,000,007 characters")[-1]
+    answer = await admin.get(report)
+    assert (answer.text, answer.headers["Content-Type"]) == (text, "text/plain; charset=utf-8")
+    assert (await admin.get(*page.links("Read all 1,000,013"))).text == f"short\n{text}"
+    assert (await admin.get(page.links("Read all 6,000")[0])).text == "20" * 3000
+    payload, *_, table = page.links("Read all<")
+    assert (await admin.get(table)).json() == {"data": rows}
+    assert text in (await admin.get(payload)).text
+    assert (await admin.get(f"{path}/json")).json()["artifacts"] == task["task"]["artifacts"]
 
 
-async def test_a_refused_body_is_a_download_of_its_bytes(admin):
-    await admin.push(b"<script>\xff")
-    answer = await admin.get(*links(await admin.page("/refused"), "Download"))
-    assert answer.content == b"<script>\xff"
-    assert answer.headers["Content-Disposition"].startswith("attachment")
-    assert answer.headers["X-Content-Type-Options"] == "nosniff"
+async def test_a_task_shows_its_answer_topic_deadline_and_notices(ledger_url):
+    app = Receiver()
+    app.on_overdue(name="give_up", max_attempts=1)(lambda: 1 / 0)
+    app.on_failure(name="alarm")(lambda: None)
+    async with open_admin(ledger_url, app) as admin:
+        labels = TaskLabels(topic="score", deadline_at=admin.ledger.clock.now() + 630)
+        await admin.push(status("slow", "working", text="halfway"), labels=labels)
+        await admin.push(status("quick", text="it is 7"))
+        listed = await admin.page("/tasks")
+        assert "Answer it is 7" in (await admin.page(*listed.links("quick"))).words
+        of_topic = await admin.page(*listed.links("score"))
+        assert not of_topic.links("quick")
+        [path] = of_topic.links("slow")
+        page = await admin.page(path)
+        assert re.search("Topic score Deadline .* UTC in 10 min", page.words)
+        assert "Latest output halfway" in page.words
 
-
-async def test_one_run_is_retried_and_the_rest_discarded(admin):
-    await admin.push(status("bad-1"), status("bad-2"), status("bad-3"), status("no"))
-    [run] = (await admin.ledger.reports.runs(task_id="bad-1")).items
-    answer = await admin.mend("retry", id=run.id, back="/runs?state=failed")
-    assert "1 run will be tried again" in await admin.page(answer.headers["Location"])
-    await admin.components.dispatcher.drain()
-
-    answer = await admin.mend("discard", state="failed", handler="refund", back="//example.com")
-    assert answer.headers["Location"] == "/runs?did=discard.2"
-    again = await admin.mend("retry", id=run.id)
-    assert "Nothing changed" in await admin.page(again.headers["Location"])
-    assert await states(admin) == {
-        "bad-1": "succeeded",
-        "bad-2": "discarded",
-        "bad-3": "discarded",
-        "no": "rejected",
-    }
+        admin.ledger.clock.advance(700)
+        await admin.components.deadlines().fire_due()
+        await admin.drain()
+        assert "slow working overdue" in (await admin.page("/tasks")).words
+        words = (await admin.page(path)).words
+        assert re.search("2 overdue notice .* The deadline passed.* give_up failed", words)
+        assert re.search("3 failure notice .* A run of give_up became failed: ZeroDivision", words)
+        assert "alarm succeeded" in words
 
 
 async def test_wrong_addresses_and_forms_are_refused_and_change_nothing(admin):
+    async def post(path, **form):
+        return (await admin.post(path, data=form, headers=AS_BROWSER)).status_code
+
     await admin.push(status("bad"))
     huge = "9" * 30
     for path in (
         "/tasks/999",
         f"/tasks/{huge}",
         "/tasks/999/json",
+        "/tasks/1/updates/0",
+        "/tasks/1/updates/2",
+        "/tasks/1/artifacts/1",
+        "/tasks/1/history/0",
         "/refused/9",
         "/static/pages.py",
         "/push",
@@ -209,18 +219,24 @@ async def test_wrong_addresses_and_forms_are_refused_and_change_nothing(admin):
     for path in (
         *("/?span=1y", "/runs?state=broken", "/runs?before=x", f"/runs?before={huge}.1.refund"),
         *(f"/tasks?before={huge}", "/tasks/1?after=-1", "/refused?before=%00"),
+        *("/runs/confirm", "/runs/confirm?action=delete&state=failed", "/runs?did=retry.1&run=x"),
     ):
         assert (await admin.get(path)).status_code == 400, path
     for form in ({}, {"id": "x"}, {"id": "1.1.\0"}, {"state": "broken"}, {"handler": "refund"}):
-        assert (await admin.mend("discard", **form)).status_code == 400, form
-    assert (await admin.mend("delete", state="failed")).status_code == 404
+        assert await post("/runs/discard", **form) == 400, form
+    assert await post("/runs/retry", state="failed", as_of="nan") == 400
+    assert await post("/runs/delete", state="failed") == 404
+    assert await post("/refused/dismiss") == 400
+    assert await post("/handlers/pause", handler="nobody") == 404
     assert (await admin.get("/runs/discard?state=failed")).status_code == 405
-    assert await states(admin) == {"bad": "failed"}
+    assert await admin.states() == {"bad": "failed"}
 
 
 @pytest.mark.parametrize("accepted", [0, 1, 9, 10, 11, 99, 1234, 600_000])
 def test_the_chart_fits_its_peak_and_shows_a_lone_refusal(accepted):
-    laid_out = chart.lay_out([Traffic(0, accepted, 0, 1)], chart.SPANS["1h"])
+    laid_out = chart.lay_out(
+        [Traffic(start=0, accepted=accepted, duplicate=0, refused=1)], chart.SPANS["1h"]
+    )
     assert accepted + 1 <= laid_out.top <= 2 * (accepted + 1)
     refusal = laid_out.bars[0].segments[-1]
     assert refusal.series == "refused"

@@ -1,0 +1,35 @@
+"""The overview: counts, traffic, and whatever needs attention."""
+
+from litestar import Response, get
+
+from receiver.admin import chart
+from receiver.admin.requests import AnyRequest, context_of, field, page
+
+
+@get("/")
+async def overview(request: AnyRequest) -> Response[str]:
+    context = context_of(request)
+    ledger = context.ledger
+    span_name = field(request.query_params, "span", "|".join(chart.SPANS)) or "1h"
+    span = chart.SPANS[span_name]
+    traffic = await ledger.reports.traffic(steps=span.steps, minutes=span.minutes)
+    return page(
+        request,
+        "overview.html",
+        summary=await ledger.reports.summary(),
+        ledger_bytes=await ledger.reports.size(),
+        tasks=(await ledger.reports.tasks(limit=6)).items,
+        handlers=await context.handler_statuses(),
+        agents=await context.agent_statuses(),
+        workers=context.workers and context.workers(),
+        spool=context.intake.spool_status(),
+        ledger_error=ledger.health.last_error,
+        push_config_command=context.push_config_command,
+        chart=chart.lay_out(traffic, span),
+        span_name=span_name,
+        spans=chart.SPANS,
+        series=chart.SERIES,
+    )
+
+
+ROUTES = [overview]
