@@ -221,11 +221,14 @@ class Intake:
             collapse=rules.repeated_chunks == "collapse",
             as_of=as_of,
             streamed=streamed,
+            # Any other push is known again by its content.
+            arrival=push_id if versions.unversioned else None,
         )
         return Entry(
             delivery=delivery,
             body=body,
             sender_key=key and sender_key_digest(source, key),
+            former_sender_key=former_sender_key and sender_key_digest(source, former_sender_key),
             reconciling=self._reconciling() if rules.agent else None,
             labels=labels,
             ending_grace=settings.ending_grace,
@@ -257,6 +260,8 @@ class Intake:
             log.info(f"delivery.{receipt.result}", source=source, task=task, update=receipt.update)
         else:
             log.warning("delivery.refused", source=source, task=task, reason=receipt.reason)
+        if count := receipt.unrecognised_parts:
+            log.warning("delivery.unrecognised_parts", source=source, task=task, count=count)
         for observer in self.observers:
             observer(source, receipt)
 

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import select
+import stat
 import threading
 import time
 from collections import deque
@@ -10,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 _MAX_QUEUED_BYTES = 8 * 2**20
-_BATCH_INTERVAL = 0.01  # under load, the lines of this many seconds are written together
+_BATCH_INTERVAL = 0.02  # under load, the lines of this many seconds are written together
 _FLUSH_TIMEOUT = 2.0  # a flush gives up after this many seconds in which nothing was written
 
 
@@ -24,6 +25,9 @@ class LogQueue:
         self.dropped = 0
         self._descriptor = descriptor
         self._on_dropped = on_dropped
+        self._is_file = False
+        with suppress(OSError):
+            self._is_file = stat.S_ISREG(os.fstat(descriptor).st_mode)
         self._unreported = 0
         self._lines: deque[bytes] = deque()
         self._queued_bytes = 0
@@ -74,21 +78,23 @@ class LogQueue:
             time.sleep(_BATCH_INTERVAL)
 
     def _write(self, lines: list[bytes]) -> None:
+        if self._is_file:  # which keeps a write of any size in one piece
+            return self._write_block(b"".join(lines))
         with _locked(self._descriptor):
             for block in _blocks(lines):
-                try:
-                    self._write_block(block)
-                except OSError:  # such as a full disk or a closed pipe
-                    self.dropped += block.count(b"\n")
-                self._bytes_done += len(block)
+                self._write_block(block)
 
     def _write_block(self, block: bytes) -> None:
-        rest = memoryview(block)
-        while rest:
+        written = 0
+        while written < len(block):
             try:
-                rest = rest[os.write(self._descriptor, rest) :]
+                written += os.write(self._descriptor, memoryview(block)[written:])
             except BlockingIOError:  # another process has made the pipe non-blocking
                 select.select([], [self._descriptor], [])
+            except OSError:  # such as a full disk or a closed pipe
+                self.dropped += block.count(b"\n", written)
+                break
+        self._bytes_done += len(block)
 
 
 def _blocks(lines: Iterable[bytes]) -> Iterator[bytes]:

@@ -18,16 +18,18 @@ Answers
 
 What counts as a duplicate
 - A status with the same task, state, timestamp, message, generation and metadata.
-- A terminal state that the task has reached before, whatever its timestamp.
+- A terminal state that the task has reached before, whatever its timestamp. If its message has
+  other parts, it is kept as stale.
 - A status with no timestamp, message id or generation, while it is the current one or once the
   task has ended. Otherwise its repeat is a new turn, marked ambiguous.
 - An artifact or chunk with the same id, content, append flag and generation, once the task has
   ended or if it has a generation. Without one, a whole artifact or first chunk is a duplicate
   while the current content begins with it.
 - {chunks}
-- A message with the same messageId.
+- A message with the same messageId and content, or without an id, the same content.
 - A whole task, as far as it says nothing new.
-A status that arrives late is recorded as stale, and does not become the task's status.
+Once two different events of a task share a generation, its generations are ignored.
+A status that is certainly older than the current one is recorded as stale, and does not replace it.
 
 Sender keys
 - Idempotency-Key, or else webhook-id, names a delivery. Send one to make repeated chunks exact.
@@ -51,8 +53,8 @@ Retention
 """
 
 _CHUNKS = {
-    "keep": "Not an appended chunk that repeats without a generation or sender key: until\n"
-    "  lastChunk it is kept as new, and marked ambiguous.",
+    "keep": "Not an appended chunk that repeats without a generation or sender key: it is kept as\n"
+    "  new and marked ambiguous, unless the last new chunk had lastChunk.",
     "collapse": "An appended chunk without a generation or sender key that equals the one before.",
 }
 _PERIODS = ("key_wait", "body_timeout", "header_timeout", "keep_payloads", "keep_keys")

@@ -86,11 +86,12 @@ UNCONFIGURED_HOST = """
 import asyncio, os, httpx
 from receiver import Receiver
 
-app = Receiver()
+app, handled = Receiver(), asyncio.Event()
 
 @app.on_status()
 async def handle(run):
     run.log.info("handled")
+    handled.set()
 
 async def broken_middleware(scope, receive, send):
     async def fail():
@@ -106,6 +107,7 @@ async def main():
                     content=rb'{"taskId": "t\\ud83d\\u001b[2J", "status": {"state": 3}}',
                     headers={"X-A2A-Notification-Token": os.environ["RECEIVER_TOKEN"]},
                 )
+        await handled.wait()
 
 asyncio.run(main())
 """
