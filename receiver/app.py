@@ -69,6 +69,18 @@ class Receiver(Router):
 
         return create_app(lambda: parts.push_route if (parts := self._serving()) else None)
 
+    @cached_property
+    def dashboard(self) -> Any:
+        """The dashboard and `/metrics`, to mount in another ASGI app under any prefix.
+
+        It has no sign-in of its own unless `admin_token` is set, so put the host's in front of it.
+        """
+        from receiver.admin import create_dashboard
+
+        return create_dashboard(
+            lambda: parts.admin_context() if (parts := self._serving()) else None
+        )
+
     @asynccontextmanager
     async def running(self, *, dispatch: bool = True) -> AsyncIterator[Self]:
         """Hold the ledger open, as in a web app's lifespan.
@@ -89,6 +101,8 @@ class Receiver(Router):
             settings.require_secrets("sources")
         async with self.open(settings, dispatch=dispatch, background=dispatch) as components:
             components.intake.watch_spool()
+            if "dashboard" in vars(self):
+                components.admin_context()  # so that its metrics count from the start
             yield self
 
     async def send(

@@ -85,8 +85,6 @@ class Components:
             settings=self.settings,
             ledger=self.ledger,
             intake=self.intake,
-            handlers=self.handlers,
-            dispatcher=self.dispatcher,
             answer_observers=self.answer_observers,
             attempt_observers=self.attempt_observers,
             dispatching=lambda: bool(self.dispatcher and self.dispatcher.leading),

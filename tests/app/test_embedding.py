@@ -13,7 +13,7 @@ import pytest
 from tests.docs.pages import examples
 from tests.support import ROOT, TOKEN, cli, environment, eventually, free_port, status
 
-FASTAPI, LITESTAR = examples(ROOT / "docs" / "embedding.md", "python")
+FASTAPI, LITESTAR = examples(ROOT / "docs" / "how-to" / "embed.md", "python")
 
 # Says which worker took each update, and which ran it.
 WITNESS = """

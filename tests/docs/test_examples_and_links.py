@@ -19,6 +19,7 @@ def blocks(language):
         pytest.param(code, id=f"{page.name}-{number}")
         for page in PAGES
         for number, code in enumerate(examples(page, language), 1)
+        if page.name != "tutorial.md"  # whose agent runs for ever, and which has a test of its own
     ]
 
 
