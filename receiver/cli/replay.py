@@ -17,7 +17,8 @@ from receiver.cli.process import fail_if
 from receiver.cli.target import Target, json_option, with_target
 from receiver.errors import ReceiverError
 from receiver.replay import feed as feeding
-from receiver.replay.files import STANDARD_INPUT, FileEntry, find_files, read_paths
+from receiver.replay.entries import FileEntry
+from receiver.replay.files import STANDARD_INPUT, find_files, read_paths
 
 _LONG_INPUT = 200_000  # bytes: about 500 deliveries
 
@@ -42,7 +43,7 @@ async def replay(
     """Feed saved payloads through the intake, and run what is due.
 
     PATHS are files, folders, or - for standard input. A file is one JSON body, an array of them,
-    JSON Lines or a saved event stream. Replaying it again adds nothing.
+    JSON Lines, a saved event stream or a log, also gzipped. Replaying it again adds nothing.
     """
     if source is not None:
         target.settings.source(source)

@@ -1,6 +1,7 @@
 """Every dialect of a push body, read into one model."""
 
 from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 from msgspec.structs import replace
@@ -16,8 +17,20 @@ from receiver.protocol.events import (
 )
 from receiver.protocol.fields import Fields, Reading
 from receiver.protocol.jsontext import loads
-from receiver.protocol.model import Artifact, Message, Status
+from receiver.protocol.model import Artifact, Json, Message, Status
 from receiver.protocol.parts import read_part
+
+
+class NotAnUpdate(InvalidPayload):
+    """A JSON object that has none of an update's fields."""
+
+    def __init__(self, values: Json) -> None:
+        super().__init__(
+            "the body is not an A2A update: expected one of the fields task, statusUpdate, "
+            "artifactUpdate and message, or an object with status, artifact or messageId"
+        )
+        names = ", ".join(ascii(name[:30]) for name in islice(values, 5))
+        self.found = f"an object with the fields {names}" if names else "an empty object"
 
 
 def decode(body: bytes, *, max_depth: int = 100, max_id_length: int = 1024) -> Event:
@@ -46,10 +59,7 @@ def read_event(value: Any, reading: Reading) -> Event:
         return reader(body)
     if body.has("jsonrpc") and body.has("error"):
         raise InvalidPayload("result is missing: the body is a JSON-RPC error")
-    raise InvalidPayload(
-        "the body is not an A2A update: expected one of the fields task, statusUpdate, "
-        "artifactUpdate and message, or an object with status, artifact or messageId"
-    )
+    raise NotAnUpdate(body.values)
 
 
 def _reader(body: Fields) -> Callable[[Fields], Event] | None:

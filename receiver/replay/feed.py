@@ -7,8 +7,10 @@ from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 
 from receiver.errors import SetupError
-from receiver.intake.intake import Intake, Receipt, sender_key
-from receiver.replay.files import FileEntry
+from receiver.intake.intake import Intake, Receipt
+from receiver.intake.push import sender_keys
+from receiver.ledger.deliveries.entries import TaskLabels
+from receiver.replay.entries import FileEntry
 from receiver.settings import DEFAULT_SOURCE, Settings
 
 _BATCH_ENTRIES = 256
@@ -27,9 +29,16 @@ async def replay(
             refused = asyncio.get_running_loop().create_future()
             refused.set_result(Receipt(result="invalid", reason=problem))
             return refused
-        key = sender_key(entry.headers)
+        # A capture gets the key that its push got.
+        signed = bool(settings.source(name).signing_secrets)
+        key, former_key = sender_keys(entry.headers, signed=signed)
         return intake.receive(
-            entry.body, source=name, sender_key=key, replay=replay_id, ref=entry.ref
+            entry.body,
+            source=name,
+            sender_key=key,
+            former_sender_key=former_key,
+            replay=replay_id,
+            labels=TaskLabels(ref=entry.ref, topic=entry.topic),
         )
 
     async with aclosing(batches(entries)) as incoming:

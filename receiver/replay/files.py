@@ -1,48 +1,28 @@
-"""Reading payload files: one body, an array, JSON Lines, bodies in a row, or an event stream.
+"""Reading payload files and folders. A file's content decides how it is read, and not its name."""
 
-All of these are JSON values with something between them, so one scanner reads them all, and a
-file's name decides nothing. It holds one entry in memory, or one line if that is more.
-"""
-
+import gzip
 import io
-import json
 import re
+import sys
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
-import msgspec
-
-from receiver.errors import SetupError
+from receiver.errors import InvalidPayload, SetupError
+from receiver.protocol.decode import NotAnUpdate, decode
+from receiver.protocol.text_files import open_text
+from receiver.replay.entries import FileEntry, read_entry
+from receiver.replay.scanner import Broken, Scanner, without_framing
 
 STANDARD_INPUT = Path("-")
-SUFFIXES = (".json", ".jsonl", ".ndjson", ".sse", ".txt")
+SUFFIXES = (".json", ".jsonl", ".ndjson", ".sse", ".txt", ".log")
 
-# What may begin a line and is not JSON: the byte-order mark of a concatenated file, an event
-# stream's fields, a comment, a Markdown fence.
-_FRAMING = re.compile(
-    r"\ufeff*(?:data: ?(?:\[DONE\])?|(?:event|id|retry|):.*|[ \t]*(?:#|//|```).*)?"
-)
-_BETWEEN = re.compile(r"[\s,\ufeff]*")
-_DECODER = json.JSONDecoder()
-
-
-class FileEntry(msgspec.Struct, frozen=True, kw_only=True):
-    """One delivery of a file. With a `problem`, it could not be read and has no body."""
-
-    place: str
-    body: bytes = b""
-    headers: dict[str, str] = {}
-    source: str | None = None
-    ref: str | None = None
-    problem: str | None = None
-
-
-class _Recording(msgspec.Struct):
-    body: str | dict[str, Any]
-    headers: dict[str, Any] | None = None
-    source: str | None = None
-    ref: str | None = None
+_GZIP_MAGIC = b"\x1f\x8b"
+_BLANK = re.compile(
+    r"[\s\ufeff\[\]]*|\s*(?:#|//).*\s*"
+)  # so an empty array or a comment is no text
+_MAX_HELD = 10_000  # problems that wait for the file's first update
+_EXPECTED = 'expected JSON objects such as {"statusUpdate": ...} or {"kind": "task", ...}'
 
 
 def find_files(
@@ -61,7 +41,7 @@ def find_files(
         for file in path.rglob("*"):
             if file.is_dir() or any(name.startswith(".") for name in file.relative_to(path).parts):
                 continue
-            if file.suffix.lower() in SUFFIXES:
+            if file.name.lower().removesuffix(".gz").endswith(SUFFIXES):
                 found.append(file)
             else:
                 on_other(file)
@@ -81,151 +61,90 @@ def _natural_order(path: Path) -> list[list[str | int]]:
 def read_paths(
     paths: Iterable[Path], on_read: Callable[[int], None] = lambda size: None
 ) -> Iterator[FileEntry]:
-    """The entries of files, folders and `-`. `on_read` is told roughly how many bytes passed."""
+    """The entries of files, folders and `-`. `on_read` is told how many bytes were read."""
     for path in find_files(paths):
         piped = path == STANDARD_INPUT
         name = "<stdin>" if piped else str(path)
         try:
             with open(0 if piped else path, "rb", closefd=not piped) as file:
-                yield from _entries(name, _lines(file, on_read))
+                yield from _FileReader(name, file, on_read).entries()
+        except (gzip.BadGzipFile, zlib.error, EOFError):
+            yield FileEntry(place=name, problem="is a gzip file that is damaged or cut short")
         except OSError as error:
             yield FileEntry(place=name, problem=f"cannot be read: {error.strerror}")
         except UnicodeError:
             yield FileEntry(place=name, problem="is damaged UTF-16 or not text; save it as UTF-8")
 
 
-def _lines(file: io.BufferedReader, on_read: Callable[[int], None]) -> Iterator[str]:
-    encoding = json.detect_encoding(file.peek(4)[:4])
-    width = len("  ".encode(encoding)) - len(" ".encode(encoding))
-    with io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
-        for line in text:
-            on_read(len(line) * width)
-            yield _FRAMING.sub("", line, count=1)
+class _FileReader:
+    def __init__(self, name: str, file: io.BufferedReader, on_read: Callable[[int], None]) -> None:
+        self._name = name
+        self._file = file
+        self._on_read = on_read
+        self._lines_of_text = 0
 
-
-def _entries(name: str, lines: Iterator[str]) -> Iterator[FileEntry]:
-    scanner = _Scanner(lines)
-    open_arrays = 0
-    damaged = False  # Skipping a broken value may skip brackets too, so they no longer add up.
-    while character := scanner.next_character():
-        place = f"{name}:{scanner.line}"
-        if character == "[" or (character == "]" and (open_arrays or damaged)):
-            open_arrays += 1 if character == "[" else -1
-            scanner.skip(1)
-            continue
-        try:
-            text, value = scanner.value()
-        except (ValueError, RecursionError) as error:
-            yield FileEntry(place=place, problem=scanner.explain(error))
-            scanner.skip_broken_value()
-            damaged = True
-        else:
-            yield _entry(place, text, value)
-    if open_arrays and not damaged:
-        yield FileEntry(place=name, problem="ends inside an array; the file may be cut short")
-
-
-def _entry(place: str, text: str, value: object) -> FileEntry:
-    try:
-        body = text.encode()
-    except UnicodeEncodeError:
-        return FileEntry(place=place, problem="not UTF-8; save the file as UTF-8")
-    if not (isinstance(value, dict) and "body" in value):
-        return FileEntry(place=place, body=body)
-    try:
-        recording = msgspec.convert(value, _Recording)
-    except (msgspec.ValidationError, UnicodeError) as error:
-        return FileEntry(place=place, problem=f"not a recording: {error}")
-    sent = recording.body if isinstance(recording.body, str) else json.dumps(recording.body)
-    headers = {
-        name.lower(): ", ".join(map(str, header)) if isinstance(header, list) else str(header)
-        for name, header in (recording.headers or {}).items()
-        if header is not None
-    }
-    # For a lone surrogate, backslashreplace writes exactly its JSON escape.
-    body = sent.encode(errors="backslashreplace")
-    return FileEntry(
-        place=place, body=body, headers=headers, source=recording.source, ref=recording.ref
-    )
-
-
-class _Scanner:
-    """A position in a text that is read by whole lines, as far as the next value needs."""
-
-    def __init__(self, lines: Iterator[str]) -> None:
-        self.line = 1
-        self._lines = lines
-        self._text = ""
-        self._at = 0
-
-    def skip(self, length: int) -> None:
-        self.line += self._text.count("\n", self._at, self._at + length)
-        self._at += length
-
-    def next_character(self) -> str:
-        """Moves to the first character that is no separator. Empty at the end."""
-        while True:
-            if between := _BETWEEN.match(self._text, self._at):
-                self.skip(between.end() - self._at)
-            if self._at < len(self._text):
-                return self._text[self._at]
-            if not self._read_on():
-                return ""
-
-    def value(self) -> tuple[str, object]:
-        """Takes the JSON value that starts here, as text and parsed."""
-        while True:
-            try:
-                value, end = _DECODER.raw_decode(self._text, self._at)
-            except json.JSONDecodeError as error:
-                # No JSON token spans lines, so an unfinished value fails at the very end.
-                if error.pos < len(self._text) or not self._read_on():
-                    raise
-            else:
-                text = self._text[self._at : end]
-                self.skip(len(text))
-                return text, value
-
-    def explain(self, error: Exception) -> str:
-        if not isinstance(error, json.JSONDecodeError):
-            return "not usable JSON: it is nested too deeply, or a number is too long"
-        if error.pos >= len(self._text):
-            return "not valid JSON: the file ends inside it"
-        line = self.line + self._text.count("\n", self._at, error.pos)
-        what = error.msg.removesuffix(" at")
-        found = self._text[error.pos]
-        return f"not valid JSON: {what} at line {line}, column {error.colno}, found {found!a}"
-
-    def skip_broken_value(self) -> None:
-        """Moves to the next line that opens an object, indented no further than this one."""
-        start = self._text[self._line_start() : self._at]
-        indent = len(start) - len(start.lstrip(" \t["))
-        opening = re.compile(rf"^[ \t\[,]{{0,{indent}}}(?=\{{)", re.MULTILINE)
-        found = opening.search(self._text, self._at + 1)
-        while not found:
-            self.skip(len(self._text) - self._at)
-            if not self._read_on():
+    def entries(self) -> Iterator[FileEntry]:
+        """Each entry, or one problem for the whole file if nothing in it is like an update."""
+        scanned = self._scan()
+        held: list[FileEntry] = []
+        count = 0
+        for entry, may_be_update in scanned:
+            if may_be_update and (problem := _why_no_update(entry)):
+                entry, may_be_update = FileEntry(place=entry.place, problem=problem), False
+            if may_be_update:
+                yield from held
+                if count > len(held):
+                    more = f"{count - len(held):,} further entries are no A2A updates either"
+                    yield FileEntry(place=self._name, problem=more)
+                yield entry
+                yield from (entry for entry, _ in scanned)
                 return
-            found = opening.search(self._text)
-        self.skip(found.end() - self._at)
+            count += 1
+            if count <= _MAX_HELD:
+                held.append(entry)
+        if held:
+            found = "one entry" if count == 1 else f"{count:,} entries, of which the first"
+            problem = f"no A2A update in the file: {_EXPECTED}, but found {found}"
+            yield FileEntry(place=held[0].place, problem=f"{problem} is {held[0].problem}")
+        elif self._lines_of_text:
+            found = f"{self._lines_of_text:,} line{'s' * (self._lines_of_text > 1)} of other text"
+            problem = f"no A2A update in the file: {_EXPECTED}, but found only {found}"
+            yield FileEntry(place=self._name, problem=problem)
 
-    def _line_start(self) -> int:
-        return self._text.rfind("\n", 0, self._at) + 1
+    def _scan(self) -> Iterator[tuple[FileEntry, bool]]:
+        """Each entry, and whether it is JSON or was meant to be."""
+        for found in Scanner(without_framing(self._lines())):
+            place = self._name if found.line is None else f"{self._name}:{found.line}"
+            if isinstance(found, Broken):
+                yield FileEntry(place=place, problem=found.problem), found.is_json
+            elif not _is_ping(found.value):
+                yield read_entry(place, found.text, found.value), True
 
-    def _read_on(self) -> bool:
-        """Drops the lines that are done with and reads more. False at the end."""
-        start = self._line_start()
-        kept = self._text[start:]
-        more: list[str] = []
-        size = 0
-        # Doubling keeps the repeated parsing of a long value linear. A brace in the margin ends
-        # a pretty-printed body, which should not wait for the next one to come down a pipe.
-        for line in self._lines:
-            more.append(line)
-            size += len(line)
-            if size >= len(kept) or line.startswith("}"):
-                break
-        if more:
-            self._text = kept + "".join(more)
-            self._at -= start
-        return bool(more)
+    def _lines(self) -> Iterator[str]:
+        file = content = self._file
+        if file.peek(2).startswith(_GZIP_MAGIC):
+            content = io.BufferedReader(gzip.GzipFile(fileobj=file))
+        has_size, position = file.seekable(), 0
+        with open_text(content, errors="surrogateescape") as text:
+            for line in text:
+                if has_size and (read := file.tell() - position):
+                    self._on_read(read)
+                    position += read
+                self._lines_of_text += not _BLANK.fullmatch(line)
+                yield line
+
+
+def _is_ping(value: object) -> bool:
+    return isinstance(value, dict) and value.get("type") == "ping" and len(value) <= 2
+
+
+def _why_no_update(entry: FileEntry) -> str | None:
+    """What the entry is, if it is JSON with nothing of an update. The intake judges the rest."""
+    try:
+        if entry.problem is None:
+            decode(entry.body, max_id_length=sys.maxsize)
+    except NotAnUpdate as error:
+        return f"not an A2A update, but {error.found}"
+    except InvalidPayload:
+        pass
+    return None
