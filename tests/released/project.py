@@ -3,21 +3,27 @@
 The script that makes the fixture asks the released code, and the tests ask the present code.
 """
 
+import base64
 import json
 import shutil
 import subprocess
 from collections import defaultdict
+from datetime import UTC, datetime
+
+from standardwebhooks import Webhook
 
 from tests.postgres import find_programs
 from tests.support import DATA, TOKEN, Sidecar, cli, eventually
 
 FIXTURE = DATA / "released"
+SIGNING_SECRET = "whsec_" + base64.b64encode(b"the signing secret of these tests").decode()
 
 # Nothing is pruned, however long ago the fixture was written.
 SETTINGS = f"""
 keep_payloads = "36500d"
 keep_keys = "36500d"
 send_wait = 0
+signature_tolerance = "36500d"
 
 [sources.default]
 tokens = ["{TOKEN}"]
@@ -28,6 +34,9 @@ tokens = ["{TOKEN}"]
 [sources.retrying]
 tokens = ["{TOKEN}"]
 repeated_chunks = "collapse"
+
+[sources.signed]
+signing_secrets = ["{SIGNING_SECRET}"]
 
 [sources.billing]
 tokens = ["{TOKEN}"]
@@ -147,11 +156,19 @@ class Project:
 
 def push(sidecar, delivery, tokens):
     """Post one delivery, and return the answer's status and the update that it names."""
+    headers = {"Idempotency-Key": delivery["key"]} if delivery["key"] else {}
+    if webhook_id := delivery.get("webhook-id"):
+        now = datetime.now(UTC)
+        headers |= {
+            "webhook-id": webhook_id,
+            "webhook-timestamp": str(int(now.timestamp())),
+            "webhook-signature": Webhook(SIGNING_SECRET).sign(webhook_id, now, delivery["body"]),
+        }
     answer = sidecar.push(
         delivery["body"].encode(),
         source=delivery["source"],
         token=tokens.get(delivery["token"], TOKEN),
-        headers={"Idempotency-Key": delivery["key"]} if delivery["key"] else None,
+        headers=headers,
     )
     return [answer.status_code, answer.json().get("update")]
 

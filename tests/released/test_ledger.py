@@ -36,7 +36,10 @@ async def test_tasks_read_the_same(project):
 
 
 def test_commands_report_the_same(project):
-    assert_as_released("reports", project.reports())
+    reports = project.reports()
+    for entry in reports["export"]:  # The released export lost this mark.
+        entry["headers"] = {k: v.removesuffix(":ambiguous") for k, v in entry["headers"].items()}
+    assert_as_released("reports", reports)
 
 
 def test_old_duplicates_stay_duplicates(project):
@@ -67,6 +70,14 @@ def test_a_replay_of_old_traffic_adds_nothing(project):
         for each in EXPECTED["before"]
         if each["answer"][0] == 202
     ]
+    assert_all_duplicates(project, entries)
+
+
+def test_a_replay_of_an_old_export_adds_nothing(project):
+    assert_all_duplicates(project, EXPECTED["reports"]["export"])
+
+
+def assert_all_duplicates(project, entries):
     counts = project.json("replay", "-", input="\n".join(map(json.dumps, entries)), check=False)
     assert (counts["accepted"], counts["duplicates"]) == (0, len(entries))
 

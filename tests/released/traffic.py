@@ -185,6 +185,12 @@ def stories():
         delivery(chunk(task, "other content"), key="keyed-1"),
         delivery(chunk(task, "ha"), key="keyed-4"),
     ]
+    task = "signed"  # With both headers, the released version stored the Idempotency-Key.
+    signed = [
+        delivery(body, source="signed", key=f"unsigned-{n}") | {"webhook-id": f"signed-{n}"}
+        for n, body in enumerate([artifact(task, "ha"), chunk(task, "ha"), chunk(task, "ha")])
+    ]
+    yield [*signed[:2], UPGRADE, signed[1], signed[2], signed[2]]
     yield [
         delivery(status("with-token", "working", at=1), token="bound"),
         delivery("not JSON", token="bound", key="keyed-9"),
