@@ -50,8 +50,8 @@ def _serve(
 ) -> App:
     async def check_access(request: AnyRequest) -> None:
         path = request.scope["path"]
-        if mounted and path.startswith("/static/"):
-            return  # also needed by the page that says that the receiver is not running
+        if path.startswith("/static/"):
+            return  # the error pages need these files, which hold nothing from the ledger
         token = context_of(request).settings.admin_token
         guard.check(request.method, path, request.headers, token, mounted=mounted)
 

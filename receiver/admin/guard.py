@@ -36,9 +36,7 @@ def check(
     A `mounted` dashboard is reached by its host program's name, and behind that program's sign-in.
     """
     if admin_token:
-        # The 401 page needs the static files, which hold nothing from the ledger.
-        is_open = path == "/metrics" or path.startswith("/static/")
-        if not is_open and not _has_token(headers.get("authorization", ""), admin_token):
+        if path != "/metrics" and not _has_token(headers.get("authorization", ""), admin_token):
             raise NotAuthorizedException(
                 "Give admin_token as a Bearer token, or as the password with any user name.",
                 headers={"WWW-Authenticate": 'Basic realm="receiver", charset="UTF-8"'},

@@ -1,5 +1,6 @@
 """The text of `/metrics`: this process's counters, and figures that are read at each scrape."""
 
+import asyncio
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -15,6 +16,9 @@ from receiver.errors import LedgerUnavailable
 from receiver.ledger.following import AgentStatus
 from receiver.ledger.report_rows import Summary
 from receiver.ledger.runs.model import UNFINISHED
+from receiver.ledger.runs.store import HandlerStatus
+
+LEDGER_TIMEOUT = 8.0  # seconds. Prometheus gives up on a scrape after 10 by default.
 
 
 class _Collected(Struct):
@@ -29,20 +33,22 @@ class _Collected(Struct):
 async def scrape(context: AdminContext) -> bytes:
     """Prometheus's text format. During an outage, only the ledger's figures are missing."""
     ledger = context.ledger
-    paused: dict[str, bool] = {}
+    handlers: dict[str, HandlerStatus] = {}
     from_ledger: list[Metric] = []
-    with suppress(LedgerUnavailable):
-        paused = {handler.name: handler.paused for handler in await ledger.runs.handlers()}
-        from_ledger = [
-            *_ledger_metrics(await ledger.reports.summary(), await ledger.reports.size()),
-            _gauges("receiver_handler_paused", "1 if it is paused.", "handler", paused),
-            _agent_metric(await context.agent_statuses(), ledger.clock.now()),
-        ]
+    with suppress(LedgerUnavailable, TimeoutError):
+        async with asyncio.timeout(LEDGER_TIMEOUT):
+            handlers = await context.handler_statuses()
+            paused = {name: handler.paused for name, handler in handlers.items()}
+            from_ledger = [
+                *_ledger_metrics(await ledger.reports.summary(), await ledger.reports.size()),
+                _gauges("receiver_handler_paused", "1 if it is paused.", "handler", paused),
+                _agent_metric(await context.agent_statuses(), ledger.clock.now()),
+            ]
     readable = GaugeMetricFamily(
         "receiver_ledger_readable", "1 if this scrape could read the ledger.", bool(from_ledger)
     )
     metrics = [
-        *context.counters.collect(context.settings.sources, handlers=paused),
+        *context.counters.collect(context.settings.sources, handlers),
         *_process_metrics(context),
         *(_worker_metrics(context.workers()) if context.workers else ()),
         readable,

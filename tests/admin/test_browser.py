@@ -228,6 +228,22 @@ def test_without_the_server_the_page_says_so_and_stays(mounted, new_page):
     assert (page.url, mounted.states()) == (address, {"bad": "failed"})
 
 
+def test_a_change_that_the_server_refuses_says_why(mounted, new_page):
+    page = new_page()
+    page.goto(f"{mounted.url}/handlers")
+    button(page, "Live").click()
+    # As if the handler had been removed since the page was shown.
+    page.locator("input[value=refund]").evaluate("input => input.value = 'removed'")
+    button(page, "Pause").first.click()
+    expect(page.get_by_role("alert")).to_contain_text("There is no handler 'removed'")
+    button(page, "Paused").click()
+    expect(page.locator("input[value=refund]")).to_have_count(1)
+    expect(page.get_by_role("alert")).to_contain_text("That did not work")
+
+    button(page, "Pause").first.click()
+    expect(page.get_by_role("row", name="refund")).to_contain_text("Resume")
+
+
 def test_without_the_database_the_page_gives_the_reason(postgres, postgres_url, new_page):
     with open_site(postgres_url, "/ops") as site:
         page = new_page()

@@ -1,8 +1,10 @@
 import httpx
+import pytest
 from msgspec.structs import replace
 
+from receiver.admin import metrics
 from receiver.settings import Source
-from tests.admin.client import samples
+from tests.admin.client import open_admin, samples
 from tests.support import eventually, status
 
 HANDLERS = """
@@ -69,3 +71,18 @@ async def test_each_refusal_has_a_series_for_an_alert_to_start_from(admin):
 async def test_a_source_that_a_reload_adds_gets_its_series(admin):
     admin.context.settings = replace(admin.context.settings, sources={"new": Source()})
     assert (await admin.metrics())["receiver_deliveries_total", "invalid", "new"] == 0
+
+
+async def test_a_scrape_answers_while_the_database_hangs(postgres_url, monkeypatch):
+    asyncpg = pytest.importorskip("asyncpg")
+    async with open_admin(postgres_url, dispatch=False) as admin:
+        blocker = await asyncpg.connect(postgres_url)
+        try:
+            await blocker.execute("BEGIN; LOCK TABLE ledger_runs")
+            with monkeypatch.context() as patched:
+                patched.setattr(metrics, "LEDGER_TIMEOUT", 0.2)
+                found = await admin.metrics()
+        finally:
+            await blocker.close()
+        assert (found["receiver_ledger_readable",], found["receiver_spool_pushes",]) == (0, 0)
+        assert (await admin.metrics())["receiver_ledger_readable",] == 1

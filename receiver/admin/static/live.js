@@ -12,6 +12,7 @@ const warning = document.getElementById("warning");
 let paused = false; // by the operator
 let sending = false; // a form is on its way
 let failure = null; // why the last request failed
+let refusal = null; // why the server refused the last form, and until when that is shown
 let held = null; // why the last change was not shown
 let shownAt = new Date(); // when the page was last known to be current
 let formsSent = 0;
@@ -88,7 +89,7 @@ function reasonToHold() {
 }
 
 function showStatus() {
-  const state = failure ? "Offline" : paused || held ? "Paused" : "Live";
+  const state = failure ? "Offline" : sending ? "Saving" : paused || held ? "Paused" : "Live";
   pulse.textContent = state;
   pulse.className = state.toLowerCase();
   pulse.hidden = !live;
@@ -96,6 +97,7 @@ function showStatus() {
   const time = `${shownAt.toISOString().slice(11, 19)} UTC`;
   let text = "";
   if (failure) text = failure.message + (live ? ` This page shows the state at ${time}.` : "");
+  else if (Date.now() < refusal?.until) text = `That did not work. ${refusal.message}`;
   else if (held && !paused) text = `Updates are paused while ${held}. Last update: ${time}.`;
   if (warning.textContent !== text) warning.textContent = text;
   warning.className = failure ? "offline" : "";
@@ -112,6 +114,7 @@ async function refresh() {
       signal: AbortSignal.timeout(TIMEOUT_MS),
     });
     if (!page.getElementById("live")) throw new Error("Reload the page to go on.");
+    if (document.getElementById("reason")) return location.reload(); // the outage is over
     failure = null;
     held = reasonToHold();
     // An answer that was requested before a form took effect would bring back the old state.
@@ -143,6 +146,8 @@ async function send(form, button) {
   const action = button?.hasAttribute("formaction") ? button.formAction : form.action;
   const body = new URLSearchParams(new FormData(form));
   sending = true;
+  refusal = null;
+  showStatus();
   try {
     const { page, address } = await load(action, { method: "POST", body });
     failure = held = null;
@@ -154,7 +159,8 @@ async function send(form, button) {
     feedback = { address, until: Date.now() + FEEDBACK_MS };
     display(page);
   } catch (error) {
-    failure = error;
+    if (error instanceof Unreachable) failure = error;
+    else refusal = { message: error.message, until: Date.now() + FEEDBACK_MS };
   } finally {
     sending = false;
     formsSent += 1;
@@ -166,7 +172,7 @@ document.addEventListener("submit", (event) => {
   if (event.target.method === "post") {
     event.preventDefault();
     if (!sending) send(event.target, event.submitter);
-  } else if (failure instanceof Unreachable) {
+  } else if (live && failure instanceof Unreachable) {
     event.preventDefault();
   }
 });
