@@ -1,6 +1,6 @@
 """What the dashboard and the metrics are given to show and change."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from msgspec import Struct, field
@@ -8,8 +8,6 @@ from msgspec import Struct, field
 from receiver.admin.counters import Counters
 from receiver.agents.agents import Agents
 from receiver.dispatch.attempts import AttemptObserver
-from receiver.dispatch.dispatcher import Dispatcher
-from receiver.dispatch.registry import Handler
 from receiver.intake.intake import Intake
 from receiver.ledger.following import AgentStatus
 from receiver.ledger.ledger import Ledger
@@ -56,8 +54,6 @@ class AdminContext(Struct, kw_only=True):
     settings: Settings
     ledger: Ledger
     intake: Intake
-    handlers: Mapping[str, Handler] = {}
-    dispatcher: Dispatcher | None = None
     attempt_observers: list[AttemptObserver]
     dispatching: Callable[[], bool]  # whether this process runs handlers at the moment
     answer_observers: list[Callable[[int, float], None]]

@@ -78,7 +78,7 @@ async def test_a_scrape_answers_while_the_database_hangs(postgres_url, monkeypat
     async with open_admin(postgres_url, dispatch=False) as admin:
         blocker = await asyncpg.connect(postgres_url)
         try:
-            await blocker.execute("BEGIN; LOCK TABLE ledger_runs")
+            await blocker.execute("BEGIN; LOCK TABLE receiver.ledger_runs")
             with monkeypatch.context() as patched:
                 patched.setattr(metrics, "LEDGER_TIMEOUT", 0.2)
                 found = await admin.metrics()
