@@ -1,15 +1,32 @@
-"""One source's agent: whatever it says about a task goes to the intake."""
+"""One source's agent. Whatever it says about a task goes to the intake."""
 
 import httpx
+from msgspec import Struct
+from msgspec.structs import replace
 
-from receiver.agents.client import TASK_NOT_FOUND, Client
-from receiver.agents.sent import AgentError
-from receiver.intake.intake import Intake, Receipt
+from receiver.agents.bindings import Call
+from receiver.agents.client import Client
+from receiver.agents.connection import Connection
+from receiver.agents.discovery import Discovery
+from receiver.agents.health import Health
+from receiver.agents.pace import QUICKEST_POLL
+from receiver.agents.profile import Profile, can_subscribe
+from receiver.agents.refusals import TASK_NOT_FOUND, UNSUPPORTED, Refusal
+from receiver.agents.sent import AgentError, Sent
+from receiver.errors import SetupError
+from receiver.intake.intake import Intake
+from receiver.ledger.deliveries.entries import NO_LABELS, TaskLabels
+from receiver.ledger.following import FollowedTask, Mode
 from receiver.ledger.ledger import Ledger
 from receiver.logs import log
 from receiver.protocol.events import Snapshot
 from receiver.protocol.model import TERMINAL
 from receiver.settings import Settings
+
+
+class Refreshed(Struct, frozen=True):
+    snapshot: Snapshot
+    new_updates: int
 
 
 class Agent:
@@ -21,48 +38,101 @@ class Agent:
         intake: Intake,
         transport: httpx.AsyncBaseTransport | None,
     ) -> None:
+        if settings.source(source).agent is None:
+            raise SetupError(
+                f"the source {source!r} has no agent. Set `agent` under [sources.{source}] in "
+                "receiver.toml to the agent's URL"
+            )
+        settings.require_secrets(f"sources.{source}.agent_headers", f"sources.{source}.agent_oauth")
+        self.source = source
         self.settings = settings
         self.ledger = ledger
         self.intake = intake
-        self.source = source
-        self.client = Client(settings, source, ledger.clock, transport)
+        self.connection = Connection(settings, source, ledger.clock, transport)
+        self.discovery = Discovery(settings, source, ledger, self.connection)
+        self.client = Client(settings, source, ledger.clock, self.connection, self.discovery)
+        self.health = Health(source, ledger.following.records)
 
-    async def refresh(self, task_id: str) -> tuple[Snapshot, Receipt] | None:
-        """Ask for a task and record the answer. None: the agent does not know it."""
-        as_of = await self.ledger.tasks.update_count(self.source, task_id)
+    async def profile(self) -> Profile:
         try:
-            snapshot = await self.client.get_task(task_id)
+            return await self.discovery.profile()
+        except AgentError as error:
+            await self.health.note(str(error))
+            raise
+
+    async def refresh(self, task_id: str) -> Refreshed | None:
+        """Ask for a task and record the answer. None: the agent does not know it."""
+        known = await self.ledger.following.task(self.source, task_id)
+        found = await self.fetch(task_id, known)
+        if found is None:
+            await self.mark_gone(task_id)
+        return found
+
+    async def fetch(self, task_id: str, known: FollowedTask | None) -> Refreshed | None:
+        """Like `refresh`, for a task whose row was just read. It does not mark the task as gone."""
+        try:
+            return await self._call_and_record(Call(verb="get", task_id=task_id), known)
         except AgentError as error:
             if error.code != TASK_NOT_FOUND:
                 raise
-            await self._mark_gone(task_id)
             return None
-        return snapshot, await self.intake.feed(snapshot, source=self.source, as_of=as_of)
+
+    async def track(self, task_id: str, labels: TaskLabels) -> Sent:
+        known = await self.ledger.following.task(self.source, task_id)
+        call = Call(verb="get", task_id=task_id, adopts=True)
+        found = await self._call_and_record(call, known, labels)
+        follow: Mode = "push"  # a task that the ledger knew already may have a push config
+        if known is None:
+            streams = can_subscribe(await self.profile(), self.settings, self.source)
+            follow = "stream" if streams else "poll"
+        await self.expect_updates(task_id, follow)
+        return Sent(task_id=task_id, context_id=found.snapshot.context_id, source=self.source)
 
     async def cancel(self, task_id: str) -> None:
-        as_of = await self.ledger.tasks.update_count(self.source, task_id)
+        known = await self.ledger.following.task(self.source, task_id)
         try:
-            snapshot = await self.client.cancel_task(task_id)
+            found = await self._call_and_record(Call(verb="cancel", task_id=task_id), known)
         except AgentError as error:
             if error.code == TASK_NOT_FOUND:
-                await self._mark_gone(task_id)
-            elif error.code is None or not await self._is_over(task_id):
+                await self.mark_gone(task_id)
+                return
+            # One error stands both for "it has ended" and for "it cannot be stopped".
+            refused = isinstance(error, Refusal) and (error.code or error.status in (400, 409, 501))
+            if not refused or not await self._is_over(task_id):
                 raise
         else:
-            await self.intake.feed(snapshot, source=self.source, as_of=as_of)
-            if snapshot.status.state not in TERMINAL:
-                await self.expect_news(task_id)
+            if found.snapshot.status.state not in TERMINAL:
+                await self.expect_updates(task_id, "push")
 
-    async def expect_news(self, task_id: str) -> None:
-        """The task was set in motion, so a long silence before says nothing about the next one."""
-        due = self.ledger.clock.now() + self.settings.reconcile_after
-        await self.ledger.following.restart(self.source, [task_id], due=due)
+    async def expect_updates(self, task_id: str, follow: Mode) -> None:
+        """The task was set in motion. `follow` applies unless the task is followed already."""
+        within = 0.0 if follow == "stream" else QUICKEST_POLL
+        await self.ledger.following.expect_updates(
+            self.source, task_id, within=within, follow=follow
+        )
 
-    async def _is_over(self, task_id: str) -> bool:
-        # One error stands both for "it has ended" and for "it cannot be stopped".
-        found = await self.refresh(task_id)
-        return found is None or found[0].status.state in TERMINAL
-
-    async def _mark_gone(self, task_id: str) -> None:
+    async def mark_gone(self, task_id: str) -> None:
         await self.ledger.following.mark_gone(self.source, task_id)
         log.warning("task.gone", source=self.source, task=task_id)
+
+    async def record(
+        self, snapshot: Snapshot, known: FollowedTask | None, labels: TaskLabels = NO_LABELS
+    ) -> Refreshed:
+        """Record an answer to a call that was made when the task's row was `known`."""
+        as_of = known.update_count if known else 0
+        receipt = await self.intake.feed(snapshot, source=self.source, as_of=as_of, labels=labels)
+        if known and known.gone_at is not None:
+            await self.ledger.following.mark_found(self.source, snapshot.task_id)
+        return Refreshed(snapshot=snapshot, new_updates=len(receipt.new))
+
+    async def _call_and_record(
+        self, call: Call, known: FollowedTask | None, labels: TaskLabels = NO_LABELS
+    ) -> Refreshed:
+        call = replace(call, context_id=known.context_id if known else None)
+        async with self.health.watching(excuse=(UNSUPPORTED,) if call.verb == "cancel" else ()):
+            snapshot = await self.client.fetch_task(call)
+        return await self.record(snapshot, known, labels)
+
+    async def _is_over(self, task_id: str) -> bool:
+        found = await self.refresh(task_id)
+        return found is None or found.snapshot.status.state in TERMINAL

@@ -1,166 +1,234 @@
-"""JSON-RPC calls to one source's agent, bounded in time and size.
+"""The A2A calls to one source's agent.
 
-The SDK's client is not used: it drops `generation`, and calls whatever URL an agent card names.
+The SDK's client is not used: it drops `generation`, and calls whatever URL a card names.
 """
 
-import asyncio
-import uuid
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from typing import Any
 
 import httpx
+from msgspec import Struct
+from msgspec.structs import replace
 
-from receiver.agents import requests
-from receiver.agents.requests import Request
-from receiver.agents.sent import AgentError, AgentSilent
+from receiver import tracing
+from receiver.agents import refusals
+from receiver.agents.bindings import Call, Request, build_request, read_result
+from receiver.agents.connection import Connection, within
+from receiver.agents.discovery import Discovery
+from receiver.agents.event_stream import is_event_stream
+from receiver.agents.profile import Profile, Route
+from receiver.agents.refusals import Refusal
+from receiver.agents.sent import AgentError
 from receiver.clock import Clock
-from receiver.errors import InvalidPayload, SetupError
+from receiver.errors import InvalidPayload
 from receiver.masking import masked
 from receiver.protocol import jsontext
 from receiver.protocol.decode import decode_value
-from receiver.protocol.events import MessageEvent, Snapshot
-from receiver.protocol.model import Json
+from receiver.protocol.events import Event, Snapshot
 from receiver.retry_after import seconds_to_wait
 from receiver.settings import Settings
 
-TASK_NOT_FOUND = -32001
+_MAX_WORDS = 500  # characters of an agent's explanation
 
-# These come before the request is written, so the agent cannot have acted on it.
-_NOT_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError, httpx.LocalProtocolError)
+
+class Page(Struct, frozen=True):
+    """One page of ListTasks."""
+
+    tasks: list[Snapshot]
+    next_token: str | None
+
+
+class Answer:
+    """An agent's answer: one result, or the first event of a stream that is still open."""
+
+    def __init__(self, who: str, max_id_length: int) -> None:
+        self.who = who  # the call and the source, for error messages
+        self.is_stream = False
+        self.result: Any = None
+        self.later_results: AsyncIterator[Any]
+        self._max_id_length = max_id_length
+
+    @property
+    def first(self) -> Event:
+        return self.decode(self.result)
+
+    async def next_event(self) -> Event | None:
+        """None at the end of the stream. It waits without a limit."""
+        async for result in self.later_results:
+            return self.decode(result)
+        return None
+
+    def decode(self, result: Any) -> Event:
+        try:
+            return decode_value(result, max_id_length=self._max_id_length)
+        except InvalidPayload as error:
+            raise AgentError(f"{self.who} gave an invalid answer: {error}", lost=True) from None
 
 
 class Client:
-    """Errors name the source and never the URL, which may hold a credential."""
-
     def __init__(
         self,
         settings: Settings,
         source: str,
         clock: Clock,
-        transport: httpx.AsyncBaseTransport | None,
+        connection: Connection,
+        discovery: Discovery,
     ) -> None:
-        configured = settings.source(source)
-        if configured.agent is None:
-            raise SetupError(
-                f"the source {source!r} has no agent. Set `agent` under [sources.{source}] in "
-                "receiver.toml to the URL of its JSON-RPC endpoint"
-            )
-        settings.require_secrets(f"sources.{source}.agent_headers")
-        self.source = source
-        self.protocol = configured.agent_protocol or "1.0"
-        self._url = configured.agent
         self._settings = settings
+        self._source = source
         self._clock = clock
-        self._secrets = list(configured.agent_headers.values())
-        headers = httpx.Headers(
-            {
-                "A2A-Version": self.protocol,
-                "Accept": "application/json",
-                "Accept-Encoding": "identity",
-                "Content-Type": "application/json",
-            }
+        self._connection = connection
+        self._discovery = discovery
+
+    async def fetch_task(self, call: Call) -> Snapshot:
+        """Make a get or a cancel, which are answered with the task."""
+        async with self.open(call) as answer:
+            task = answer.first
+        if not isinstance(task, Snapshot) or task.task_id != call.task_id:
+            raise AgentError(f"{answer.who} answered with something other than that task")
+        return task
+
+    async def list_tasks(self, page_token: str | None) -> Page:
+        async with self.open(Call(verb="list", page_token=page_token)) as answer:
+            page = answer.result
+        if not isinstance(page, dict) or not isinstance(page.get("tasks", []), list):
+            raise AgentError(f"{answer.who} answered with something other than a list of tasks")
+        tasks = [answer.decode({"task": task}) for task in page.get("tasks", [])]
+        token = page.get("nextPageToken")
+        return Page(
+            tasks=[task for task in tasks if isinstance(task, Snapshot)],
+            next_token=token if token and isinstance(token, str) else None,
         )
-        headers.update(configured.agent_headers)
-        self._http = httpx.AsyncClient(
-            headers=headers,
-            transport=transport,
-            # Connecting gives up before the call does, so that it is not taken for a lost answer.
-            timeout=httpx.Timeout(None, connect=settings.agent_timeout / 2),
-            # Servers close idle connections after as little as 5 s. A request that crosses such a
-            # close would also look like a lost answer.
-            limits=httpx.Limits(max_connections=None, keepalive_expiry=2),
+
+    @asynccontextmanager
+    async def open(self, call: Call) -> AsyncIterator[Answer]:
+        """Make a call. Where the route proves wrong, try the others and remember the right one."""
+        profile = await self._discovery.profile()
+        first_refusal: Refusal | None = None
+        async with AsyncExitStack() as stack:
+            for route in _routes_for(call, profile):
+                try:
+                    answer = await stack.enter_async_context(self._open_on(route, call, profile))
+                except Refusal as refusal:
+                    if _shows_wrong_route(refusal, call):
+                        first_refusal = first_refusal or refusal
+                        continue
+                    if first_refusal and refusal.code is not None:
+                        await self._discovery.prefer(route)
+                    raise
+                if first_refusal:
+                    await self._discovery.prefer(route)
+                yield answer
+                return
+        assert first_refusal
+        if first_refusal.is_wrong_route and call.verb not in ("list", "subscribe"):
+            await self._discovery.learn(is_provisional=True)  # the agent may have moved
+        raise first_refusal
+
+    @asynccontextmanager
+    async def _open_on(self, route: Route, call: Call, profile: Profile) -> AsyncIterator[Answer]:
+        settings, request = self._settings, build_request(route, call)
+        who = f"{request.name}: the agent of source {self._source!r}"
+        limit = (settings.agent_timeout, "agent_timeout")
+        if call.verb == "send" and settings.send_limit != settings.agent_timeout:
+            limit = (settings.send_limit, "send_timeout")
+        answer = Answer(who, settings.max_id_length)
+        async with aclosing(self._results(route, request, call, profile, answer)) as results:
+            answer.later_results = results
+            with tracing.span(request.name, "CLIENT", source=self._source, task=call.task_id):
+                async with within(*limit, who):
+                    async for result in results:
+                        answer.result = result
+                        break
+                    else:
+                        raise AgentError(f"{who} ended its stream without an event", lost=True)
+            yield answer
+
+    async def _results(
+        self, route: Route, request: Request, call: Call, profile: Profile, answer: Answer
+    ) -> AsyncGenerator[Any, None]:
+        """The result in the response, or in each of its events."""
+        connection = self._connection
+        async with (
+            connection.open(answer.who, request, adopts=call.adopts) as response,
+            aclosing(connection.bodies(response)) as bodies,
+        ):
+            answer.is_stream = is_event_stream(response)
+            async for body in bodies:
+                try:
+                    document = self._parse(response, body)
+                    if not response.is_success or _is_error(document):
+                        raise self._refusal(answer.who, response, document, call, profile)
+                    result = read_result(route, document)
+                except InvalidPayload as error:
+                    kind = "JSON-RPC" if route.binding == "JSONRPC" else "A2A"
+                    message = f"{answer.who} gave no {kind} answer: {error}{_about_card(profile)}"
+                    raise AgentError(message, lost=True) from None
+                yield result
+
+    def _parse(self, response: httpx.Response, body: bytes) -> Any:
+        try:
+            return jsontext.loads(body, max_depth=self._settings.max_depth)
+        except InvalidPayload:
+            if response.is_success:
+                raise
+        text = body[: 20 * _MAX_WORDS].decode(errors="replace").strip()
+        return "" if text.startswith("<") else text  # a gateway's error page explains nothing
+
+    def _refusal(
+        self, who: str, response: httpx.Response, document: Any, call: Call, profile: Profile
+    ) -> Refusal:
+        status = response.status_code
+        code, words = refusals.read_error(document, status)
+        tokens = [config["token"] for config in (call.push_config or {}).values()]
+        words = masked(words, [*self._connection.credentials.secrets(), *tokens])
+        for part in (call.message or {}).get("parts", ()):
+            if len(part.get("text", "")) >= 16:  # errors are logged, and logs carry no payload
+                words = words.replace(part["text"], "***")
+
+        what = f"HTTP {status}" if code is None else f"error {code}"
+        explanation = f": {words[:_MAX_WORDS]!r}" if words else ""
+        advice = "" if code is not None else _advice(status)
+        refusal = Refusal(
+            f"{who} answered with {what}{explanation}{advice}{_about_card(profile)}",
+            code=code,
+            retry_after=seconds_to_wait(response.headers.get("Retry-After", ""), self._clock.now()),
+            # A gateway's 502 or 504, or a bare 500, does not say how far the agent got.
+            lost=code is None and (response.is_success or status >= 500) and status not in (501, 503),
         )
-
-    async def aclose(self) -> None:
-        await self._http.aclose()
-
-    async def send_message(
-        self, message: Json, push_config: Json | None = None
-    ) -> Snapshot | MessageEvent:
-        request = requests.send_message(self.protocol, message, push_config)
-        token = [push_config["token"]] if push_config else []
-        return await self._call(request, [*self._secrets, *token])
-
-    async def get_task(self, task_id: str) -> Snapshot:
-        return await self._call_for_task(requests.get_task(self.protocol, task_id))
-
-    async def cancel_task(self, task_id: str) -> Snapshot:
-        return await self._call_for_task(requests.cancel_task(self.protocol, task_id))
-
-    async def _call_for_task(self, request: Request) -> Snapshot:
-        answer = await self._call(request, self._secrets)
-        if not isinstance(answer, Snapshot) or answer.task_id != request.params["id"]:
-            raise AgentError(f"{self._who(request)} answered with something other than that task")
-        return answer
-
-    async def _call(self, request: Request, secrets: list[str]) -> Snapshot | MessageEvent:
-        who = self._who(request)
-        response, body = await self._post(request)
-        retry_after = seconds_to_wait(response.headers.get("Retry-After", ""), self._clock.now())
-        try:
-            document = jsontext.loads(body, max_depth=self._settings.max_depth)
-        except InvalidPayload as error:
-            document, unreadable = None, str(error)
-        else:
-            unreadable = "it has no result"
-        fields = document if isinstance(document, dict) else {}
-
-        if isinstance(refusal := fields.get("error"), dict) and type(refusal.get("code")) is int:
-            code, words = refusal["code"], masked(str(refusal.get("message", "")), secrets)
-            if code < 0 or response.is_success:  # else it is a gateway's, with an HTTP status
-                raise AgentError(
-                    f"{who} answered with error {code}: {words[:300]!r}",
-                    code=code,
-                    retry_after=retry_after,
-                )
-        if not response.is_success:
-            raise AgentError(
-                f"{who} answered with HTTP {response.status_code}{_advice(response)}",
-                retry_after=retry_after,
-                # A gateway's 502 or 504, or a bare 500, does not say how far the agent got.
-                lost=response.is_server_error and response.status_code not in (501, 503),
-            )
-        if "result" not in fields:
-            raise AgentError(f"{who} gave no JSON-RPC answer: {unreadable}", lost=True)
-        try:
-            answer = decode_value(fields["result"], max_id_length=self._settings.max_id_length)
-        except InvalidPayload as error:
-            raise AgentError(f"{who} gave an invalid answer: {error}", lost=True) from None
-        if not isinstance(answer, Snapshot | MessageEvent):
-            raise AgentError(f"{who} answered with neither a task nor a message", lost=True)
-        return answer
-
-    async def _post(self, request: Request) -> tuple[httpx.Response, bytes]:
-        who, limit = self._who(request), self._settings.max_body_bytes
-        call = jsontext.dumps({"jsonrpc": "2.0", "id": str(uuid.uuid4()), **request._asdict()})
-        body = bytearray()
-        try:
-            async with (
-                asyncio.timeout(self._settings.agent_timeout),
-                self._http.stream("POST", self._url, content=call.encode()) as response,
-            ):
-                async for chunk in response.aiter_bytes():
-                    body += chunk
-                    if len(body) > limit:
-                        raise AgentError(
-                            f"{who} answered with over {limit} bytes (max_body_bytes)", lost=True
-                        )
-        except TimeoutError:
-            waited = f"{self._settings.agent_timeout:g} s (agent_timeout)"
-            raise AgentSilent(f"{who} did not answer within {waited}", lost=True) from None
-        except _NOT_SENT as error:
-            # The text of a LocalProtocolError quotes the offending header.
-            cause = "" if isinstance(error, httpx.LocalProtocolError) else str(error)
-            raise AgentError(f"{who} cannot be reached: {cause or type(error).__name__}") from None
-        except httpx.HTTPError as error:
-            raise AgentError(f"{who} broke off: {type(error).__name__}", lost=True) from None
-        return response, bytes(body)
-
-    def _who(self, request: Request) -> str:
-        return f"{request.method}: the agent of source {self.source!r}"
+        refusal.status, refusal.words = status, words
+        return refusal
 
 
-def _advice(response: httpx.Response) -> str:
-    if response.status_code in (401, 403):
-        return ". Check agent_headers"
-    if response.status_code in (404, 405) or response.is_redirect:
-        return ". `agent` must be the exact URL of its JSON-RPC endpoint"
+def _routes_for(call: Call, profile: Profile) -> list[Route]:
+    if call.verb == "send":
+        return list(profile.routes)
+    if call.verb in ("list", "subscribe"):  # optional methods, whose absence says nothing more
+        return [profile.route]
+    return list(dict.fromkeys(replace(route, streams_sends=False) for route in profile.routes))
+
+
+def _shows_wrong_route(refusal: Refusal, call: Call) -> bool:
+    if refusal.is_about_push:
+        return False
+    starts_task = call.message is not None and "taskId" not in call.message
+    # This is how agents that take only streaming sends turn a plain one down.
+    wants_stream = refusal.is_invalid_call and refusal.code in (None, refusals.UNSUPPORTED)
+    return refusal.is_wrong_route or (starts_task and wants_stream)
+
+
+def _is_error(document: Any) -> bool:
+    return isinstance(document, dict) and bool(document.get("error")) and "status" not in document
+
+
+def _advice(status: int) -> str:
+    if status in (401, 403):
+        return ". Check agent_headers, agent_oauth and agent_cert"
+    if status in (404, 405) or 300 <= status < 400:
+        return ". `agent` must be its base URL, or the exact URL of its card or endpoint"
     return ""
+
+
+def _about_card(profile: Profile) -> str:
+    return f". Its {profile.card_problem}" if profile.card_problem else ""

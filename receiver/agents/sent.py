@@ -8,7 +8,10 @@ from receiver.settings import DEFAULT_SOURCE
 
 
 class Sent(msgspec.Struct, frozen=True):
-    """An agent's answer to a send or a reply. It may be a message, and then need have no task."""
+    """An agent's answer to a send or a reply. Pass it to `app.wait` for the result.
+
+    An agent may answer with a `message` alone, and then `task_id` may be None.
+    """
 
     task_id: str | None
     context_id: str | None
@@ -20,7 +23,7 @@ class Reconciled(msgspec.Struct, kw_only=True):
     """What came of asking agents for their unfinished tasks."""
 
     tasks: int = 0  # unfinished tasks found
-    updates: int = 0  # updates that no push had brought
+    updates: int = 0  # new updates in the answers
     gone: int = 0  # tasks that their agent no longer knows
     failed: int = 0  # tasks without an answer
     errors: list[str] = []  # the first few distinct reasons for those
@@ -29,8 +32,9 @@ class Reconciled(msgspec.Struct, kw_only=True):
 class AgentError(ReceiverError):
     """A call to an agent failed. It is safe to repeat with the same key.
 
-    `code` is the agent's JSON-RPC error code and `retry_after` its `Retry-After` in seconds, where
-    it gave them. `lost` is true when the agent may have acted, although no answer says so.
+    `code` is the agent's JSON-RPC error code, or its equivalent over HTTP+JSON. `retry_after` is
+    its `Retry-After` in seconds. `lost` is true when the agent may have acted, although no answer
+    says so.
     """
 
     def __init__(
@@ -47,5 +51,9 @@ class AgentError(ReceiverError):
         self.lost = lost
 
 
-class AgentSilent(AgentError):
+class AgentUnreachable(AgentError):
+    """No connection could be made, or it broke."""
+
+
+class AgentSilent(AgentUnreachable):
     """The agent took the call, and has not answered in time."""

@@ -31,24 +31,31 @@ def plan_following(
     """
     delivery, state, rules = entry.delivery, changes.state, entry.reconciling
     event = delivery.event
-    pushed = delivery.is_pushed  # an agent's answer never makes us ask again at once
-    release = not pushed and isinstance(event, Snapshot) and event.status.state in TERMINAL
+    is_snapshot = isinstance(event, Snapshot)
+    release = delivery.is_fetched and isinstance(event, Snapshot) and event.status.state in TERMINAL
     hold = 0.0
-    if just_ended:
+    if just_ended or release:
         reconcile_at = None
     if rules is not None and changes.updates and event.task_id is not None:
         reconciles = 0
         if not state.ended:
-            overdue = reconcile_at is not None and reconcile_at <= now
-            at_once = pushed and (changes.skips_generations or overdue)
-            reconcile_at = now if at_once else now + rules.after
-        elif just_ended and pushed:
-            # A snapshot brings the artifacts itself, and a replay misses nothing of its files.
-            lacks_artifacts = isinstance(event, StatusEvent) and delivery.replay is None
-            if state.needs_refetch or (lacks_artifacts and created_at < rules.listening_since):
-                reconcile_at, hold = now, rules.hold
-            elif changes.skips_generations:
+            planned = now + rules.after if reconcile_at is None else reconcile_at
+            if delivery.is_pushed and (changes.skips_generations or planned <= now):
                 reconcile_at = now
+            elif delivery.is_fetched and (is_snapshot or not delivery.streamed):
+                reconcile_at = min(planned, now + rules.after)  # quick polling goes on
+            else:
+                reconcile_at = now + rules.after
+        elif just_ended and delivery.is_pushed:
+            # Pushes get lost and reordered, and only generations would show that. A snapshot
+            # brings the artifacts itself, and a replay misses nothing of its files.
+            may_lack_artifacts = (
+                isinstance(event, StatusEvent)
+                and delivery.replay is None
+                and (not event.generation or created_at < rules.listening_since)
+            )
+            if state.needs_refetch or may_lack_artifacts or changes.skips_generations:
+                reconcile_at, hold = now, rules.hold
     return FollowingPlan(
         reconcile_at=reconcile_at, reconciles=reconciles, hold=hold, release=release
     )

@@ -2,20 +2,28 @@
 
 from typing import Any
 
-import msgspec
+from msgspec import Struct
 
 from receiver.clock import Clock
-from receiver.db.database import Database, Transaction
+from receiver.db.database import Database
 from receiver.db.text import escape, unescape
 from receiver.ledger.store import Store
 
 
-class Send(msgspec.Struct, frozen=True):
-    content: str
-    question: int | None
+class Send(Struct, frozen=True):
+    """What is known under the key of a send or a reply."""
+
+    key: str
+    content: str  # digest
     tries: int
-    busy_until: float
-    answer: str | None
+    refusals: int
+    busy_until: float  # no other try begins before this time
+    answer: str | None  # None until the agent is known to have the message
+
+
+class TaskIds(Struct, frozen=True):
+    task_id: str
+    context_id: str | None
 
 
 class SendKey:
@@ -26,51 +34,55 @@ class SendKey:
         self._clock = clock
         self.key = key
 
-    async def open(
-        self, content: str, *, task_key: str | None = None, question: int | None = None
-    ) -> Send:
-        """Find or create the key. Its content is that of whoever came first."""
-        if not await self._db.query("read_send", key=self.key):
-            now = self._clock.now()
-            await self._change(
-                "open_send", content=content, task_key=task_key, question=question, now=now
-            )
-        return await self.read()
+    async def find(self) -> Send | None:
+        return next(iter(await self._db.fetch(Send, "read_send", key=self.key)), None)
 
     async def read(self) -> Send:
-        [row] = await self._db.query("read_send", key=self.key)
-        return Send(*row)
+        [send] = await self._db.fetch(Send, "read_send", key=self.key)
+        return send
+
+    async def create(
+        self, content: str, *, task_key: str | None = None, question: int | None = None
+    ) -> Send:
+        """Create the key unless it exists. Its content is that of whoever came first."""
+        now = self._clock.now()
+        await self._change(
+            "create_send", content=content, task_key=task_key, question=question, now=now
+        )
+        return await self.read()
 
     async def claim(self, tries: int, seconds: float) -> bool:
         """Begin the try that follows `tries`, and keep other callers waiting for `seconds`."""
         now = self._clock.now()
         return bool(await self._change("claim_send", tries=tries, now=now, until=now + seconds))
 
-    async def release(self, tries: int, *, after: float) -> None:
-        await self._change("release_send", tries=tries, until=self._clock.now() + after)
+    async def keep_busy(self, tries: int, seconds: float) -> None:
+        """Let the try after `tries` begin in `seconds`, and no sooner."""
+        await self._change("keep_send_busy", tries=tries, until=self._clock.now() + seconds)
+
+    async def refuse(self, tries: int) -> None:
+        """The agent has refused this try, so the next may begin now."""
+        await self._change("refuse_send", tries=tries)
 
     async def settle(self, answer: str, task_key: str | None) -> str:
         """Store the answer unless there is one, and return the one that stands."""
         now = self._clock.now()
-        [(stored,)] = await self._change("settle_send", answer=answer, task_key=task_key, now=now)
+        [stored] = await self._change("settle_send", answer=answer, task_key=task_key, now=now)
         return str(stored)
 
-    async def pin(self, question: int) -> int:
+    async def pin_question(self, seq: int) -> int:
         """Tie a reply to a status unless it is tied to one, and return the one that stands."""
-        [(pinned,)] = await self._change("pin_question", question=question)
+        [pinned] = await self._change("pin_question", question=seq)
         return int(pinned)
 
-    async def pushed(self) -> tuple[str | None, str | None] | None:
-        """The task id and context id that arrived with the token of one of its tries."""
-        for task_id, context_id in await self._db.query("pushed_for_send", key=self.key):
-            return unescape(task_id), unescape(context_id)
+    async def task_heard_of(self) -> TaskIds | None:
+        """The task that arrived with the token of one of the tries."""
+        for row in await self._db.fetch(TaskIds, "task_of_send", key=self.key):
+            return TaskIds(task_id=unescape(row.task_id), context_id=unescape(row.context_id))
         return None
 
-    async def _change(self, statement: str, **params: object) -> list[Any]:
-        async def work(tx: Transaction) -> list[Any]:
-            return await tx.run(statement, key=self.key, **params)
-
-        return await self._db.write(work)
+    async def _change(self, statement: str, **parameters: object) -> list[Any]:
+        return await self._db.write(lambda tx: tx.values(statement, key=self.key, **parameters))
 
 
 class Sends(Store):
@@ -79,16 +91,20 @@ class Sends(Store):
     def key(self, key: str) -> SendKey:
         return SendKey(self._db, self._clock, key)
 
-    async def tried_replies(self, task_key: str, question: int) -> list[tuple[str, bool]]:
-        """The key of each reply to a question, and whether the agent is known to have it."""
-        rows = await self._db.query("tried_replies", task_key=task_key, question=question)
-        return [(key, bool(settled)) for key, settled in rows]
+    async def tried_replies(self, task_key: str, question_seq: int) -> list[Send]:
+        """The replies to a question that have reached the agent, or may have."""
+        return await self._db.fetch(Send, "tried_replies", task_key=task_key, question=question_seq)
 
     async def has_reply(self, task_key: str, question_seq: int) -> bool:
         """Whether the agent is known to have a reply to the status with this seq."""
-        return any(settled for _, settled in await self.tried_replies(task_key, question_seq))
+        replies = await self.tried_replies(task_key, question_seq)
+        return any(reply.answer is not None for reply in replies)
 
     async def question_seq(self, task_key: str, update_id: str) -> int | None:
         """The seq of the task's status update with this id."""
         found = await self._db.values("question_seq", task_key=task_key, id=escape(update_id))
         return found[0] if found else None
+
+    async def that_started(self, task_key: str) -> Send | None:
+        """The send that started a task, or None if the task was started elsewhere."""
+        return next(iter(await self._db.fetch(Send, "send_of_task", task_key=task_key)), None)

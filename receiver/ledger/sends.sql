@@ -1,4 +1,4 @@
--- name: open_send
+-- name: create_send
 -- Create a key, unless it exists.
 INSERT INTO ledger_sends (key, content, task_key, question, tries, busy_until, changed_at)
 VALUES (:key, :content, :task_key, :question, 0, 0, :now)
@@ -6,17 +6,22 @@ ON CONFLICT (key) DO NOTHING;
 
 -- name: read_send
 -- What is known under a key.
-SELECT content, question, tries, busy_until, answer FROM ledger_sends WHERE key = :key;
+SELECT key, content, tries, refusals, busy_until, answer FROM ledger_sends WHERE key = :key;
 
 -- name: claim_send
 -- Begin the next try, unless another caller has begun it or the key is settled.
 UPDATE ledger_sends SET tries = tries + 1, busy_until = :until, changed_at = :now
-WHERE key = :key AND tries = :tries AND answer IS NULL
+WHERE key = :key AND tries = :tries AND answer IS NULL AND busy_until <= :now
 RETURNING tries;
 
--- name: release_send
+-- name: keep_send_busy
 -- Say when the try after this one may begin.
 UPDATE ledger_sends SET busy_until = :until WHERE key = :key AND tries = :tries;
+
+-- name: refuse_send
+-- Count a refusal. It also undoes an answer that another caller took from the task's history.
+UPDATE ledger_sends SET busy_until = 0, refusals = refusals + 1, answer = NULL
+WHERE key = :key AND tries = :tries;
 
 -- name: settle_send
 -- Keep the first answer, and return whichever that is.
@@ -33,15 +38,22 @@ UPDATE ledger_sends SET question = coalesce(question, :question) WHERE key = :ke
 
 -- name: tried_replies
 -- The replies to a question that have reached the agent, or may have.
-SELECT key, answer IS NOT NULL FROM ledger_sends
+SELECT key, content, tries, refusals, busy_until, answer FROM ledger_sends
 WHERE task_key = :task_key AND question = :question AND tries > 0;
 
--- name: pushed_for_send
+-- name: task_of_send
 -- The task that arrived with the token of the earliest try that was heard from.
 SELECT t.task_id, t.context_id
 FROM ledger_tokens k JOIN ledger_tasks t ON t.number = k.task
 WHERE k.send = :key AND t.task_id IS NOT NULL
 ORDER BY k.created_at
+LIMIT 1;
+
+-- name: send_of_task
+-- The send whose token a task is bound to.
+SELECT s.key, s.content, s.tries, s.refusals, s.busy_until, s.answer
+FROM ledger_tasks t JOIN ledger_tokens k ON k.task = t.number JOIN ledger_sends s ON s.key = k.send
+WHERE t.key = :task_key
 LIMIT 1;
 
 -- name: prune_sends

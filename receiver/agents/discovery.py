@@ -1,0 +1,153 @@
+"""Finding out how to call one source's agent, and remembering it in the ledger."""
+
+import asyncio
+import time
+from contextlib import suppress
+from typing import Any
+
+import httpx
+import msgspec
+from msgspec.structs import replace
+
+from receiver import tracing
+from receiver.agents import card
+from receiver.agents.bindings import Request
+from receiver.agents.connection import Connection, within
+from receiver.agents.profile import Profile, Route, update_mode
+from receiver.agents.sent import AgentError, AgentUnreachable
+from receiver.errors import InvalidPayload, LedgerUnavailable
+from receiver.ledger.following import AgentStatus
+from receiver.ledger.ledger import Ledger
+from receiver.logs import log
+from receiver.masking import masked
+from receiver.protocol import jsontext
+from receiver.protocol.digest import digest
+from receiver.settings import Settings
+
+_CARD_LIFE = 3600.0
+_SHORT_LIFE = 30.0  # of a provisional profile, and of this process's copy of any
+
+
+class Discovery:
+    def __init__(
+        self, settings: Settings, source: str, ledger: Ledger, connection: Connection
+    ) -> None:
+        self._settings = settings
+        self._name = source
+        self._source = configured = settings.source(source)
+        self._ledger = ledger
+        self._connection = connection
+        self._agent_url = card.public_part(configured.agent or "")
+        self._basis = digest(configured.agent, configured.agent_protocol, configured.agent_origins)
+        self._finding = asyncio.Lock()
+        self._reload_at = 0.0
+        self._failure: tuple[float, AgentError] | None = None
+        self.known: Profile | None = None  # the latest profile, for those who cannot wait
+
+    async def profile(self, *, fresh: bool = False) -> Profile:
+        """With `fresh`, the card is read again however recent the stored profile is."""
+        asked_at = time.monotonic()
+        async with self._finding:
+            if self.known and not fresh and time.monotonic() < self._reload_at:
+                return self.known
+            if self._failure and self._failure[0] > asked_at:
+                raise self._failure[1]  # those who waited for one search share its failure
+            stored = profile = await self._load()
+            if fresh or profile is None or self._has_expired(profile):
+                try:
+                    profile = _merged(await self._find(), stored)
+                except AgentError as error:
+                    self._failure = (time.monotonic(), error)
+                    raise
+                profile = replace(profile, basis=self._basis, found_at=self._ledger.clock.now())
+                await self._save(profile)
+            self.known, self._reload_at = profile, time.monotonic() + _SHORT_LIFE
+            return profile
+
+    async def learn(self, **facts: Any) -> None:
+        """Change fields of the profile, because the agent has behaved otherwise than it said."""
+        if self.known and (changed := replace(self.known, **facts)) != self.known:
+            self.known = changed
+            await self._save(changed)
+
+    async def prefer(self, route: Route) -> None:
+        if self.known:
+            log.info("agent.rerouted", source=self._name, binding=route.binding, version=route.version)
+            await self.learn(routes=tuple(dict.fromkeys([route, *self.known.routes])))
+
+    def _has_expired(self, profile: Profile) -> bool:
+        life = _SHORT_LIFE if profile.is_provisional else _CARD_LIFE
+        return abs(self._ledger.clock.now() - profile.found_at) > life
+
+    async def _load(self) -> Profile | None:
+        try:
+            stored = await self._ledger.following.records.profile(self._name)
+            profile = msgspec.json.decode(stored or "null", type=Profile | None)
+        except (LedgerUnavailable, msgspec.DecodeError):
+            return self.known
+        return profile if profile and profile.basis == self._basis else None
+
+    async def _save(self, profile: Profile) -> None:
+        status = AgentStatus(
+            source=self._name,
+            name=profile.name,
+            binding=profile.route.binding,
+            version=profile.route.version,
+            updates=update_mode(profile, self._settings, self._name),
+        )
+        with suppress(LedgerUnavailable):  # it can be found out again
+            encoded = jsontext.dumps(msgspec.to_builtins(profile))
+            await self._ledger.following.records.save_profile(status, encoded)
+
+    async def _find(self) -> Profile:
+        who = f"the agent of source {self._name!r}"
+        problem, is_provisional = None, False
+        for url in card.card_urls(self._agent_url):
+            try:
+                status, body = await self._get(who, url)
+                if status == 200:
+                    found = card.read_card(jsontext.loads(body, self._settings.max_depth))
+                    if card.describes(found, url, self._agent_url):
+                        return card.profile_from_card(found, url, self._source)
+                elif card.is_card_url(self._agent_url):
+                    problem = f"was answered with HTTP {status}"
+                is_provisional |= status in (401, 403, 408, 429, 500, 502, 503, 504)
+            except card.NoUsableInterface as error:
+                raise AgentError(f"{who} {error}") from None
+            except InvalidPayload as error:
+                if url != self._agent_url or card.is_card_url(url):  # else it is just a home page
+                    problem = problem or f"is not valid: {error}"
+            except AgentError as error:
+                if not error.lost:
+                    raise
+                problem, is_provisional = f"cannot be read: {error}", True
+                if isinstance(error, AgentUnreachable):
+                    break
+        if problem:
+            problem = masked(f"card {problem}", self._connection.credentials.secrets())[:400]
+            if card.is_card_url(self._agent_url):
+                raise AgentError(f"{who} cannot be called, because its {problem}")
+            log.warning("agent.card_ignored", source=self._name, error=f"its {problem}")
+        profile = card.profile_without_card(self._source)
+        return replace(profile, card_problem=problem, is_provisional=is_provisional)
+
+    async def _get(self, who: str, url: httpx.URL) -> tuple[int, bytes]:
+        request = Request(name="card", method="GET", url=url, headers={"Accept": "application/json"})
+        with tracing.span("GetAgentCard", "CLIENT", source=self._name):
+            async with (
+                within(self._settings.agent_timeout, "agent_timeout", who),
+                self._connection.open(who, request) as response,
+            ):
+                body = await self._connection.read(response) if response.is_success else b""
+                return response.status_code, body
+
+
+def _merged(found: Profile, earlier: Profile | None) -> Profile:
+    """A new profile, with what calls have taught about the same agent."""
+    if earlier is None:
+        return found
+    if found.is_provisional and earlier.card_url:
+        return replace(earlier, is_provisional=True)
+    if set(found.routes) != set(earlier.routes):
+        return found
+    return replace(found, routes=earlier.routes, refused_push_url=earlier.refused_push_url)
