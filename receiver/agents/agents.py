@@ -61,16 +61,19 @@ class Agents:
         deadline: float | None = None,
         context_id: str | None = None,
         metadata: Mapping[str, Any] | None = None,
+        may_push: bool = True,
     ) -> Sent:
-        """Start a task, once for `key`."""
+        """Start a task, once for `key`. Pass `may_push=False` if no webhook serves the source."""
         agent, stored = self._agent(source), self._key("send", source, key)
         labels = task_labels(ref=ref, topic=topic, deadline=deadline, now=self._ledger.clock.now())
-        message = messages.user_message(stored.key, content, contextId=context_id, metadata=metadata)
+        message = messages.user_message(
+            stored.key, content, contextId=context_id, metadata=metadata
+        )
         # The deadline is left out, since a caller who repeats the call may have less time left.
         identity = digest(message, ref) if topic is None else digest(message, ref, topic)
         send = await stored.find() or await _create_key(agent, stored, message, identity)
         _check_content(send, identity, key)
-        sent = await FirstMessage(agent, stored, message, labels).deliver()
+        sent = await FirstMessage(agent, stored, message, labels, may_push=may_push).deliver()
         assert sent is not None
         return sent
 
@@ -113,7 +116,9 @@ class Agents:
             return None
         if send is None:
             row: Json = {"task_key": task_key(source, task_id), "question": seq or None}
-            _check_content(await _create_key(agent, stored, message, identity, **row), identity, key)
+            _check_content(
+                await _create_key(agent, stored, message, identity, **row), identity, key
+            )
         reply = Reply(agent, stored, message, task_id=task_id, only_first=question is not None)
         return await reply.deliver()
 

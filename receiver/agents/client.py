@@ -195,7 +195,9 @@ class Client:
             code=code,
             retry_after=seconds_to_wait(response.headers.get("Retry-After", ""), self._clock.now()),
             # A gateway's 502 or 504, or a bare 500, does not say how far the agent got.
-            lost=code is None and (response.is_success or status >= 500) and status not in (501, 503),
+            lost=code is None
+            and (response.is_success or status >= 500)
+            and status not in (501, 503),
         )
         refusal.status, refusal.words = status, words
         return refusal

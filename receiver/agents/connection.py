@@ -120,7 +120,10 @@ class Connection:
 
     async def _post_form(self, who: str, headers: dict[str, str], form: str) -> tuple[int, bytes]:
         assert self._source.agent_oauth
-        headers |= {"Content-Type": "application/x-www-form-urlencoded", "Accept": "application/json"}
+        headers |= {
+            "Content-Type": "application/x-www-form-urlencoded",
+            "Accept": "application/json",
+        }
         url = self._source.agent_oauth.token_url
         try:
             with self._translated(who):

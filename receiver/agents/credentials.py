@@ -120,7 +120,11 @@ class Credentials:
 
 def tls_context(name: str, source: Source) -> ssl.SSLContext:
     """Trusts the usual authorities and `agent_ca`, and presents `agent_cert`."""
-    urls = [source.agent, *source.agent_origins, source.agent_oauth and source.agent_oauth.token_url]
+    urls = [
+        source.agent,
+        *source.agent_origins,
+        source.agent_oauth and source.agent_oauth.token_url,
+    ]
     uses_tls = any(str(url).lower().startswith("https:") for url in urls)
     # Loading the authorities takes longer than a whole call. Without them, nothing is trusted.
     context = httpx.create_ssl_context() if uses_tls else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

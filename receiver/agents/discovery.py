@@ -72,7 +72,9 @@ class Discovery:
 
     async def prefer(self, route: Route) -> None:
         if self.known:
-            log.info("agent.rerouted", source=self._name, binding=route.binding, version=route.version)
+            log.info(
+                "agent.rerouted", source=self._name, binding=route.binding, version=route.version
+            )
             await self.learn(routes=tuple(dict.fromkeys([route, *self.known.routes])))
 
     def _has_expired(self, profile: Profile) -> bool:
@@ -132,7 +134,9 @@ class Discovery:
         return replace(profile, card_problem=problem, is_provisional=is_provisional)
 
     async def _get(self, who: str, url: httpx.URL) -> tuple[int, bytes]:
-        request = Request(name="card", method="GET", url=url, headers={"Accept": "application/json"})
+        request = Request(
+            name="card", method="GET", url=url, headers={"Accept": "application/json"}
+        )
         with tracing.span("GetAgentCard", "CLIENT", source=self._name):
             async with (
                 within(self._settings.agent_timeout, "agent_timeout", who),

@@ -15,6 +15,7 @@ from receiver.agents.profile import can_subscribe, update_mode
 from receiver.agents.push_config import with_authentication
 from receiver.agents.refusals import INVALID_PARAMS, Refusal
 from receiver.agents.sent import AgentError, Sent
+from receiver.ledger.deliveries.entries import NO_LABELS, TaskLabels
 from receiver.ledger.following import Mode
 from receiver.ledger.tokens import token_hash
 from receiver.logs import log
@@ -33,9 +34,21 @@ class PushOffer(Struct, frozen=True):
 
 
 class Exchange:
-    """`as_of` is the task's update count before the call. The task is bound to `token`, if given."""
+    """`as_of` is the task's update count before the call.
 
-    def __init__(self, agent: Agent, message: Json, *, as_of: int, token: str | None) -> None:
+    The task is bound to `token` and given `labels`.
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        message: Json,
+        *,
+        as_of: int,
+        token: str | None,
+        labels: TaskLabels = NO_LABELS,
+    ) -> None:
+        self._labels = labels
         self._agent = agent
         self._settings = agent.settings
         self._source = agent.source
@@ -76,7 +89,9 @@ class Exchange:
             elif isinstance(first, Snapshot | MessageEvent):
                 await self._record(first, streamed=False)
             else:
-                raise AgentError(f"{answer.who} answered with neither a task nor a message", lost=True)
+                raise AgentError(
+                    f"{answer.who} answered with neither a task nor a message", lost=True
+                )
         if (task_id := self._sent.task_id or self._message.get("taskId")) is not None:
             follow = self._follow_mode(pushes=push is not None)
             await retry_during_outage(
@@ -89,7 +104,9 @@ class Exchange:
             return None
         settings, source = self._settings, self._source
         config = {"id": push.config_id, "url": settings.push_url(source), "token": push.token}
-        return {each: with_authentication(config, settings, source, each) for each in ("1.0", "0.3")}
+        return {
+            each: with_authentication(config, settings, source, each) for each in ("1.0", "0.3")
+        }
 
     def _follow_mode(self, *, pushes: bool) -> Mode:
         # A task that gets a reply and is not followed yet is known from pushes.
@@ -115,7 +132,9 @@ class Exchange:
                     event = await answer.next_event()
         except AgentError as error:
             # The agent has the message, so this must not lead to another try.
-            log.warning("stream.failed", source=self._source, task=self._sent.task_id, error=str(error))
+            log.warning(
+                "stream.failed", source=self._source, task=self._sent.task_id, error=str(error)
+            )
 
     async def _record_final_snapshot(self, answer: Answer) -> None:
         """Some agents send the whole task after its ending. The ending's handlers need that."""
@@ -134,15 +153,20 @@ class Exchange:
         self._sent = Sent(
             task_id=task_id or event.task_id,
             context_id=self._sent.context_id or event.context_id,
-            message=event.message if isinstance(event, MessageEvent) and not self._has_task else None,
+            message=event.message
+            if isinstance(event, MessageEvent) and not self._has_task
+            else None,
             source=self._source,
         )
+        # A message without a task cannot become overdue.
+        labels = self._labels if event.task_id else replace(self._labels, deadline_at=None)
         await retry_during_outage(
             lambda: self._agent.intake.feed(
                 event,
                 source=self._source,
                 as_of=self._as_of if is_first else None,
                 token=self._token,
+                labels=labels,
                 streamed=streamed,
             ),
             self._settings.agent_timeout,

@@ -2,15 +2,15 @@
 
 import json
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from receiver.errors import InvalidPayload
 from receiver.protocol import jsontext
 from receiver.protocol.decode import decode_value
 from receiver.protocol.digest import digest
 from receiver.protocol.events import MessageEvent
-from receiver.protocol.model import Content, Json, Part, present
-from receiver.protocol.typed import to_json_value
+from receiver.protocol.model import Content, Json, present
+from receiver.protocol.parts import to_parts
 
 
 def message_id(key: str, refusals: int = 0) -> str:
@@ -24,14 +24,16 @@ def message_id(key: str, refusals: int = 0) -> str:
 
 def user_message(key: str, content: Content, **fields: object) -> Json:
     """A message in A2A 1.0 JSON, checked as one that arrives would be."""
-    items = content if isinstance(content, Sequence) and not isinstance(content, str) else [content]
-    if isinstance(items, bytes) or not items:
+    parts = to_parts(content)
+    if not parts:
         raise InvalidPayload("a message needs a text, or a list of one or more parts")
     message = {
         "messageId": message_id(key),
         "role": "ROLE_USER",
-        "parts": [_part(item) for item in items],
-        **{name: _plain(value) for name, value in fields.items()},
+        "parts": [part.to_dict() for part in parts],
+        **{
+            name: dict(each) if isinstance(each, Mapping) else each for name, each in fields.items()
+        },
     }
     try:
         plain = jsontext.loads(json.dumps(message, allow_nan=False))
@@ -39,30 +41,14 @@ def user_message(key: str, content: Content, **fields: object) -> Json:
         raise InvalidPayload(f"the message cannot be written as JSON: {error}") from error
     event = decode_value({"message": plain})
     assert isinstance(event, MessageEvent)
-    checked = event.message.to_dict()
-    for index, part in enumerate(checked["parts"]):
-        if not part.keys() & {"text", "raw", "url", "data"}:
-            raise InvalidPayload(f"message.parts[{index}] needs one of text, raw, url and data")
-    return checked
-
-
-def _part(item: object) -> object:
-    if isinstance(item, str):
-        return {"text": item}
-    if isinstance(item, Part):
-        return item.to_dict()
-    if (data := to_json_value(item)) is not None:
-        return {"data": data}
-    return _plain(item)
-
-
-def _plain(value: object) -> object:
-    return dict(value) if isinstance(value, Mapping) else value
+    return event.message.to_dict()
 
 
 def check_spelling(message: Json, version: str) -> None:
     """Raise `InvalidPayload` if this version of A2A cannot carry the message."""
-    if version == "0.3" and any(type(part.get("data", {})) is not dict for part in message["parts"]):
+    if version == "0.3" and any(
+        type(part.get("data", {})) is not dict for part in message["parts"]
+    ):
         raise InvalidPayload("in A2A 0.3, a part's data must be an object")
 
 

@@ -14,6 +14,7 @@ from typing import TypeVar
 from receiver.agents.agent import Agent
 from receiver.agents.outage import retry_during_outage
 from receiver.agents.sent import AgentError, Sent
+from receiver.dedupe.keys import identify
 from receiver.errors import InvalidPayload, LedgerUnavailable
 from receiver.ledger.sends import Send, SendKey
 from receiver.logs import log
@@ -131,6 +132,9 @@ class Outgoing(ABC):
         message = sent.message.to_dict() if sent.message else None
         answer = jsontext.dumps([sent.task_id, sent.context_id, message])
         task = None if sent.task_id is None else task_key(self._source, sent.task_id)
+        if task is None and sent.message:  # it has a row of its own, through which it is erased
+            event = MessageEvent(task_id=None, context_id=sent.context_id, message=sent.message)
+            task = identify(self._source, event).task
         return self._read_answer(await self._store(lambda: self._key.settle(answer, task)))
 
     async def _store(self, write: Callable[[], Awaitable[T]]) -> T:

@@ -77,4 +77,4 @@ class Poller:
                 )
             await asyncio.sleep(pause)
         task = await agent.ledger.following.task(agent.source, task_id)
-        return task and await self.poll(task)
+        return await self.poll(task) if task else None

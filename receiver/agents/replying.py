@@ -56,7 +56,8 @@ class Reply(Outgoing):
             messageId=message_id(send.key, send.refusals), contextId=task.context_id
         )
         push = await self._push_offer(task)
-        exchange = Exchange(self._agent, message, as_of=task.update_count, token=push and push.token)
+        token = push.token if push else None
+        exchange = Exchange(self._agent, message, as_of=task.update_count, token=token)
         sent = await exchange.run(push)
         return replace(sent, task_id=self._task_id, context_id=task.context_id)
 

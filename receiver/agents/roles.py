@@ -42,7 +42,9 @@ class FollowingRole:
         if self._stopping:
             await asyncio.shield(self._stopping)
 
-    async def _give_up(self, competing: asyncio.Task[None], after: asyncio.Task[None] | None) -> None:
+    async def _give_up(
+        self, competing: asyncio.Task[None], after: asyncio.Task[None] | None
+    ) -> None:
         await _cancel(competing)
         if after:
             await after

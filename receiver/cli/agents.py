@@ -2,43 +2,108 @@
 
 import os
 import sys
+import uuid
+from collections.abc import Callable
 from contextlib import closing, redirect_stdout
+from typing import TYPE_CHECKING, Literal, TypeVar
 
 import click
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
+from receiver.agents.sent import Sent
 from receiver.cli import output
 from receiver.cli.filters import source_filter
 from receiver.cli.narration import Narrator
 from receiver.cli.process import fail_if
+from receiver.cli.results import watch_task
 from receiver.cli.target import Target, always_json, json_option, with_target
-from receiver.settings import DEFAULT_SOURCE, has_generated_token, token_path
-from receiver.settings.values import is_postgres
+from receiver.ledger.following import AgentStatus
+from receiver.protocol.digest import digest
+from receiver.settings import (
+    DEFAULT_SOURCE,
+    Settings,
+    Source,
+    has_generated_token,
+    token_path,
+    values,
+)
+
+if TYPE_CHECKING:
+    from receiver.agents.checkup import Checkup
+
+T = TypeVar("T")
 
 source_option = click.option(
     "--source", default=DEFAULT_SOURCE, show_default=True, metavar="NAME", help="The source."
 )
 ref_option = click.option("--ref", metavar="TEXT", help="What handlers see as task.ref.")
+topic_option = click.option(
+    "--topic", metavar="TEXT", help="What handlers see as task.topic, and may be limited to."
+)
+deadline_option = click.option(
+    "--deadline",
+    metavar="PERIOD",
+    type=lambda text: _converted(values.period, text),
+    help="Run on_overdue handlers if the task has not ended by then, such as 90s or 2h.",
+)
+wait_option = click.option(
+    "--wait",
+    is_flag=True,
+    help="Print progress, then the answer. Exits with 1 unless it completes.",
+)
+
+
+def _converted(convert: Callable[[str], T], text: str) -> T:
+    try:
+        return convert(text)
+    except ValueError as error:
+        raise click.BadParameter(f"it must be {error}.") from None
 
 
 @click.command("push-config")
 @click.option("--one-task", is_flag=True, help="Issue a token that is good for one task.")
 @ref_option
+@topic_option
+@deadline_option
+@click.option(
+    "--protocol",
+    type=click.Choice(["1.0", "0.3"]),
+    help="Add `authentication`, in the spelling of this A2A version.",
+)
 @source_option
 @always_json
 @with_target
-async def push_config(target: Target, one_task: bool, ref: str | None, source: str) -> None:
+async def push_config(
+    target: Target,
+    one_task: bool,
+    ref: str | None,
+    topic: str | None,
+    deadline: float | None,
+    protocol: Literal["1.0", "0.3"] | None,
+    source: str,
+) -> None:
     """Print the push config to give an agent: id, url and token."""
-    if ref is not None and not one_task:
-        raise click.UsageError("--ref needs --one-task.")
+    for name, label in {"--ref": ref, "--topic": topic, "--deadline": deadline}.items():
+        if label is not None and not one_task:
+            raise click.UsageError(f"{name} needs --one-task.")
     settings = target.settings
     settings.source(source)
     async with target.open(create=True):
-        output.print_json(await target.app.push_config(source=source, one_task=one_task, ref=ref))
+        config = await target.app.push_config(
+            source=source,
+            one_task=one_task,
+            ref=ref,
+            topic=topic,
+            deadline=deadline,
+            protocol=protocol,
+        )
+    output.print_json(config)
     # Agents do not retry, so a token that the sidecar refuses loses every push.
     if one_task:
         ledger = settings.ledger
-        where = output.ledger_name(ledger if is_postgres(ledger) else os.path.abspath(ledger))
+        where = output.ledger_name(
+            ledger if values.is_postgres(ledger) else os.path.abspath(ledger)
+        )
         output.note(f"Only a sidecar on the ledger {where} accepts this token.")
     elif has_generated_token(settings, source):
         where = output.printable(os.path.abspath(token_path(settings)))
@@ -49,25 +114,112 @@ async def push_config(target: Target, one_task: bool, ref: str | None, source: s
 
 @click.command()
 @click.argument("text")
-@click.option("--key", required=True, help="Names this send. Repeating it sends nothing more.")
+@click.option(
+    "--key", help="Names this send, so that repeating it sends nothing more. Optional with --wait."
+)
 @ref_option
+@topic_option
+@deadline_option
 @click.option("--context-id", metavar="ID", help="Continue this conversation.")
 @source_option
+@click.option(
+    "--agent",
+    metavar="URL",
+    type=lambda text: _converted(values.url, text),
+    help="Call this agent, which need not be in the settings.",
+)
+@wait_option
 @json_option
 @with_target
 async def send(
     target: Target,
     text: str,
-    key: str,
+    key: str | None,
     ref: str | None,
+    topic: str | None,
+    deadline: float | None,
     context_id: str | None,
     source: str,
+    agent: str | None,
+    wait: bool,
     as_json: bool,
 ) -> None:
     """Start a task on a source's agent, once for each key."""
+    if key is None and not wait:
+        raise click.UsageError("Missing option '--key'.")
+    configured = target.settings
+    configured.source(source)
+    if agent is not None:
+        source, target.settings = _with_agent(configured, source, agent)
+    is_configured = target.settings is configured
+    async with target.open(create=True) as components:
+        sent = await components.agents.send(
+            text,
+            key=str(uuid.uuid4()) if key is None else key,
+            source=source,
+            ref=ref,
+            topic=topic,
+            deadline=deadline,
+            context_id=context_id,
+            may_push=is_configured,
+        )
+        if wait:
+            await watch_task(components.results, sent, as_json=as_json, stop_at_question=True)
+            return
+    _print_sent(sent, as_json)
+    if not is_configured and sent.message is None:
+        output.note("No sidecar knows this agent. Repeat the command with --wait for the answer.")
+
+
+def _with_agent(settings: Settings, source: str, url: str) -> tuple[str, Settings]:
+    """The source for `--agent`: the one that has this agent, or else a new one.
+
+    A new one gets no credentials, and is named after the URL so that each agent has its own keys.
+    """
+    names = list(settings.sources) if source == DEFAULT_SOURCE else [source]
+    for name in names:
+        if (settings.sources[name].agent or "").rstrip("/") == url.rstrip("/"):
+            return name, settings
+    if source != DEFAULT_SOURCE:
+        raise click.UsageError(
+            f"--agent is not the agent of source {source}. Give only one of them."
+        )
+    name = f"agent-{digest(url.rstrip('/'))[:8]}"
+    return name, replace(settings, sources=settings.sources | {name: Source(agent=url)})
+
+
+@click.command()
+@click.argument("task_id", metavar="TASK")
+@ref_option
+@topic_option
+@deadline_option
+@source_option
+@wait_option
+@json_option
+@with_target
+async def track(
+    target: Target,
+    task_id: str,
+    ref: str | None,
+    topic: str | None,
+    deadline: float | None,
+    source: str,
+    wait: bool,
+    as_json: bool,
+) -> None:
+    """Adopt a task that was started elsewhere, running or ended."""
     target.settings.source(source)
-    async with target.open(create=True):
-        sent = await target.app.send(text, key=key, source=source, ref=ref, context_id=context_id)
+    async with target.open(create=True) as components:
+        sent = await components.agents.track(
+            task_id, source=source, ref=ref, topic=topic, deadline=deadline
+        )
+        if wait:
+            await watch_task(components.results, sent, as_json=as_json, stop_at_question=True)
+        else:
+            _print_sent(sent, as_json)
+
+
+def _print_sent(sent: Sent, as_json: bool) -> None:
     if as_json:
         output.print_json(asdict(sent) | {"message": sent.message and sent.message.to_dict()})
         return
@@ -77,6 +229,43 @@ async def send(
         print(f"Context  {output.printable(sent.context_id)}")
     if sent.message is not None:
         print(f"Message  {output.printable(sent.message.text)}")
+
+
+@click.command()
+@source_filter
+@json_option
+@with_target
+async def agents(target: Target, source: str | None, as_json: bool) -> None:
+    """Show how each source's agent is reached, and what is wrong.
+
+    It reads each card anew and starts no task. It exits with 1 if an agent cannot be reached.
+    """
+    async with target.open(create=True) as components:
+        earlier = {each.source: each for each in await components.ledger.following.agents()}
+        checkups = await components.agents.check(source)
+    if as_json:
+        output.print_json(checkups)
+    else:
+        print("\n\n".join(_describe(each, earlier.get(each.source)) for each in checkups))
+    fail_if(not all(each.reachable for each in checkups))
+
+
+def _describe(checkup: "Checkup", earlier: AgentStatus | None) -> str:
+    fields = [
+        ("Source", checkup.source),
+        ("Agent", checkup.name),
+        ("Card", checkup.card),
+        ("Endpoint", checkup.url),
+        ("Protocol", checkup.binding and f"{checkup.binding}, A2A {checkup.version}"),
+        ("Tenant", checkup.tenant),
+        ("Updates", checkup.updates),
+        *(("Note", note) for note in checkup.notes),
+        ("Problem", checkup.error),
+    ]
+    if earlier and earlier.failing_since and earlier.last_error != checkup.error:
+        since = output.moment(earlier.failing_since)
+        fields.append(("Earlier", f"failing since {since}: {earlier.last_error}"))
+    return "\n".join(f"{name:9} {output.printable(text)}" for name, text in fields if text)
 
 
 @click.command()

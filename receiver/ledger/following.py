@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from receiver.clock import Clock
 from receiver.db.database import Database, Transaction
 from receiver.db.text import unescape
-from receiver.ledger.deliveries.task_draft import read_task_state
 from receiver.ledger.following_agents import AgentRecords, AgentStatus
 from receiver.ledger.store import Store
+from receiver.ledger.stored import read_task_state
 from receiver.protocol.digest import task_key
 from receiver.protocol.model import QUESTIONS, TERMINAL
 

@@ -56,6 +56,8 @@ def plan_following(
             )
             if state.needs_refetch or may_lack_artifacts or changes.skips_generations:
                 reconcile_at, hold = now, rules.hold
+        elif just_ended and delivery.streamed and not is_snapshot and state.needs_refetch:
+            reconcile_at, hold = now, rules.hold
     return FollowingPlan(
         reconcile_at=reconcile_at, reconciles=reconciles, hold=hold, release=release
     )

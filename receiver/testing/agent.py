@@ -6,12 +6,13 @@ from typing import Literal
 import httpx
 from msgspec import Struct
 
+from receiver.agents.refusals import METHOD_NOT_FOUND, TASK_NOT_FOUND
 from receiver.protocol.decode import decode
 from receiver.protocol.events import MessageEvent
 from receiver.protocol.jsontext import dumps, parse
 from receiver.protocol.model import TERMINAL, Json, Message, State, Status, Task
 
-_TASK_NOT_FOUND = -32001
+_CONTEXT_ID = "context-1"
 
 
 class AgentCall(Struct, frozen=True, kw_only=True):
@@ -24,6 +25,7 @@ class AgentCall(Struct, frozen=True, kw_only=True):
 
     @property
     def text(self) -> str:
+        """The text of the message, or "" for a cancel."""
         return self.message.text if self.message else ""
 
 
@@ -33,20 +35,31 @@ def agent_url(source: str) -> str:
 
 
 class Agent:
+    """It has no card, so it is called by JSON-RPC and is expected to push."""
+
     def __init__(self, load_task: Callable[[str, str], Awaitable[Task | None]]) -> None:
         self.calls: list[AgentCall] = []
         self._load_task = load_task
 
     async def answer(self, request: httpx.Request) -> httpx.Response:
+        if request.method != "POST":
+            return httpx.Response(404)
         call = parse(request.content)
-        source, params = request.url.path.removeprefix("/"), call["params"]
-        if call["method"] == "SendMessage":
+        source, method, params = request.url.path.removeprefix("/"), call["method"], call["params"]
+        result, error = None, {"code": TASK_NOT_FOUND, "message": "Task not found"}
+        if method == "SendMessage":
             result = await self._receive(source, params["message"])
+        elif method == "CancelTask":
+            result = await self._cancel(source, params["id"])
+        elif method == "GetTask":
+            result = await self._get(source, params["id"])
+            if result is None and request.extensions.get("adopts"):
+                result = _new_task(params["id"], State.WORKING, _CONTEXT_ID)
         else:
-            result = await self._task(source, params["id"], cancel=call["method"] == "CancelTask")
-        missing = {"error": {"code": _TASK_NOT_FOUND, "message": "Task not found"}}
-        body = {"jsonrpc": "2.0", "id": call["id"]} | ({"result": result} if result else missing)
-        return httpx.Response(200, stream=httpx.ByteStream(dumps(body).encode()))
+            error = {"code": METHOD_NOT_FOUND, "message": "Method not found"}
+        outcome = {"result": result} if result else {"error": error}
+        body = dumps({"jsonrpc": "2.0", "id": call["id"], **outcome})
+        return httpx.Response(200, stream=httpx.ByteStream(body.encode()))
 
     async def _receive(self, source: str, sent: Json) -> Json | None:
         event = decode(dumps({"message": sent}).encode())
@@ -56,19 +69,24 @@ class Agent:
             self.calls.append(
                 AgentCall(kind="reply", source=source, task_id=task_id, message=message)
             )
-            known = await self._task(source, task_id)
+            known = await self._get(source, task_id)
             return known and {"task": known}
         task_id = f"sent-{sum(call.kind == 'send' for call in self.calls) + 1}"
         self.calls.append(AgentCall(kind="send", source=source, task_id=task_id, message=message))
-        context_id = message.context_id or "context-1"
-        status = Status(state=State.SUBMITTED).to_dict()
-        return {"task": {"id": task_id, "contextId": context_id, "status": status}}
+        return {"task": _new_task(task_id, State.SUBMITTED, message.context_id or _CONTEXT_ID)}
 
-    async def _task(self, source: str, task_id: str, *, cancel: bool = False) -> Json | None:
-        """The task as the ledger has it, so that the answer adds no update but a cancellation."""
-        if cancel:
-            self.calls.append(AgentCall(kind="cancel", source=source, task_id=task_id))
+    async def _get(self, source: str, task_id: str) -> Json | None:
+        """The task as the ledger has it, so that the answer adds no update."""
         task = await self._load_task(source, task_id)
-        if task and cancel and task.state not in TERMINAL:
-            return task.to_dict() | {"status": Status(state=State.CANCELED).to_dict()}
         return task.to_dict() if task else None
+
+    async def _cancel(self, source: str, task_id: str) -> Json | None:
+        self.calls.append(AgentCall(kind="cancel", source=source, task_id=task_id))
+        task = await self._load_task(source, task_id)
+        if task is None or task.state in TERMINAL:
+            return task.to_dict() if task else None
+        return task.to_dict() | {"status": Status(state=State.CANCELED).to_dict()}
+
+
+def _new_task(task_id: str, state: State, context_id: str) -> Json:
+    return {"id": task_id, "contextId": context_id, "status": Status(state=state).to_dict()}

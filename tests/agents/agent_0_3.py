@@ -3,6 +3,7 @@
 import httpx
 from a2a.server.agent_execution import AgentExecutor
 from a2a.server.apps import A2AStarletteApplication
+from a2a.server.apps.rest.rest_adapter import RESTAdapter
 from a2a.server.request_handlers import DefaultRequestHandler
 from a2a.server.tasks import (
     BasePushNotificationSender,
@@ -10,8 +11,9 @@ from a2a.server.tasks import (
     InMemoryTaskStore,
     TaskUpdater,
 )
-from a2a.types import AgentCapabilities, AgentCard, Part, TextPart
+from a2a.types import AgentCapabilities, AgentCard, InvalidParamsError, Part, TextPart
 from a2a.utils import new_agent_text_message, new_task
+from a2a.utils.errors import ServerError
 from script import Front, Pushes, Script, serve
 
 
@@ -31,6 +33,9 @@ class Turn:
 
     async def ask(self, message):
         await self.updater.requires_input(message, final=True)
+
+    def refuse(self, reason):
+        raise ServerError(InvalidParamsError(message=reason))
 
 
 class Executor(AgentExecutor):
@@ -58,9 +63,16 @@ card = AgentCard(
     description="",
     url="http://127.0.0.1/",
     version="1",
-    capabilities=AgentCapabilities(push_notifications=True),
+    capabilities=AgentCapabilities(push_notifications=True, streaming=True),
     default_input_modes=["text/plain"],
     default_output_modes=["text/plain"],
     skills=[],
 )
-serve(Front(script, pushes, A2AStarletteApplication(card, handler).build(), state, tasks.delete))
+app = A2AStarletteApplication(card, handler).build()
+for (path, method), endpoint in RESTAdapter(card, handler).routes().items():
+
+    async def route(request, endpoint=endpoint):
+        return await endpoint(request)
+
+    app.router.add_route(f"/rest{path}", route, methods=[method])
+serve(Front(script, pushes, app, state, tasks.delete))

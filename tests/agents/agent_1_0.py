@@ -5,7 +5,7 @@ from a2a.helpers import new_task_from_user_message, new_text_message, new_text_p
 from a2a.server.agent_execution import AgentExecutor
 from a2a.server.context import ServerCallContext
 from a2a.server.request_handlers import DefaultRequestHandler
-from a2a.server.routes import create_jsonrpc_routes
+from a2a.server.routes import create_jsonrpc_routes, create_rest_routes
 from a2a.server.tasks import (
     BasePushNotificationSender,
     InMemoryPushNotificationConfigStore,
@@ -13,6 +13,7 @@ from a2a.server.tasks import (
     TaskUpdater,
 )
 from a2a.types import AgentCapabilities, AgentCard, TaskState
+from a2a.utils.errors import InvalidParamsError
 from script import Front, Pushes, Script, serve
 from starlette.applications import Starlette
 
@@ -33,6 +34,9 @@ class Turn:
     async def ask(self, message):
         await self.updater.requires_input(message)
 
+    def refuse(self, reason):
+        raise InvalidParamsError(message=reason)
+
 
 class Executor(AgentExecutor):
     async def execute(self, context, event_queue):
@@ -51,14 +55,25 @@ async def forget(task_id):
     await tasks.delete(task_id, ServerCallContext())
 
 
+async def accepts_push_url(url):
+    return pushes.mode != "refuse URL"
+
+
 script, pushes = Script(), Pushes()
 tasks, configs = InMemoryTaskStore(), InMemoryPushNotificationConfigStore()
 handler = DefaultRequestHandler(
     Executor(),
     tasks,
-    AgentCard(name="test", capabilities=AgentCapabilities(push_notifications=True)),
+    AgentCard(name="test", capabilities=AgentCapabilities(push_notifications=True, streaming=True)),
     push_config_store=configs,
+    push_url_validator=accepts_push_url,
     push_sender=BasePushNotificationSender(httpx.AsyncClient(transport=pushes), configs),
 )
-app = Starlette(routes=create_jsonrpc_routes(handler, "/", enable_v0_3_compat=True))
+app = Starlette(
+    routes=[
+        *create_jsonrpc_routes(handler, "/", enable_v0_3_compat=True),
+        *create_jsonrpc_routes(handler, "/only-1.0"),
+        *create_rest_routes(handler, path_prefix="/rest", enable_v0_3_compat=True),
+    ]
+)
 serve(Front(script, pushes, app, state, forget))

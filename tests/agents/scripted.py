@@ -1,4 +1,4 @@
-"""A components with a stand-in agent, for what no SDK can be made to do."""
+"""A receiver with a stand-in agent, for what no SDK can be made to do."""
 
 import asyncio
 import json
@@ -7,8 +7,33 @@ from contextlib import asynccontextmanager
 import httpx
 
 from receiver import Receiver
+from receiver.protocol.model import TERMINAL
 from receiver.settings import Settings, Source
 from tests.support import encode, snapshot, status, until
+
+URL = "http://127.0.0.1/a2a"
+
+
+def card(*capabilities, url=URL, binding="JSONRPC", version="1.0"):
+    interface = {"url": url, "protocolBinding": binding, "protocolVersion": version}
+    return {"supportedInterfaces": [interface], "capabilities": dict.fromkeys(capabilities, True)}
+
+
+def stream(*events):
+    """An event stream. Each item is a result, or bytes as they are, or something to await."""
+
+    async def pieces():
+        for event in events:
+            if callable(event):
+                await event()
+            else:
+                yield event if isinstance(event, bytes) else b"data: %s\n\n" % result(event).content
+
+    return httpx.Response(200, headers={"Content-Type": "text/event-stream"}, content=pieces())
+
+
+async def forever():
+    await asyncio.Event().wait()
 
 
 def result(value):
@@ -20,11 +45,16 @@ def error(code, message="no"):
 
 
 class ScriptedAgent:
-    """A components whose agent is the function `answer`, which gets each call's params."""
+    """A receiver whose agent is the function `answer`, which gets each call's params.
+
+    `pages` holds what GET requests find, by URL, so it has no card unless a test gives it one.
+    """
 
     def __init__(self, ledger):
         self.ledger = ledger
         self.calls = []
+        self.requests = []
+        self.pages = {}
         self.answer = self.working
 
     async def working(self, params):
@@ -37,14 +67,23 @@ class ScriptedAgent:
         self.answer = answer
 
     async def _handle(self, request):
-        self.request = request
-        self.calls.append(json.loads(request.content)["params"])
+        self.requests.append(request)
+        if page := self.pages.get(str(request.url.copy_with(query=None))):
+            return page(request)
+        if request.method == "GET":
+            return httpx.Response(404)
+        self.request, call = request, json.loads(request.content)
+        self.method = call["method"]
+        self.calls.append(call["params"])
         return await self.answer(self.calls[-1])
 
+    def serve_card(self, card, at=f"{URL}/.well-known/agent-card.json"):
+        self.pages[at] = lambda _: httpx.Response(200, json=card)
+
     @asynccontextmanager
-    async def open(self, *, protocol="1.0", url="http://127.0.0.1/a2a", mock=True, **settings):
-        headers = {"Authorization": "Bearer s3cret"}
-        source = Source(agent=url, agent_protocol=protocol, agent_headers=headers)
+    async def open(self, *, protocol="1.0", url=URL, mock=True, source=None, **settings):
+        fields = {"agent_headers": {"Authorization": "Bearer s3cret"}} | (source or {})
+        source = Source(agent=url, agent_protocol=protocol, **fields)
         sources = {"default": source, "other": source, "mute": Source()}
         settings = Settings(ledger=self.ledger, sources=sources, **{"send_wait": 0} | settings)
         async with Receiver().open(settings) as self.components:
@@ -55,14 +94,9 @@ class ScriptedAgent:
     async def reconciling(self, **settings):
         async with self.open(**settings) as agents:
             await self.push(status("at-start", "working", at=1))
-            loop = asyncio.create_task(agents.reconcile_forever())
-            try:
+            async with agents.following():
                 await until(lambda: self.asked("at-start"))
                 yield agents
-            finally:
-                loop.cancel()
-                await asyncio.wait([loop])
-            assert loop.cancelled()
 
     async def push(self, payload, source="default"):
         receipt = await self.components.intake.receive(encode(payload), source=source)
@@ -70,3 +104,13 @@ class ScriptedAgent:
 
     def asked(self, task_id):
         return self.calls.count({"id": task_id})
+
+    async def task(self, task_id, source="default"):
+        return await self.components.ledger.tasks.load(source, task_id)
+
+    async def ended(self, task_id, source="default"):
+        async def has_ended():
+            task = await self.task(task_id, source)
+            return task and task.state in TERMINAL and task
+
+        return await until(has_ended)

@@ -35,6 +35,7 @@ async def ended(task):
 
 class SdkAgent:
     protocol = "1.0"
+    has_card = False
 
     def __init__(self, python, program, folder):
         log = folder / "agent.log"
@@ -56,7 +57,23 @@ class SdkAgent:
 
     def steer(self, **order):
         """See `Front.steer` in script.py."""
+        self.has_card = "card" in order or (self.has_card and "reset" not in order)
         return self._http.post("/steer", json=order).json()
+
+    def offer(self, *capabilities, binding="JSONRPC", **fields):
+        """Serve a card. `capabilities` are "streaming" and "pushNotifications"."""
+        url = self.url + "rest" if binding == "HTTP+JSON" else self.url
+        if self.protocol == "0.3":
+            card = {"url": url, "preferredTransport": binding, "protocolVersion": "0.3.0"}
+        else:
+            interface = {"url": url, "protocolBinding": binding, "protocolVersion": "1.0"}
+            card = {"supportedInterfaces": [interface | fields]}
+        self.steer(card=card | {"name": "Test", "capabilities": dict.fromkeys(capabilities, True)})
+
+    @property
+    def streams(self):
+        """How many streams are open and have sent an event."""
+        return self.steer()["streams"]
 
     @property
     def tasks(self):
@@ -78,10 +95,12 @@ class Shop:
         self.sidecar = self.app = self.components = None
 
     @asynccontextmanager
-    async def open(self, handlers="", *, serve=True, **settings):
+    async def open(self, handlers="", *, serve=True, source="", **settings):
         toml = "".join(f"{name} = {json.dumps(value)}\n" for name, value in settings.items())
         toml += f'[sources.default]\nagent = "{self._agent.url}"\n'
-        toml += f'agent_protocol = "{self._agent.protocol}"\n'
+        toml += source or f'agent_protocol = "{self._agent.protocol}"\n' * (
+            not self._agent.has_card
+        )
         self.sidecar = Sidecar(self._folder, HANDLERS + handlers, toml=toml, ledger=self._ledger)
         environ = {name: str(value) for name, value in self.sidecar.env.items()}
         loaded = load_settings(config=self._folder / "receiver.toml", environ=environ)

@@ -39,7 +39,7 @@ async def test_a_bad_answer_is_named_and_never_stored(quick, response, words, lo
         assert failure.value.lost == lost
 
         quick.answer = quick.working
-        assert (await agents.send("go", key="k")).task_id == "t2"
+        assert (await agents.send("go", key="k")).task_id == f"t{len(quick.calls)}"
         assert quick.request.headers["Authorization"] == "Bearer s3cret"
 
 
@@ -48,11 +48,11 @@ async def test_an_agent_that_is_down_or_silent_is_told_apart(quick):
         port.bind(("127.0.0.1", 0))
         url = f"http://user:s3cret@127.0.0.1:{port.getsockname()[1]}/"
         # Connecting gets half of the timeout, and must not run out of it on a busy machine.
-        async with quick.open(url=url, mock=False, agent_timeout=6) as agents:
+        async with quick.open(url=url, mock=False, agent_timeout=3, send_timeout=3) as agents:
             with pytest.raises(AgentError, match="cannot be reached") as down:
                 await agents.send("go", key="k")
             port.listen()
-            with pytest.raises(AgentError, match="within 6 s") as silent:
+            with pytest.raises(AgentError, match="within 3 s") as silent:
                 await agents.send("go", key="k")
 
     assert (down.value.lost, silent.value.lost) == (False, True)
@@ -65,20 +65,20 @@ async def test_an_agent_that_is_down_or_silent_is_told_apart(quick):
         ({"key": ""}, "key"),
         ({"key": 7}, "key"),
         ({"ref": 7}, "ref"),
-        ({"parts": []}, "one or more parts"),
-        ({"parts": b"go"}, "one or more parts"),
-        ({"parts": [7]}, r"parts\[0\]"),
-        ({"parts": [{"txet": "go"}]}, r"parts\[0\]"),
-        ({"parts": [{"data": [1]}]}, "0.3"),
+        ({"content": []}, "one or more parts"),
+        ({"content": b"go"}, "not bytes"),
+        ({"content": [7]}, r"parts\[0\]"),
+        ({"content": [{"txet": "go"}]}, r"parts\[0\]"),
+        ({"content": [{"data": [1]}]}, "0.3"),
         ({"metadata": {"a": object()}}, "JSON"),
-        ({"parts": [{"data": {"a": float("nan")}}]}, "JSON"),
+        ({"content": [{"data": {"a": float("nan")}}]}, "JSON"),
         ({"context_id": 7}, "contextId"),
     ],
 )
 async def test_a_wrong_call_sends_nothing_and_leaves_its_key_free(quick, arguments, words):
     async with quick.open(protocol="0.3") as agents:
         with pytest.raises(InvalidPayload, match=words):
-            await agents.send(**{"parts": "go", "key": "k"} | arguments)
+            await agents.send(**{"content": "go", "key": "k"} | arguments)
         assert (await agents.send("other", key="k")).task_id == "t1"
 
 
@@ -189,7 +189,8 @@ async def test_quiet_tasks_are_asked_for_less_and_less_often(stand):
         clock = stand.components.clock
         for asked, wait in enumerate([120, 240, 300, 300], start=1):
             clock.advance(wait - 50)
-            assert not await stand.components.ledger.following.take_due("default", 1, float)
+            due_at = await stand.components.ledger.following.next_turn_at("default", after=0)
+            assert 0 < due_at - clock.now() <= 50
             assert stand.asked("at-start") == asked
             clock.advance(50)
             await until(lambda asked=asked: stand.asked("at-start") == asked + 1)

@@ -59,20 +59,16 @@ async def test_a_second_handler_does_not_reply_after_the_first_ones_answer_was_l
 
 async def text_once_it_has_ended(stand, agents):
     """The chunk "b" was lost. The rest of the task comes before the agent is first asked."""
-    await stand.push(artifact("t", "c", append=True))
-    await stand.push(status("t", at=2))
+    await stand.push(artifact("t", "c", append=True, generation="2"))
+    await stand.push(status("t", at=2, generation="3"))
     stand.always(result(snapshot("t", artifacts={"a": "abc"}, at=2)))
-    loop = asyncio.create_task(agents.reconcile_forever())
 
     async def text():
         found = (await stand.components.ledger.tasks.load("default", "t")).artifacts[0].text
         return found != "ac" and found
 
-    try:
+    async with agents.following():
         return await until(text)
-    finally:
-        loop.cancel()
-        await asyncio.wait([loop])
 
 
 async def test_a_task_that_was_under_way_during_a_restart_is_fetched_when_it_ends(stand):
@@ -111,7 +107,7 @@ async def test_an_agent_that_thinks_in_silence_gets_one_reply(quick):
         return result(snapshot("t", "input-required", at=1, text="Which?", history=shown))
 
     quick.answer = answer
-    async with quick.open(agent_timeout=2) as agents:
+    async with quick.open(agent_timeout=2, send_timeout=2) as agents:
         await quick.push(status("t", "input-required", at=1, text="Which?"))
         assert (await agents.reply("t", "red", key="k")).task_id == "t"
     assert len(replies) == 1

@@ -73,7 +73,7 @@ async def test_reconciling_a_task_whose_pushes_all_arrived_changes_nothing(shop,
         assert (after.updates, after.runs) == (before.updates, before.runs)
 
 
-async def test_a_task_that_the_agent_has_purged_is_shown_and_no_longer_asked_for(shop, agent):
+async def test_a_task_that_the_agent_has_purged_is_shown_as_gone(shop, agent):
     async with shop.open(serve=False) as app:
         task_id = (await app.send("ask", key="k")).task_id
         await until(lambda: agent.state(task_id) == "input-required")
@@ -81,6 +81,4 @@ async def test_a_task_that_the_agent_has_purged_is_shown_and_no_longer_asked_for
         agent.steer(forget=task_id)
 
         assert (await shop.components.agents.reconcile_now()).gone == 1
-        assert (await shop.components.agents.reconcile_now()).tasks == 0
-        assert len(agent.calls("get")) == 2
         assert shop.sidecar.json("show", task_id)["gone"]

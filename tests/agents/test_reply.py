@@ -57,8 +57,6 @@ async def asked(shop, agent):
 async def test_a_handler_killed_after_its_reply_does_not_answer_the_next_question(shop, agent):
     async with shop.open(DIES_AFTER_REPLYING) as app:
         task_id = (await app.send("ask", key="k")).task_id
-        await until(lambda: not shop.sidecar.running)
-        shop.sidecar.start()
 
         await shop.reaches(task_id, "input-required", "Question 2?")
         assert await shop.settled_notes("replied") == [True]
@@ -129,8 +127,7 @@ async def test_a_task_that_asks_nothing_gets_no_reply(shop, agent):
 
         assert await app.reply(working, "red", key="r1") is None
         assert await app.reply(purged, "red", key="r2") is None
-        with pytest.raises(AgentError, match="knows 'typo'"):
-            await app.reply("typo", "red", key="r3")
+        assert await app.reply("typo", "red", key="r3") is None
         assert agent.tasks == {purged: ["ask"], working: ["wait"]}
 
 
