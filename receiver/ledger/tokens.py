@@ -46,8 +46,5 @@ class Tokens(Store):
         await self._db.write(lambda tx: tx.run("add_token", now=self._clock.now(), **row))
         return token
 
-    async def known(self, source: str, token: str) -> bool:
-        return await self.known_hash(source, token_hash(token))
-
     async def known_hash(self, source: str, hashed: str) -> bool:
         return bool(await self._db.values("token_exists", hash=hashed, source=source))
