@@ -25,7 +25,8 @@ HANDLERS = """
 
     @app.on_update()
     async def read_everything(update, task):
-        json.dumps([update.text, update.to_dict(), task and task.to_dict()], allow_nan=False)
+        whole = task and [task.text, task.to_dict()]
+        json.dumps([update.text, update.to_dict(), whole], allow_nan=False)
 """
 
 ODD_VALUES = [
@@ -41,6 +42,7 @@ FIELDS = [
     *("kind", "id", "taskId", "task_id", "contextId", "messageId", "artifactId", "generation"),
     *("metadata", "timestamp", "state", "status", "message", "append", "lastChunk", "artifacts"),
     *("history", "parts", "text", "raw", "url", "data", "file", "bytes", "role", "name", "result"),
+    *("index", "final", "update", "content", "sessionId", "mediaType", "uri"),
 ]
 ODD_BYTES = [b"\0", b"\xff", b"\xed\xa0\xbd", b"\xef\xbb\xbf", b"\\ud83d", b"\\", b'"', b"1e999"]
 

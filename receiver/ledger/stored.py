@@ -86,7 +86,7 @@ def read_task_state(memory: str) -> TaskState:
 
 
 def is_difference(payload: str) -> bool:
-    return payload.startswith('{"base":')
+    return payload[:8] == '{"base":'
 
 
 def wire_parts(body: Json) -> list[Json]:

@@ -5,9 +5,9 @@ import asyncio
 import pytest
 
 from receiver import Receiver
-from receiver.intake.intake import sender_key
+from receiver.intake.push import sender_key
 from receiver.protocol.decode import decode
-from tests.dedupe.test_rules import chunk, whole
+from tests.dedupe.story import chunk, whole
 from tests.opened import open_app, recorded
 from tests.support import artifact, status
 
@@ -69,7 +69,8 @@ async def test_an_export_rebuilds_every_task_and_adds_nothing_to_its_own_ledger(
         assert len(seen) == len(list(recorded()))
         for task_id, updates in seen.items():
             assert await other.get_task(task_id) == await app.get_task(task_id)
-            assert [each.id for each in seen_again[task_id]] == [each.id for each in updates]
+            assert seen_again[task_id] == updates
+        assert any(each.ambiguous for updates in seen_again.values() for each in updates)
 
 
 @pytest.mark.parametrize(

@@ -1,63 +1,12 @@
 """The identity rules, without a database."""
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
-from receiver.dedupe import Delivery, Known, decide
-from receiver.dedupe.keys import identify, run_key, sender_key_digest
-from receiver.dedupe.state import TaskState
-from receiver.protocol.assembly import Assembly
-from receiver.protocol.decode import decode
-from receiver.protocol.events import StatusEvent
-from tests.support import artifact, encode, message, snapshot, status
-
-seeded = settings(max_examples=150, derandomize=True, deadline=None, database=None)
-
-
-class Story:
-    def __init__(self, *payloads, **options):
-        self.known = Known(TaskState(), {}, complete=True)
-        self.assembly = Assembly()
-        self.updates = []
-        for payload in payloads:
-            self.hear(payload, **options)
-
-    def hear(self, payload, **options):
-        event = decode(encode(payload))
-        changes = decide(self.known, Delivery("s", event, identify("s", event), **options))
-        self.known.apply(changes)
-        self.updates += changes.updates
-        for new in changes.updates:
-            if not new.stale:
-                self.assembly.add(new.event, new.replaces)
-        return changes.updates
-
-    @property
-    def statuses(self):
-        return [
-            f"{new.event.status.state}{'-' * new.stale}{'?' * new.ambiguous}"
-            for new in self.updates
-            if isinstance(new.event, StatusEvent)
-        ]
-
-    @property
-    def text(self):
-        return "|".join(each.text for each in self.assembly.artifacts())
-
-
-def chunk(text, **fields):
-    return artifact(text=text, append=True, **fields)
-
-
-def whole(*texts, state="working", at=1, **fields):
-    task = snapshot(state=state, at=at, **fields)
-    task["task"]["artifacts"] = [{"artifactId": "a", "parts": [{"text": t} for t in texts]}]
-    return task
-
-
-def bare(state, **fields):
-    return status(state=state, **fields)
+from receiver.dedupe.keys import run_key, sender_key_digest
+from tests.dedupe.story import Story, bare, chunk, said, seeded, whole
+from tests.support import artifact, message, snapshot, status
 
 
 @pytest.mark.parametrize(
@@ -257,10 +206,6 @@ def test_a_question_that_has_lost_its_message_is_not_asked_again():
     story = Story(question(1, "Which?"), question(1), bare("working", at=2), question(1))
     assert story.statuses == ["input-required", "working"]
     assert len(story.hear(question(1, "And which?")) + story.hear(question(3))) == 2
-
-
-def said(*texts):
-    return [message(text, text, role="ROLE_USER")["message"] for text in texts]
 
 
 def test_nor_is_one_that_never_had_a_timestamp():
