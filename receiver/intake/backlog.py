@@ -1,6 +1,7 @@
 """Recording what waits in the spool, before anything newer of the same task."""
 
 import asyncio
+import os
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -76,6 +77,13 @@ class Backlog:
     def watch(self) -> None:
         """From now on, record in the background whatever any process leaves in the spool."""
         if self._watching is None and not self._closed:
+            if not os.access(self._spool.path.parent, os.W_OK):
+                log.warning(
+                    "spool.unwritable",
+                    path=str(self._spool.path),
+                    reason="pushes will be lost while the ledger is down. Set `spool` to a path "
+                    "in a folder that exists and can be written",
+                )
             self._watching = asyncio.create_task(self._watch(), name="receiver.backlog")
 
     async def close(self) -> None:

@@ -125,7 +125,7 @@ class Intake:
         self._backlog.watch()
 
     def spool_status(self) -> SpoolStatus:
-        """How full the spool is. Another process's changes show within a second."""
+        """How full the spool is. Another process's changes show within seconds."""
         return self._spool.status()
 
     async def close(self) -> None:

@@ -16,6 +16,7 @@ from receiver.logs import log
 
 # Senders give up after 5 s. A push that is not committed by this time is spooled and answered.
 COMMIT_TIMEOUT = 3.5
+_STALL = 0.5  # a timer that is this late shows a blocked event loop
 
 Submit = Callable[[], asyncio.Future[Receipt]]
 
@@ -106,9 +107,14 @@ class PendingPushes:
             self._backlog.watch()
         settle(pending.answer, NotCommitted(cause, not_spooled))
 
-    def _spool_overdue(self) -> None:
+    def _spool_overdue(self, after_stall: bool = False) -> None:
         self._timer = None
         now = self._loop.time()
+        oldest = next(iter(self._pending.values()), None)
+        if oldest and now - oldest.deadline > _STALL and not after_stall:
+            # The loop was blocked, as by a handler, so the ledger has not had its chance yet.
+            self._timer = self._loop.call_later(_STALL, self._spool_overdue, True)
+            return
         for pending in list(self._pending.values()):
             if pending.deadline > now:
                 self._timer = self._loop.call_later(pending.deadline - now, self._spool_overdue)

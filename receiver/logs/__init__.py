@@ -34,6 +34,10 @@ class _Log:
     """
 
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        """Follow a new configuration. structlog keeps a logger as it was at its first use."""
         self._logger = structlog.get_logger()
 
     def info(self, event: str, **fields: object) -> None:
@@ -44,6 +48,7 @@ class _Log:
 
     def error(self, event: str, *, cause: BaseException | None = None, **fields: object) -> None:
         if cause is not None:
+            fields["exception"] = type(cause).__name__
             with suppress(Exception):  # an exception's own methods may raise
                 fields["exception"] = "".join(format_exception(cause)).rstrip()
         self._emit("error", event, fields)
@@ -90,6 +95,7 @@ def configure(level: str = "info") -> None:
         logger_factory=lambda *_: output,
         cache_logger_on_first_use=True,
     )
+    log.reset()
     logging.basicConfig(handlers=[_StandardLibraryHandler()], level=number, force=True)
     for name in _LIBRARIES:
         logging.getLogger(name).setLevel(max(number, logging.WARNING))

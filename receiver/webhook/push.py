@@ -170,11 +170,11 @@ class PushRoute:
 
 
 def _unavailable(error: NotCommitted) -> HttpError:
-    if error.not_spooled:
-        detail = f"{CANNOT_COMMIT} The push was not kept, because {error.not_spooled}."
+    if reason := error.not_spooled:
+        outcome = f"The push was not kept, because {reason}."
     else:
-        detail = f"{CANNOT_COMMIT} The push is in the spool, and will be recorded from there."
-    return HttpError(503, detail, cause=str(error))
+        outcome = "The push is in the spool, and will be recorded from there."
+    return HttpError(503, f"{CANNOT_COMMIT} {outcome}", cause=f"{error}. {outcome}")
 
 
 def _response_to(receipt: Receipt) -> HttpResponse:

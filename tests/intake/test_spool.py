@@ -3,6 +3,7 @@
 import asyncio
 import sqlite3
 import stat
+import time
 from contextlib import asynccontextmanager, closing
 
 import httpx
@@ -11,7 +12,8 @@ import pytest
 from receiver import Receiver
 from receiver.errors import LedgerUnavailable
 from receiver.intake import pending
-from receiver.ledger.deliveries.entries import TaskLabels
+from receiver.intake.push import Push
+from receiver.ledger.deliveries.entries import Entry, Receipt, TaskLabels
 from receiver.protocol.decode import decode_value
 from receiver.settings import Settings, Source
 from tests.support import TOKEN, artifact, encode, snapshot, status, until
@@ -248,3 +250,41 @@ async def test_a_file_that_is_no_spool_is_left_alone_and_stops_no_push(embed, sp
     assert answer["spooled"] is False
     assert "the spool cannot be written" in answer["detail"]
     assert spool.read_bytes() == before
+
+
+async def test_a_spool_in_a_missing_folder_is_reported_before_it_is_needed(tmp_path, capsys):
+    settings = Settings(ledger=str(tmp_path / "receiver.db"), spool=str(tmp_path / "no" / "spool"))
+    async with Receiver().open(settings) as components:
+        components.intake.watch_spool()
+    assert "spool.unwritable" in capsys.readouterr().err
+
+
+async def test_a_spooled_push_that_cannot_be_recorded_is_kept_as_refused(embed):
+    async with embed() as app:
+        app.mode = "down"
+        await app.spool(artifact("t1", "fails"), artifact("t1", "later"))
+        record = app.ledger.record
+
+        def failing(item):
+            if isinstance(item, Entry) and b"fails" in item.body.content:
+                raise RuntimeError("a fault of the receiver")
+            return record(item)
+
+        app.ledger.record = failing
+        await app.recover()
+        assert await app.text() == "later"
+        assert (await app.ledger.reports.summary()).refused == 1
+
+
+async def test_a_blocked_event_loop_is_not_taken_for_an_outage(embed, monkeypatch):
+    monkeypatch.setattr(pending, "COMMIT_TIMEOUT", 0.01)
+    monkeypatch.setattr(pending, "_STALL", 0.3)
+    async with embed() as app:
+        commit = asyncio.get_running_loop().create_future()
+        app.ledger.record = lambda _: commit
+        answer = app.intake.push(Push(id="p", source="default", body=encode(status())))
+        time.sleep(0.4)
+        for _ in range(5):  # in which the timer fires
+            await asyncio.sleep(0)
+        commit.set_result(Receipt("accepted"))
+        assert (await answer).result == "accepted"

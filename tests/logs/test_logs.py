@@ -7,6 +7,7 @@ import subprocess
 import sys
 from contextlib import suppress
 
+from receiver import logs
 from tests.support import environment
 
 HOSTILE = "a\x1b[2J\x9b\0\nb"
@@ -126,3 +127,12 @@ def test_a_host_without_logging_shows_no_credential_and_no_raw_id(tmp_path):
     for shown in ("RuntimeError: too large", "handled", "run.succeeded", r"t\ud83d\x1b[2J"):
         assert shown in done.stderr
     assert "hunter2" not in done.stderr
+
+
+def test_an_exception_that_cannot_be_formatted_is_still_logged(capsys):
+    class Odd(Exception):
+        def __getattr__(self, name):
+            raise KeyError(name)
+
+    logs.log.error("run.failed", cause=Odd())
+    assert "Odd" in capsys.readouterr().err

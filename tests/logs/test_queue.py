@@ -75,3 +75,13 @@ os.wait()
     with start(program, stderr=subprocess.PIPE) as process:
         lines = [line for line in process.stderr if line.startswith(b"{")]
     assert sorted(json.loads(line)["event"] for line in lines) == ["before", "child"]
+
+
+def test_a_new_level_applies_to_a_log_that_is_in_use():
+    program = """
+for level in ("warning", "info"):
+    logs.configure(level)
+    logs.log.info(f"at {level}")
+"""
+    with start(program, stderr=subprocess.PIPE) as process:
+        assert [json.loads(line)["event"] for line in process.stderr] == ["at info"]
