@@ -1,6 +1,7 @@
 """`receiver serve`."""
 
 import functools
+import gc
 import os
 import shlex
 import sys
@@ -56,6 +57,9 @@ def _serve(app: str | None, flags: dict[str, object], reload: bool) -> None:
     inherited = inherited_sockets()
     allow_many_files()
     logs.configure()
+    # The imports, and later each batch, keep thousands of young objects alive. With the default
+    # threshold the collector would walk them again and again in vain.
+    gc.set_threshold(20_000)
     spawner = Spawner(app, flags)
     worker = spawner.spawn(read_settings=True) if _may_want_workers(flags) else None
 

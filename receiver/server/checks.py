@@ -16,8 +16,8 @@ def check_settings(settings: Settings) -> None:
         )
 
 
-def warn_of_credentials(settings: Settings) -> None:
-    """This also generates the default source's token, if it needs one."""
+def check_credentials(settings: Settings) -> None:
+    """Warn of sources that let in everybody or nobody. This may generate the default token."""
     if settings.no_auth:
         log.warning("server.no_auth", reason="anyone who reaches the webhook can run handlers")
         return

@@ -1,6 +1,6 @@
 """Ends a worker, and the processes that its handlers started, when the sidecar is gone.
 
-The lifeline is a socket that nobody writes to. Only the sidecar holds its other end, so it
+The lifeline is a pipe that nobody writes to. Only the sidecar holds its other end, so it
 closes exactly when the sidecar ends, however that happens.
 """
 

@@ -51,10 +51,11 @@ def portable(parameters: Parameters, *, postgres: bool) -> Parameters:
 
 def _for_sqlite(value: Any) -> Any:
     """What sqlite3 does when it binds a value: adapt it, then read it as a base type."""
-    return _as_base_type(sqlite3.adapt(value, sqlite3.PrepareProtocol, value))
+    return as_base_type(sqlite3.adapt(value, sqlite3.PrepareProtocol, value))
 
 
-def _as_base_type(value: Any) -> Any:
+def as_base_type(value: Any) -> Any:
+    """An instance of a subclass of int, float or str as that type, and any buffer as bytes."""
     if type(value) in _PLAIN:
         return value
     # The base type's own method, since a subclass such as an enum may override the conversion.
@@ -76,7 +77,7 @@ def _for_postgres(value: Any) -> Any:
 
     match value:
         case None | int() | float() | str() | bytes():
-            return _as_base_type(value)
+            return as_base_type(value)
         case Decimal():
             return Decimal(value)
         case UUID():
@@ -110,7 +111,7 @@ def _for_postgres(value: Any) -> Any:
     for address_type in _ADDRESSES:
         if isinstance(value, address_type):
             return address_type(str(value))
-    return _as_base_type(value)
+    return as_base_type(value)
 
 
 def _time(value: datetime.datetime | datetime.time) -> datetime.time:

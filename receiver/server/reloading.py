@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from receiver.admin.context import Reload
 from receiver.errors import ReceiverError, SetupError
 from receiver.logs import log
-from receiver.server.checks import check_settings
+from receiver.server.checks import check_credentials, check_settings
 from receiver.server.ports import Ports
 from receiver.server.supervisor import Supervisor
 from receiver.server.worker_handle import WorkerHandle
@@ -37,20 +37,14 @@ class Reloader:
     """The old workers serve until the new ones are ready. If those fail, nothing changes."""
 
     def __init__(
-        self,
-        supervisor: Supervisor,
-        ports: Ports,
-        *,
-        apply: Callable[[Settings], Awaitable[None]],
-        on_reloaded: Callable[[], None],
+        self, supervisor: Supervisor, ports: Ports, apply: Callable[[Settings], Awaitable[None]]
     ) -> None:
-        """`apply` gives new settings to the rest of the sidecar, or refuses them."""
+        """`apply` gives new settings to the rest of the sidecar."""
         self.last: Reload | None = None
         self._supervisor = supervisor
         self._configured = ports.configured
         self._fixed = {name: getattr(ports.settings, name) for name in _NEED_RESTART}
         self._apply = apply
-        self._on_reloaded = on_reloaded
 
     @asynccontextmanager
     async def running(self, requested: asyncio.Event) -> AsyncIterator[None]:
@@ -77,7 +71,6 @@ class Reloader:
             else:
                 log.info("reload.finished", handlers=list(self._supervisor.capacity.policies))
                 self.last = Reload(at=time.time())
-                self._on_reloaded()
 
     async def _reload(self, requested: asyncio.Event) -> bool:
         """False if it gave way to a newer request, so that a start that hangs blocks nothing."""
@@ -92,12 +85,9 @@ class Reloader:
         if starting.cancelled():
             return False
         workers, settings = starting.result()
-        try:
-            await self._apply(settings)
-        except BaseException:
-            self._supervisor.retire(*workers)
-            raise
+        # No push may come between these two, or one to a new source would miss its new handlers.
         self._supervisor.switch(workers, settings)
+        await self._apply(settings)
         return True
 
     async def _start_workers(self) -> tuple[list[WorkerHandle], Settings]:
@@ -105,6 +95,7 @@ class Reloader:
         try:
             settings = self._keep_fixed((await first.loaded()).read_settings())
             check_settings(settings)
+            check_credentials(settings)
             return await self._supervisor.start_all(first, settings), settings
         except BaseException:
             self._supervisor.retire(first)

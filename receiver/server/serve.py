@@ -9,7 +9,6 @@ import os
 import socket
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
-from functools import partial
 
 from receiver import admin, logs, tracing
 from receiver.admin.context import AdminContext, Reload, WorkersStatus
@@ -17,10 +16,8 @@ from receiver.app import Receiver
 from receiver.clock import Clock
 from receiver.dispatch.executor import Executor
 from receiver.errors import ReceiverError
-from receiver.intake.intake import Receipt
 from receiver.logs import log
-from receiver.server import wire
-from receiver.server.checks import warn_of_credentials
+from receiver.server.checks import check_credentials
 from receiver.server.listener import listening
 from receiver.server.ports import Ports, open_ports
 from receiver.server.reloading import Reloader, watching_files
@@ -112,18 +109,19 @@ class Sidecar:
             open_components(ports.settings, {}, Clock()) as components,
             AsyncExitStack() as handlers,
         ):
-            supervisor = Supervisor(spawner, ports.settings, partial(_count_delivery, components))
+            supervisor = Supervisor(spawner, ports.settings)
             handlers.push_async_callback(supervisor.close)
             workers = await supervisor.start_all(supervisor.adopt(first), ports.settings)
             supervisor.switch(workers, ports.settings)
 
-            def reloaded() -> None:
+            async def apply(settings: Settings) -> None:
+                self._configure_process(settings)
+                await components.reload(settings)
                 if watch:  # a developer is looking at the terminal
                     context = components.admin_context()
                     self._announce(context, configured, supervisor.capacity.policies)
 
-            apply = partial(self._use_settings, components)
-            reloader = Reloader(supervisor, ports, apply=apply, on_reloaded=reloaded)
+            reloader = Reloader(supervisor, ports, apply)
 
             def status() -> WorkersStatus:
                 return supervisor.status(reloader.last)
@@ -146,7 +144,7 @@ class Sidecar:
     ) -> AsyncIterator[None]:
         """Dispatch and listen. On leaving, close `handlers` while the webhook is still open."""
         settings = ports.settings
-        warn_of_credentials(settings)
+        check_credentials(settings)
         # This stores the handlers in the ledger, so it comes before the first push.
         dispatcher = await handlers.enter_async_context(
             dispatching(components, executor, background=True)
@@ -165,7 +163,7 @@ class Sidecar:
             listening(pushes, ports.webhook, settings, ports.tls) as public,
             listening(admin.create_app(context), ports.admin, settings) as private,
         ):
-            _collect_less_often()
+            gc.freeze()  # what the start has made stays for good, so collections need not walk it
             self._announce(context, ports.configured, executor.capacity.policies)
             self._signals.on_stop = stop
             yield
@@ -181,19 +179,3 @@ class Sidecar:
         logs.configure(settings.log_level)
         tracing.configure()
         self._signals.grace = settings.request_grace + settings.shutdown_grace
-
-    async def _use_settings(self, components: Components, settings: Settings) -> None:
-        warn_of_credentials(settings)
-        await components.reload(settings)
-        self._configure_process(settings)
-
-
-def _count_delivery(components: Components, report: wire.Recorded) -> None:
-    for observer in components.intake.observers:
-        observer(report.source, Receipt(result=report.result))  # type: ignore[arg-type]
-
-
-def _collect_less_often() -> None:
-    """A batch keeps thousands of young objects alive, and the collector would walk them in vain."""
-    gc.freeze()
-    gc.set_threshold(20_000)

@@ -7,7 +7,8 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from typing import BinaryIO
 
 from receiver.errors import ReceiverError
 
@@ -31,14 +32,14 @@ def allow_many_files() -> None:
 
 
 class WorkerProcess:
-    """A worker's process, with the sidecar's ends of its three sockets."""
+    """A worker's process, with the sidecar's ends of its two sockets and its lifeline."""
 
     def __init__(
         self,
         popen: "subprocess.Popen[bytes]",
         commands: socket.socket,
         reports: socket.socket,
-        lifeline: socket.socket,
+        lifeline: BinaryIO,
     ) -> None:
         self.popen = popen
         # One socket for each direction. A failed write to a dead worker closes the socket, and
@@ -53,8 +54,8 @@ class WorkerProcess:
             os.killpg(self.popen.pid, signal.SIGKILL)
 
     def close(self) -> None:
-        for sock in (self.commands, self.reports, self._lifeline):
-            sock.close()
+        for end in (self.commands, self.reports, self._lifeline):
+            end.close()
 
 
 class Spawner:
@@ -67,10 +68,19 @@ class Spawner:
 
     def spawn(self, *, read_settings: bool) -> WorkerProcess:
         """With `read_settings`, the worker loads the settings anew and reports them."""
-        pairs: list[tuple[socket.socket, socket.socket]] = []
         try:
-            pairs.extend(socket.socketpair() for _ in range(3))
-            descriptors = [theirs.fileno() for _, theirs in pairs]
+            return self._spawn(read_settings)
+        except OSError as error:
+            raise ReceiverError(f"cannot start a worker process: {error}") from None
+
+    def _spawn(self, read_settings: bool) -> WorkerProcess:
+        with ExitStack() as ours, ExitStack() as theirs:
+            commands, their_commands = _hold(socket.socketpair(), ours, theirs)
+            reports, their_reports = _hold(socket.socketpair(), ours, theirs)
+            read_end, write_end = os.pipe()
+            their_lifeline = theirs.enter_context(open(read_end, "rb"))
+            lifeline = ours.enter_context(open(write_end, "wb"))
+            descriptors = [end.fileno() for end in (their_commands, their_reports, their_lifeline)]
             given = self._arguments | {"read_settings": read_settings, "descriptors": descriptors}
             options = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
             popen = subprocess.Popen(
@@ -81,11 +91,11 @@ class Spawner:
                 # So Ctrl-C reaches only the sidecar, and the worker leads a process group.
                 start_new_session=True,
             )
-        except OSError as error:
-            for ours, _ in pairs:
-                ours.close()
-            raise ReceiverError(f"cannot start a worker process: {error}") from None
-        finally:
-            for _, theirs in pairs:
-                theirs.close()
-        return WorkerProcess(popen, *(ours for ours, _ in pairs))
+            ours.pop_all()
+        return WorkerProcess(popen, commands, reports, lifeline)
+
+
+def _hold(
+    pair: tuple[socket.socket, socket.socket], ours: ExitStack, theirs: ExitStack
+) -> tuple[socket.socket, socket.socket]:
+    return ours.enter_context(pair[0]), theirs.enter_context(pair[1])

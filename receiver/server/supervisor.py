@@ -9,14 +9,13 @@ from receiver.dispatch.executor import AttemptResult, Capacity
 from receiver.errors import ReceiverError
 from receiver.ledger.runs.model import Attempt, Policy
 from receiver.logs import log
-from receiver.server import wire
 from receiver.server.spawning import Spawner
 from receiver.server.worker_handle import WorkerHandle
 from receiver.settings import Settings
 
 _MAX_SPARES = 4
 _SPARE_IDLE = 5.0  # seconds that a spare worker waits for another isolated attempt
-_FIRST_PAUSE, _MAX_PAUSE = 0.5, 10.0  # between tries to start a worker
+_FIRST_PAUSE, _MAX_PAUSE = 0.5, 5.0  # between tries to start a worker
 _MIN_TIME_TO_EXIT = 3.0  # for leaving `lifespan`, even when `shutdown_grace` is used up
 _NOT_STARTED = AttemptResult(ending="not started")
 
@@ -26,15 +25,12 @@ class Supervisor:
 
     in_process = False
 
-    def __init__(
-        self, spawner: Spawner, settings: Settings, on_recorded: Callable[[wire.Recorded], None]
-    ) -> None:
+    def __init__(self, spawner: Spawner, settings: Settings) -> None:
         self.on_change: Callable[[], None] = lambda: None
         self._restarts = 0
         self._start_error: str | None = None  # why no worker can start, until one has
         self._spawner = spawner
         self._settings = settings
-        self._on_recorded = on_recorded
         self._policies: Mapping[str, Policy] = {}
         self._version = 0  # counts the switches to other code or settings
         self._alive: list[WorkerHandle] = []
@@ -42,6 +38,7 @@ class Supervisor:
         self._spares: set[WorkerHandle] = set()
         self._idle_spares: dict[WorkerHandle, asyncio.TimerHandle] = {}
         self._spares_can_start = True
+        self._pause = _FIRST_PAUSE
         self._replacements: set[asyncio.Task[None]] = set()
         self._stopping_since: float | None = None
 
@@ -92,7 +89,7 @@ class Supervisor:
         """Watch over a worker from now on. It gets attempts only after a `switch`."""
         if worker.exit_text is None:
             self._alive.append(worker)
-        worker.owner = self
+        worker.on_change = self._worker_changed
         return worker
 
     async def start_all(self, first: WorkerHandle, settings: Settings) -> list[WorkerHandle]:
@@ -161,7 +158,7 @@ class Supervisor:
             for worker in self._alive:
                 worker.kill()
 
-    def worker_changed(self, worker: WorkerHandle) -> None:
+    def _worker_changed(self, worker: WorkerHandle) -> None:
         if worker.exit_text and worker in self._alive:
             self._alive.remove(worker)
             self._spares.discard(worker)
@@ -177,9 +174,6 @@ class Supervisor:
             self._replace_missing()
         self.on_change()
 
-    def delivery_recorded(self, report: wire.Recorded) -> None:
-        self._on_recorded(report)
-
     def _replace_missing(self) -> None:
         missing = self._settings.workers - len(self._regular) - len(self._replacements)
         if self._stopping_since is None and self._version:
@@ -188,14 +182,12 @@ class Supervisor:
 
     async def _replace(self) -> None:
         """Start one regular worker, however many tries that takes."""
-        pause = _FIRST_PAUSE
         while (worker := await self._start_one()) is None:
-            await asyncio.sleep(pause)
-            pause = min(pause * 2, _MAX_PAUSE)
+            await asyncio.sleep(self._pause)
         self._replacements.discard(asyncio.current_task())
         if worker.policies == self._policies:
             self._regular.append(worker)
-            self.worker_changed(worker)
+            self._worker_changed(worker)
         else:
             self._switch_to_changed_code(worker)
 
@@ -215,6 +207,7 @@ class Supervisor:
                 raise
             if str(error) != self._start_error:
                 log.error("worker.start_failed", error=str(error))
+            self._pause = min(self._pause * 2, _MAX_PAUSE) if self._start_error else _FIRST_PAUSE
             self._start_error = str(error)
             return None
         self._start_error = None
@@ -235,7 +228,7 @@ class Supervisor:
             spare = started
         else:
             self._allow_spares(False)
-            asyncio.get_running_loop().call_later(_MAX_PAUSE, self._allow_spares, True)
+            asyncio.get_running_loop().call_later(self._pause, self._allow_spares, True)
             return _NOT_STARTED
 
         if version != self._version or _must_be_replaced(spare):

@@ -22,12 +22,13 @@ from msgspec import Struct
 
 from receiver.dispatch.executor import Ending
 from receiver.ledger.runs.model import Attempt, Policy
+from receiver.server.parameters import as_base_type
 from receiver.settings import Settings
 
 M = TypeVar("M")
 
 _HEADER = struct.Struct("!I?")  # the length, and whether the batch is pickled
-_encode_msgpack = msgspec.msgpack.Encoder().encode
+_encode_msgpack = msgspec.msgpack.Encoder(enc_hook=as_base_type).encode
 
 
 class _Message(Struct, tag=True, array_like=True, frozen=True):
@@ -100,26 +101,22 @@ class Stuck(_Message, frozen=True):
     id: int
 
 
-class Recorded(_Message, frozen=True):
-    """A handler's call, such as `app.send`, has recorded a delivery. For the metrics."""
-
-    source: str
-    result: str
-
-
 class Terminated(_Message, frozen=True):
     """The worker itself has got SIGTERM, and asks to be replaced."""
 
 
 Command = Start | Execute | Cancel | Ping | Stop
-Report = Loaded | Ready | StartFailed | Received | Finished | Stuck | Recorded | Terminated
+Report = Loaded | Ready | StartFailed | Received | Finished | Stuck | Terminated
 
 
 def encode(batch: Sequence[Command | Report]) -> bytes:
     try:
         body, is_pickled = _encode_msgpack(batch), False
     except UnicodeEncodeError:  # a task id or an error may hold a lone surrogate
-        body, is_pickled = pickle.dumps(msgspec.to_builtins(batch, builtin_types=[bytes])), True
+        body, is_pickled = (
+            pickle.dumps(msgspec.to_builtins(batch, builtin_types=[bytes], enc_hook=as_base_type)),
+            True,
+        )
     return _HEADER.pack(len(body), is_pickled) + body
 
 

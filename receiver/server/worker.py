@@ -32,7 +32,7 @@ from receiver.server.loading import (
     is_outage,
     require_forwards,
 )
-from receiver.server.parameters import portable
+from receiver.server.parameters import as_base_type, portable
 from receiver.server.signals import Signals, exit_within
 from receiver.settings import Settings
 from receiver.settings.values import is_postgres
@@ -75,6 +75,7 @@ def main(
         code = 1
     finally:
         exit_within(_LINGER, code)
+    tracing.flush()
     runner.close()
     sys.exit(code)
 
@@ -154,14 +155,11 @@ class _Worker:
         tracing.configure()
         self._is_postgres = is_postgres(settings.ledger)
         components = await stack.enter_async_context(app.open(settings, create=False))
-        components.intake.observers.append(
-            lambda source, receipt: self._link.send(wire.Recorded(source, receipt.result))
-        )
         self._executor = await stack.enter_async_context(app.executor(components))
         self._executor.on_stuck = self._report_stuck
         gc.freeze()  # what the imports made stays for good, so collections need not walk it
         self.is_ready = True
-        self._link.send(wire.Ready(tuple(self._executor.capacity.policies.values())))
+        self._link.send_now(wire.Ready(tuple(self._executor.capacity.policies.values())))
 
     def _read_commands(self) -> None:
         must_answer = False
@@ -196,7 +194,7 @@ class _Worker:
 
     def _report_of(self, id: int, result: AttemptResult) -> wire.Finished:
         writes = tuple(
-            (str.__str__(sql), portable(parameters, postgres=self._is_postgres))
+            (as_base_type(sql), portable(parameters, postgres=self._is_postgres))
             for sql, parameters in result.writes
         )
         return wire.Finished(

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from receiver.dispatch.executor import AttemptResult
 from receiver.dispatch.outcomes import result_of, timeout_error
@@ -28,15 +28,6 @@ _TIME_TO_CANCEL = 0.5
 _TIME_TO_READ = 1.0  # for a dead worker's last reports, if another process holds their socket
 
 
-class Owner(Protocol):
-    """Who hears of a worker once it is ready."""
-
-    def worker_changed(self, worker: "WorkerHandle") -> None:
-        """It has ended, is stuck or blocked, answers again, or has asked to be replaced."""
-
-    def delivery_recorded(self, report: wire.Recorded) -> None: ...
-
-
 class _Pending:
     """An attempt that was sent, and whose result has not come."""
 
@@ -55,7 +46,8 @@ class WorkerHandle:
         self.pid = process.popen.pid
         self.started_at = time.time()
         self.policies: dict[str, Policy] | None = None  # known once it is ready
-        self.owner: Owner | None = None
+        # Called when it has ended, is stuck or blocked, answers again, or asks to be replaced.
+        self.on_change: Callable[[WorkerHandle], None] = lambda worker: None
         self.is_retiring = False  # it gets no more attempts, and ends after the ones it has
         self.wants_replacement = False
         self.was_told_to_end = False
@@ -148,7 +140,7 @@ class WorkerHandle:
         if self._silent_checks:
             was_blocked, self._silent_checks = self.is_blocked, 0
             if was_blocked:
-                self._tell_owner()
+                self.on_change(self)
         match report:
             case wire.Finished():
                 self._finish(report.id, _result_of_report(report))
@@ -156,12 +148,9 @@ class WorkerHandle:
                 self._restart_deadlines(report.last_id)
             case wire.Stuck():
                 self._mark_stuck(report.id)
-            case wire.Recorded():
-                if self.owner:
-                    self.owner.delivery_recorded(report)
             case wire.Terminated():
                 self.wants_replacement = True
-                self._tell_owner()
+                self.on_change(self)
             case _:
                 self._start_reports.put_nowait(report)
 
@@ -179,7 +168,7 @@ class WorkerHandle:
             pending.result.set_result(result)
         if pending.is_stuck:
             self.stuck -= 1
-            self._tell_owner()
+            self.on_change(self)
         if self.is_retiring:
             self._stop_if_done()
 
@@ -194,7 +183,7 @@ class WorkerHandle:
             self._send(wire.Ping())
         if self._silent_checks == _SILENT_CHECKS:
             log.warning("worker.blocked", pid=self.pid, reason="an async handler may be blocking")
-            self._tell_owner()
+            self.on_change(self)
         if self.is_blocked:
             now = self._loop.time()
             for id, pending in list(self._pending.items()):
@@ -208,7 +197,7 @@ class WorkerHandle:
         if (pending := self._pending.get(id)) and not pending.is_stuck:
             pending.is_stuck = self.wants_replacement = True
             self.stuck += 1
-            self._tell_owner()
+            self.on_change(self)
             self._stop_if_done()
 
     def _stop_if_done(self) -> None:
@@ -222,10 +211,6 @@ class WorkerHandle:
             self._send(wire.Stop())
             seconds = _TIME_TO_CANCEL if self.stuck else self._time_to_exit
             self._kill_timer = self._loop.call_later(seconds, self.kill)
-
-    def _tell_owner(self) -> None:
-        if self.owner:
-            self.owner.worker_changed(self)
 
     async def _watch(self) -> None:
         """From connecting until the process has ended, and its attempts have their results."""
@@ -260,7 +245,7 @@ class WorkerHandle:
             if timer:
                 timer.cancel()
         self._start_reports.put_nowait(None)
-        self._tell_owner()
+        self.on_change(self)
         for id, pending in list(self._pending.items()):
             if id > self._last_received:
                 result = AttemptResult(ending="not started")
