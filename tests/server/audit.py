@@ -48,6 +48,16 @@ async def settled(ledger, timeout=60):
     await until(lambda: asyncio.to_thread(is_settled, ledger), timeout)
 
 
+async def recorded(ledger, load):
+    """Wait until the ledger has as many updates as were answered or spooled."""
+    promised = len(load.answered) + len(load.spooled)
+
+    def nothing_is_missing():
+        return rows(ledger, "SELECT count(*) FROM ledger_updates")[0][0] >= promised
+
+    await until(lambda: asyncio.to_thread(nothing_is_missing), 60)
+
+
 def notes(folder):
     found = []
     for line in (folder / "trace.jsonl").read_text().splitlines():
@@ -59,10 +69,14 @@ def notes(folder):
 def audit(ledger, folder, load):
     """Assert the guarantees of a settled ledger, and return what happened to it."""
     assert not load.faults, load.faults[:5]
-    once_each = Counter(load.answered.keys())
-    for query in ("SELECT id FROM ledger_updates", "SELECT update_id FROM effects"):
-        found = Counter(row[0] for row in rows(ledger, query))
-        assert found == once_each, f"{query}: lost {once_each - found}, extra {found - once_each}"
+    sent = Counter([*load.answered.values(), *load.spooled])
+    effects = rows(ledger, "SELECT update_id, task, step FROM effects")
+    found = Counter(row[1:] for row in effects)
+    assert found == sent, f"effects: lost {sent - found}, extra {found - sent}"
+    updates = {row[0]: row[1:] for row in effects}
+    assert load.answered.items() <= updates.items(), "an answer named another update"
+    stored = Counter(row[0] for row in rows(ledger, "SELECT id FROM ledger_updates"))
+    assert stored == Counter(updates.keys()), f"updates: {stored.keys() ^ updates.keys()}"
 
     starts, steps, current = defaultdict(list), defaultdict(list), {}
     for note in notes(folder):
@@ -82,7 +96,7 @@ def audit(ledger, folder, load):
     )
     assert {run[:2] for run in runs} == {
         (update, handler)
-        for update, (_, step) in load.answered.items()
+        for update, (_, step) in updates.items()
         for handler in HANDLERS_OF_STEP[step]
     }
     for run in runs:
@@ -92,9 +106,10 @@ def audit(ledger, folder, load):
         assert rows(ledger, "PRAGMA integrity_check") == [("ok",)]
     interrupted = "SELECT count(*) FROM ledger_failures WHERE error LIKE 'Interrupted%'"
     return {
-        "deliveries answered": load.codes[200] + load.codes[202],
+        "deliveries answered": load.answers,
         "duplicates among them": load.codes[200],
-        "updates": len(load.answered),
+        "pushes spooled": len(load.spooled),
+        "updates": len(updates),
         "runs": len(runs),
         "attempts interrupted": rows(ledger, interrupted)[0][0],
         "runs held": sum(run[2] == "held" for run in runs),

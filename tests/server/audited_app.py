@@ -8,7 +8,7 @@ import time
 
 from receiver import Receiver
 
-app = Receiver(schema="CREATE TABLE IF NOT EXISTS effects (update_id TEXT NOT NULL)")
+app = Receiver(schema="CREATE TABLE IF NOT EXISTS effects (update_id TEXT, task TEXT, step INT)")
 
 
 def note(event, handler, update, run):
@@ -22,8 +22,11 @@ def note(event, handler, update, run):
 @app.on_update(max_attempts=10_000, backoff=0)
 async def effect(update, run):
     note("start", "effect", update, run)
-    run.write_on_success("INSERT INTO effects VALUES (?)", [update.id])
-    await asyncio.sleep(random.random() / 200)
+    row = [update.id, update.task_id, int(update.metadata["step"])]
+    run.write_on_success("INSERT INTO effects VALUES (?, ?, ?)", row)
+    # A few outlast a restart, so that a worker which outlived its sidecar would overlap a retry.
+    is_long = run.attempt == 1 and run.key.startswith("00")
+    await asyncio.sleep(1.5 if is_long else random.random() / 200)
     note("end", "effect", update, run)
 
 

@@ -27,17 +27,25 @@ class Load:
     """Each sender takes one task at a time, and goes on to an update once the last is answered.
 
     An update goes to every port at once, or as up to three racing copies if there is only one.
+    An update that was spooled counts as answered, and is never sent again. Sending it again would
+    hide its loss.
     """
 
-    def __init__(self, ports, seed=0):
+    def __init__(self, ports, seed=0, pause=0):
+        self._pause = pause
         self._ports = ports
         self._random = random.Random(seed)
         self._numbers = itertools.count()
         self._stopping = False
         self._old = []
         self.answered = {}  # update id: (task, step)
+        self.spooled = set()  # (task, step)
         self.codes = Counter()  # None: no answer
         self.faults = []
+
+    @property
+    def answers(self):
+        return self.codes[200] + self.codes[202]
 
     @asynccontextmanager
     async def running(self, senders=8):
@@ -52,18 +60,26 @@ class Load:
         while not self._stopping:
             task = f"task-{next(self._numbers)}"
             for step, payload in enumerate(lifecycle(task)):
-                self.answered[await self._deliver(encode(payload))] = (task, step)
-                if self._random.random() < 0.3:
+                if update := await self._deliver(encode(payload)):
+                    self.answered[update] = (task, step)
+                else:
+                    self.spooled.add((task, step))
+                if self._old and self._random.random() < 0.3:
                     await self._redeliver()
+                await asyncio.sleep(self._pause)
 
     async def _deliver(self, body):
-        codes, updates = [], set()
+        """The update's id, or None if it was spooled."""
+        codes, updates, spooled = [], set(), False
         while not updates:
             ports = self._ports if self._ports[1:] else self._ports * self._random.randint(1, 3)
             for code, answer in await asyncio.gather(*(self._post(port, body) for port in ports)):
                 if code in (200, 202):
                     codes.append(code)
                     updates.add(answer["update"])
+                spooled = spooled or (code == 503 and answer.get("spooled"))
+            if spooled and not updates:
+                return None
             if not updates:
                 await asyncio.sleep(0.04)
         if codes.count(202) > 1 or len(updates) > 1:

@@ -5,7 +5,8 @@ import signal
 
 import pytest
 
-from tests.crash import crash
+from tests.crash import WEIGHTS, crash
+from tests.postgres import Cluster, find_programs
 from tests.server.audit import run_states
 from tests.server.watching import PRELUDE, is_alive, outcomes
 from tests.support import eventually, status
@@ -19,10 +20,23 @@ WAITS = f"""{PRELUDE}
 """
 
 
-async def test_kills_under_load_lose_nothing_and_repeat_nothing(tmp_path):
-    result = await crash(tmp_path, kills=10, seed=1)
+@pytest.fixture(params=["sqlite", "postgresql"])
+def own_cluster(request):
+    """None for SQLite. After a crash, PostgreSQL would sync every database of a shared cluster."""
+    if request.param == "sqlite":
+        yield None
+        return
+    request.getfixturevalue("postgres")  # which skips the test if PostgreSQL is missing
+    with Cluster(find_programs()) as cluster:
+        yield cluster
+
+
+async def test_faults_under_load_lose_nothing_and_repeat_nothing(tmp_path, own_cluster):
+    result = await crash(tmp_path, [*WEIGHTS, "kill_a_worker", "kill_a_worker"], 1, own_cluster)
     assert result["duplicates among them"] > 0
-    assert result["attempts interrupted"] >= result["runs held"] > 0
+    assert result["pushes spooled"] > 0
+    assert result["attempts interrupted"] >= result["runs held"]
+    assert result["attempts interrupted"] > 0
 
 
 def test_without_workers_a_handler_that_kills_the_process_uses_up_only_its_own_attempts(

@@ -8,7 +8,7 @@ import pytest
 
 from tests.crash import WITNESS
 from tests.postgres import Cluster, find_programs
-from tests.server.audit import audit, notes, rows, run_states, settled
+from tests.server.audit import audit, notes, recorded, rows, run_states, settled
 from tests.server.load import Load
 from tests.support import NO_HANDLERS, eventually, status, until
 
@@ -86,6 +86,7 @@ async def test_replicas_and_postgresql_crash_under_load(replicas, postgres, post
             await asyncio.to_thread(victim.start)
             if turn == 2:
                 await asyncio.to_thread(postgres.restart, "immediate")
+    await recorded(postgres_url, load)
     await settled(postgres_url)
 
     result = await asyncio.to_thread(audit, postgres_url, tmp_path, load)

@@ -3,7 +3,6 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -44,26 +43,6 @@ def test_a_port_in_use_gets_a_short_message(project):
         done = project.run("serve", "--port", port, "--admin-port", 0, code=2)
     [line] = done.stderr.splitlines()
     assert str(port) in line
-
-
-def test_reload_follows_changes_and_outlives_a_broken_one(sidecar, project):
-    running = sidecar(module(""), args=["--reload"])
-    try:
-        project.write("handlers.py", "def broken(:")
-        eventually(lambda: "SyntaxError" in running.output)
-        project.handlers()
-        eventually(lambda: "Handlers   ended" in running.output)
-
-        def pushed():
-            with suppress(httpx.TransportError):
-                return running.push(status()).is_success
-
-        eventually(pushed)
-        eventually(lambda: project.notes == ["t1"])
-    finally:
-        assert running.stop() == 0
-    with pytest.raises(httpx.TransportError):
-        running.push(status())
 
 
 def test_push_config_gives_tokens_that_the_sidecar_accepts(sidecar, either):

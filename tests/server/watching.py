@@ -3,6 +3,7 @@
 import http.client
 import itertools
 import signal
+import textwrap
 import threading
 from contextlib import closing, suppress
 
@@ -90,6 +91,10 @@ class Sender:
             connection.request("POST", "/push", body, {"Authorization": f"Bearer {TOKEN}"})
             with connection.getresponse() as answer:
                 return answer.status
+
+
+def write_handlers(sidecar, text):
+    (sidecar.folder / "handlers.py").write_text(textwrap.dedent(text))
 
 
 def worker_pids(sidecar):
