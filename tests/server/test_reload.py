@@ -148,3 +148,15 @@ def test_reload_waits_for_a_change_that_mends_the_first_start(forked):
     write_handlers(sidecar, effects())
     sidecar.wait_until_up()
     assert sidecar.push(status()).status_code == 202
+
+
+def test_a_reload_changes_the_log_level(forked, tmp_path):
+    sidecar = forked(PRELUDE)
+    (before,) = worker_pids(sidecar)
+    (tmp_path / "receiver.toml").write_text('log_level = "warning"')
+    sidecar.process.send_signal(signal.SIGHUP)
+    eventually(lambda: not is_alive(before))
+    assert sidecar.push(status()).status_code == 202
+    assert sidecar.stop() == 0
+    assert sidecar.events("reload.started")
+    assert not sidecar.events("delivery.accepted")
