@@ -17,6 +17,7 @@ from litestar.params import FromQuery, JSONBody, QueryParameter
 from msgspec import Meta, Struct
 
 from receiver.agents.agents import Agents
+from receiver.agents.refusals import TASK_NOT_FOUND
 from receiver.agents.sent import AgentError, Sent
 from receiver.errors import InvalidPayload, KeyConflict, SetupError
 from receiver.protocol.jsontext import dumps
@@ -89,7 +90,7 @@ def _problems(*statuses: int) -> dict[int, ResponseSpec]:
         400: "The request is wrong, or names a source that cannot serve it.",
         401: "admin_token is missing or wrong.",
         403: "The request came from another site, or names another host.",
-        404: "The ledger has no such task.",
+        404: "There is no such task.",
         409: "The key was used with other content, or the question is not current.",
         502: "The agent refused or did not answer. It is safe to repeat the request.",
         503: "The ledger is unavailable. It is safe to repeat the request.",
@@ -122,7 +123,7 @@ async def send(agents: NamedDependency[Agents], data: JSONBody[SendRequest]) -> 
     return _sent_document(sent)
 
 
-@post("/reply", status_code=200, operation_id="reply", responses=_problems(409, 502))
+@post("/reply", status_code=200, operation_id="reply", responses=_problems(404, 409, 502))
 async def reply(
     results: NamedDependency[Results], agents: NamedDependency[Agents], data: JSONBody[ReplyRequest]
 ) -> SentDocument:
@@ -145,7 +146,7 @@ async def cancel(agents: NamedDependency[Agents], data: JSONBody[CancelRequest])
         await agents.cancel(data.task_id, source=data.source)
 
 
-@post("/track", status_code=200, operation_id="track", responses=_problems(502))
+@post("/track", status_code=200, operation_id="track", responses=_problems(404, 502))
 async def track(agents: NamedDependency[Agents], data: JSONBody[TrackRequest]) -> SentDocument:
     """Adopt a task that was started elsewhere."""
     with _http_errors():
@@ -234,6 +235,8 @@ def _http_errors() -> Iterator[None]:
     except KeyConflict as error:
         raise HTTPException(str(error), status_code=409) from None
     except AgentError as error:
+        if error.code == TASK_NOT_FOUND:
+            raise NotFoundException(str(error)) from None
         headers = {"Retry-After": str(math.ceil(error.retry_after))} if error.retry_after else None
         raise HTTPException(str(error), status_code=502, headers=headers) from None
 
