@@ -25,7 +25,7 @@ demo: .venv/.runtime
 	@RECEIVER_LOG_LEVEL=warning $(BIN)/receiver replay samples --ledger output/demo.db
 
 example: .venv/.test
-	$(BIN)/python docs/example/run.py
+	$(BIN)/python docs/examples/run.py
 
 test: .venv/.test .venv-a2a03/.ready
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 -rfEs $(ARGS)
