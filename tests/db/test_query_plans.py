@@ -35,7 +35,7 @@ NAMES = [
 ]
 # Lists of parameters, subqueries, and tables with a cap on their rows.
 SMALL = re.compile(
-    r"SCAN (json_each|w\b|\(subquery|CONSTANT|ledger_(dispatchers|handlers|refused|retention)|n\b)"
+    r"SCAN (json_each|w\b|\(subquery|SUBQUERY|CONSTANT|ledger_(dispatchers|handlers|refused|retention)|n\b)"
 )
 
 
@@ -45,5 +45,5 @@ def test_no_statement_scans_a_table(name):
     with closing(sqlite3.connect(":memory:")) as connection:
         connection.executescript("".join(statements.migrations("sqlite")))
         plan = connection.execute(f"EXPLAIN QUERY PLAN {query.sql}", [1] * len(query.parameters))
-        steps = [row[3] for row in plan]
+        steps = [re.sub(r"TABLE (\w+ AS )?", "", row[3]) for row in plan]  # as 3.35 words it
     assert [step for step in steps if step.startswith("SCAN") and not SMALL.match(step)] == []
