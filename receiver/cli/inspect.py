@@ -21,6 +21,7 @@ from receiver.cli.listing import each_item, limit_option, print_list
 from receiver.cli.process import fail_if
 from receiver.cli.show import load_task
 from receiver.cli.target import Target, json_option, with_target
+from receiver.intake import spool_file
 from receiver.ledger.following import AgentStatus
 from receiver.ledger.refused import file_name
 from receiver.ledger.report_rows import Page, RefusedRow, RunRow, Summary
@@ -47,10 +48,12 @@ async def status(target: Target, as_json: bool) -> None:
             components.handlers if target.has_module or components.handlers else summary.handlers
         )
     missing = {name: states for name, states in summary.handlers.items() if name not in known}
+    spool = target.settings.spool_path
+    is_spooling = spool_file.has_entries(str(spool))
     if as_json:
         errors = {a.source: {"error": a.last_error, "since": a.failing_since} for a in failing}
         extras = {"missing_handlers": missing, "paused_handlers": paused, "failing_sources": errors}
-        output.print_json(asdict(summary) | extras)
+        output.print_json(asdict(summary) | extras | {"spooled": is_spooling})
         return
     print(f"Ledger   {output.ledger_name(target.settings.ledger)}")
     print(f"Tasks    {summary.tasks:,}")
@@ -58,7 +61,10 @@ async def status(target: Target, as_json: bool) -> None:
     print(f"Runs     {_by_state(summary.runs) or 'none'}")
     for name, states in summary.handlers.items():
         print(f"         {output.printable(name)}: {_by_state(states)}")
-    if advice := list(_advice(summary, missing, paused, failing)):
+    advice = list(_advice(summary, missing, paused, failing))
+    if is_spooling:
+        advice.append(f"Pushes wait in {spool} until a running sidecar has recorded them.")
+    if advice:
         print("", *map(output.printable, advice), sep="\n")
 
 

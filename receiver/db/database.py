@@ -78,7 +78,7 @@ class Database(ABC):
     """Transactions raise `LedgerUnavailable` for trouble that is not the work's own fault."""
 
     dialect: ClassVar[Dialect]
-    shared: ClassVar[bool]  # whether several processes dispatch at once
+    shared: ClassVar[bool]  # whether processes on several machines may use it
 
     # Names this process as a dispatcher. None before `register_owner`, and once its lock is lost.
     owner: int | None = None

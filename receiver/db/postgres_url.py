@@ -1,5 +1,6 @@
 """Reading a PostgreSQL URL as libpq does, where asyncpg would not."""
 
+import os
 import re
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
@@ -62,7 +63,7 @@ def read_url(url: str) -> PostgresUrl:
     for name in _WITHOUT_EFFECT:
         parameters.pop(name, None)
     # One host may be a standby, for commands that only read. Among several, the primary is meant.
-    if "," in host_list + parameters.get("host", ""):
+    if "," in (host_list or parameters.get("host") or os.environ.get("PGHOST", "")):
         parameters["target_session_attrs"] = "read-write"
 
     ending = f"{path}?{urlencode(parameters)}"

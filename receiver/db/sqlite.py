@@ -126,6 +126,7 @@ class Sqlite(Database):
                 loop.call_soon_threadsafe(self._announce, tx.announced, tx.announced_to_others)
             return result
 
+        self._require_open()
         await self._require_files()
         result = await self._locked(commit)
         await self._require_files()

@@ -8,6 +8,7 @@ import sqlite3
 import time
 from pathlib import Path
 
+from receiver.db.sqlite_transaction import DAMAGE_CODES, error_code
 from receiver.db.sqlite_upkeep import copy_compactly
 from receiver.errors import LedgerUnavailable
 from receiver.logs import log
@@ -48,8 +49,8 @@ class OpenFiles:
         connection.execute("PRAGMA shrink_memory")  # forgets the cached pages
         try:
             self._is_overwritten = connection.execute("PRAGMA quick_check(1)").fetchone() != ("ok",)
-        except sqlite3.DatabaseError:
-            self._is_overwritten = True
+        except sqlite3.Error as error:
+            self._is_overwritten = error_code(error) in DAMAGE_CODES
         if self._is_overwritten:
             log.error("ledger.file_lost", path=str(self._path), reason="it was overwritten")
 

@@ -1,5 +1,6 @@
 """A SQLite connection on its own thread, its transactions, and whose fault their errors are."""
 
+import re
 import sqlite3
 import time
 from collections.abc import Callable, Collection, Iterator
@@ -26,6 +27,7 @@ OUTAGE_CODES = {
 }
 # At start these mean a wrong path or permission. Later they are an outage like the others.
 _NO_ACCESS_CODES = {sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY}
+_UNDECODABLE = re.compile(r"Could not decode to UTF-8 column '(.*?)' with text", re.DOTALL)
 _NOT_FOR_USERS = {
     sqlite3.SQLITE_ATTACH,
     sqlite3.SQLITE_DETACH,
@@ -84,6 +86,11 @@ class SqliteTransaction(Transaction):
             execute("COMMIT" + _OURS)
         except sqlite3.Error as error:
             code = error_code(error)
+            if undecodable := _UNDECODABLE.match(str(error)):  # the rest quotes the stored text
+                raise LedgerDamaged(
+                    f"the ledger is damaged: a value of {undecodable[1]} is not UTF-8. "
+                    "Run `receiver check`"
+                ) from None
             # Deferred constraints and full-text indexes do their work later than their statement.
             if self._has_users_work and code not in OUTAGE_CODES | _NO_ACCESS_CODES:
                 raise StatementFailed(f"the commit failed: {error}") from None

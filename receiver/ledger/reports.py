@@ -143,28 +143,16 @@ class Reports(Store):
         if before:
             cursor = RunId.parse(before)
         name = "report_runs" if state in (None, RunState.SUCCEEDED) else "report_runs_in_state"
-        rows = await self._db.fetch(
-            _StoredRun,
-            "report_overdue_runs" if overdue else name,
-            state=escape(state),
-            handler=escape(handler),
-            task_id=escape(task_id),
-            source=escape(source),
-            lowest=lowest,
-            task=cursor.task,
-            seq=cursor.seq,
-            name=escape(cursor.handler),
-            now=self._clock.now(),
-            limit=limit + 1,
-        )
-        items = [_run_row(row) for row in rows[:limit]]
-        return Page(items, items[-1].id if len(rows) > limit else None)
+        name = "report_overdue_runs" if overdue else name
+        filters = {"state": state, "handler": handler, "task_id": task_id, "source": source}
+        runs = await self._runs(name, cursor, lowest, limit + 1, **filters)
+        return Page(runs[:limit], runs[limit - 1].id if len(runs) > limit else None)
 
     async def run(self, run_id: RunId) -> RunRow | None:
-        rows = await self._db.fetch(
-            _StoredRun, "report_run", task=run_id.task, seq=run_id.seq, name=escape(run_id.handler)
-        )
-        return _run_row(rows[0]) if rows else None
+        """One run, or None."""
+        just_after = RunId(task=run_id.task, seq=run_id.seq + 1, handler="")
+        found = await self._runs("report_runs", just_after, run_id.task, 1, handler=run_id.handler)
+        return found[0] if found and found[0].id == str(run_id) else None
 
     async def count_runs(self, *, state: str, handler: str | None = None) -> dict[str, int]:
         """How many runs each handler has in a state other than `succeeded`."""
@@ -223,6 +211,22 @@ class Reports(Store):
         """The bytes that the ledger takes."""
         [size] = await self._db.values("report_size")
         return int(size)
+
+    async def _runs(
+        self, statement: str, before: RunId, lowest_task: int, limit: int, **filters: str | None
+    ) -> list[RunRow]:
+        rows = await self._db.fetch(
+            _StoredRun,
+            statement,
+            lowest=lowest_task,
+            task=before.task,
+            seq=before.seq,
+            name=escape(before.handler),
+            now=self._clock.now(),
+            limit=limit,
+            **{key: escape(filters.get(key)) for key in ("state", "handler", "task_id", "source")},
+        )
+        return [_run_row(row) for row in rows]
 
     async def _find(self, source: str | None, task_id: str) -> list[_TaskNumber]:
         if source is None:

@@ -114,15 +114,6 @@ WHERE t.number = r.task AND r.task >= :lowest
     AND (CAST(:task_id AS TEXT) IS NULL OR t.task_id = :task_id)
 ORDER BY r.task DESC, r.seq DESC, r.handler DESC LIMIT :limit;
 
--- name: report_run
--- One run.
-SELECT r.task, r.seq, r.handler, r.state, r.attempt, r.due_at, r.changed_at, t.source, t.task_id,
-    (SELECT id FROM ledger_updates u WHERE u.task = r.task AND u.seq = r.seq) AS update_id,
-    (SELECT error FROM ledger_failures f WHERE f.task = r.task AND f.seq = r.seq AND f.handler = r.handler
-     ORDER BY attempt DESC LIMIT 1) AS error
-FROM ledger_runs r CROSS JOIN ledger_tasks t
-WHERE t.number = r.task AND r.task = :task AND r.seq = :seq AND r.handler = :name;
-
 -- name: report_refused
 -- A page of refused bodies, newest first, without the bodies.
 SELECT number, source, received_at, reason, sender_key, ref, size FROM ledger_refused

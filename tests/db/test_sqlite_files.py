@@ -125,14 +125,20 @@ async def test_a_backup_copied_over_the_open_file_takes_no_push(path):
             await r.push(status("third"))
 
 
-def test_a_sidecar_whose_ledger_is_deleted_answers_503_and_names_the_copy(forked, path):
+def test_a_sidecar_whose_ledger_is_deleted_loses_nothing(forked, path):
     sidecar = forked()
     assert sidecar.push(status("first")).status_code == 202
     path.unlink()
     assert sidecar.push(status("second")).status_code == 503
     assert sidecar.http.get("/readyz").status_code == 503
     event, *_ = eventually(lambda: sidecar.events("ledger.file_lost"))
-    assert task_ids(Path(event["saved_as"])) == ["first"]
+    assert sidecar.stop() == 0
+
+    Path(event["saved_as"]).rename(path)
+    assert task_ids(path) == ["first"]
+    assert "Pushes wait in receiver.db.spool" in sidecar.cli("status").stdout
+    forked()
+    eventually(lambda: task_ids(path) == ["first", "second"])
 
 
 async def test_a_backup_leaves_out_free_pages(path):
@@ -157,3 +163,16 @@ async def test_a_damaged_page_fails_the_backup_and_the_reads_that_meet_it(path):
         with pytest.raises(LedgerDamaged):
             await r.ledger.tasks.load("default", "a")
     assert list(path.parent.glob("backup*")) == []
+
+
+async def test_text_that_is_not_utf_8_is_damage_and_is_not_quoted(path):
+    async with open_app(Receiver(), str(path), dispatch=False) as r:
+        await r.push(status("a"))
+        with closing(sqlite3.connect(path)) as connection, connection:
+            connection.execute(
+                "UPDATE ledger_updates SET payload = 'secret' || CAST(x'ff' AS TEXT)"
+            )
+        with pytest.raises(LedgerDamaged, match="payload is not UTF-8") as raised:
+            await r.ledger.tasks.load("default", "a")
+        assert "secret" not in str(raised.value)
+        assert await r.ledger.integrity.check() == [str(raised.value)]
