@@ -2,16 +2,18 @@
 
 import asyncio
 import json
+import re
 import sqlite3
 from contextlib import closing
 
 import pytest
 
-from receiver import Receiver
+from receiver import AgentError, Receiver
 from receiver.ledger.deliveries.entries import TaskLabels
 from receiver.ledger.tokens import token_hash
 from receiver.replay.feed import replay
 from receiver.replay.files import read_paths
+from tests.agents.scripted import URL, ScriptedAgent, error
 from tests.cli.project import totals
 from tests.db.damage import damage
 from tests.opened import open_app
@@ -95,6 +97,24 @@ def test_show_has_notices_and_status_has_paused_handlers(project):
     project.run("pause", "refund")
     assert "`receiver resume refund`" in project.run("status").stdout
     assert project.json("status")["paused_handlers"] == ["refund"]
+
+
+def test_status_quotes_an_agent_that_keeps_failing(project):
+    async def fail():
+        agent = ScriptedAgent(str(project.folder / "receiver.db"))
+        agent.always(error(-32603, "The quota is used up\x1b[2J"))
+        async with agent.open() as agents:
+            await agent.push(status("t1", "working"))
+            with pytest.raises(AgentError):
+                await agents.refresh("default", "t1")
+
+    asyncio.run(fail())
+    assert project.json("status")["failing_sources"] == {}  # these settings name no agent
+    project.write("receiver.toml", f"sources.default.agent = '{URL}'")
+    said = project.run("status").stdout
+    assert re.search("agent of default have failed since .*The quota is used up", said)
+    assert "\x1b" not in said
+    assert "quota" in project.json("status")["failing_sources"]["default"]["error"]
 
 
 @pytest.mark.parametrize(

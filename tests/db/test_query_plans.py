@@ -45,5 +45,6 @@ def test_no_statement_scans_a_table(name):
     with closing(sqlite3.connect(":memory:")) as connection:
         connection.executescript("".join(statements.migrations("sqlite")))
         plan = connection.execute(f"EXPLAIN QUERY PLAN {query.sql}", [1] * len(query.parameters))
-        steps = [re.sub(r"TABLE (\w+ AS )?", "", row[3]) for row in plan]  # as 3.35 words it
+        # SQLite 3.35 says "SCAN TABLE name AS alias".
+        steps = [re.sub(r"TABLE (\w+ AS )?", "", row[3]) for row in plan]
     assert [step for step in steps if step.startswith("SCAN") and not SMALL.match(step)] == []

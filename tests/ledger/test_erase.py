@@ -5,6 +5,7 @@ import json
 import sqlite3
 import subprocess
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,12 +13,15 @@ import pytest
 from receiver import Receiver
 from receiver.db import sqlite_upkeep
 from receiver.errors import LedgerUnavailable, ReceiverError, SetupError
+from receiver.intake.push import Push
+from receiver.intake.spool import Spool
 from receiver.ledger.deliveries.entries import TaskLabels
 from receiver.ledger.tokens import token_hash
 from receiver.protocol.digest import task_key
 from receiver.settings import Source
+from tests.agents.scripted import ScriptedAgent, result
 from tests.opened import open_app
-from tests.support import artifact, snapshot, status, until
+from tests.support import artifact, encode, snapshot, status, until
 
 
 def everything(url, request):
@@ -168,3 +172,31 @@ async def test_a_long_read_by_another_program_is_reported(tmp_path, request, mon
                 await r.ledger.eraser.erase(ref="order")
         await r.ledger.eraser.erase(ref="order")
         assert b"secret" not in everything(url, request)
+
+
+async def test_a_sends_answer_is_erased_and_the_send_is_not_repeated(ledger_url, request):
+    agent = ScriptedAgent(ledger_url)
+    answer = {"messageId": "m", "role": "ROLE_AGENT", "parts": [{"text": "secret"}]}
+    agent.always(result({"message": answer}))
+    async with agent.open() as agents:
+        send = partial(agents.send, "secret question", key="k", source="default")
+        assert (await send(ref="secret-ref")).message.text == "secret"
+        await agent.components.ledger.eraser.erase(ref="secret-ref")
+        assert ((await send()).message, len(agent.calls)) == (None, 1)
+        assert b"secret" not in everything(ledger_url, request)
+
+
+async def test_a_spooled_push_does_not_bring_an_erased_task_back(tmp_path):
+    url = str(tmp_path / "receiver.db")
+    app = Receiver(ledger=url)
+    async with open_app(app, url, dispatch=False) as r:
+        await r.push(artifact("t1", "secret"))
+    spool = Spool(Path(f"{url}.spool"), 2**20)
+    push = Push(id="p1", source="default", body=encode(status("t1", text="secret ending")))
+    await spool.add(push, task_key("default", "t1"))
+    await spool.close()
+    assert (await app.erase("t1")).tasks == 1
+    assert (await app.get_task("t1")).state == "completed"
+    assert [
+        path for path in tmp_path.glob("*.*") if path.is_file() and b"secret" in path.read_bytes()
+    ] == []
