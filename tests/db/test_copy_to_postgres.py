@@ -68,8 +68,7 @@ async def test_every_row_moves_and_what_was_a_duplicate_stays_one(source, postgr
         await r.push(b"\x00\xff not JSON")
         token = tokens.token_hash(await r.ledger.tokens.issue("default", ref=AWKWARD))
         await r.push(status("expected"), token=token)
-        send = {"key": "k", "content": "c", "task_key": None, "question": None, "now": 1.5}
-        await r.ledger.db.write(lambda tx: tx.run("open_send", **send))
+        await r.ledger.sends.key("k").create("content")
         await r.drain()
         await r.ledger.manual.pause("fails")
         counts, task = await r.counts(), await r.ledger.tasks.load("default", AWKWARD)

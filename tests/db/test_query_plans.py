@@ -35,7 +35,8 @@ NAMES = [
 ]
 # Lists of parameters, subqueries, and tables with a cap on their rows.
 SMALL = re.compile(
-    r"SCAN (json_each|w\b|\(subquery|SUBQUERY|CONSTANT|ledger_(dispatchers|handlers|refused|retention)|n\b)"
+    r"SCAN (json_each|w\b|\(subquery|SUBQUERY|CONSTANT|n\b"
+    r"|ledger_(dispatchers|handlers|refused|retention))"
 )
 
 

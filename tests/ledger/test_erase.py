@@ -67,7 +67,7 @@ async def fill(r, task, word):
     await r.push(f"{word}-without-an-id".encode(), token=token)
     message = {"messageId": "a", "parts": [{"text": f"{word}-answer"}]}
     send = r.ledger.sends.key(f"key of {task}")
-    await send.open("digest")
+    await send.create("digest")
     await send.settle(json.dumps([task, "c", message]), task_key("default", task))
 
 
@@ -179,9 +179,9 @@ async def test_a_sends_answer_is_erased_and_the_send_is_not_repeated(ledger_url,
     answer = {"messageId": "m", "role": "ROLE_AGENT", "parts": [{"text": "secret"}]}
     agent.always(result({"message": answer}))
     async with agent.open() as agents:
-        send = partial(agents.send, "secret question", key="k", source="default")
-        assert (await send(ref="secret-ref")).message.text == "secret"
-        await agent.components.ledger.eraser.erase(ref="secret-ref")
+        send = partial(agents.send, "secret question", key="k", source="default", ref="secret")
+        assert (await send()).message.text == "secret"
+        await agent.components.ledger.eraser.erase(ref="secret")
         assert ((await send()).message, len(agent.calls)) == (None, 1)
         assert b"secret" not in everything(ledger_url, request)
 
