@@ -93,7 +93,7 @@ def test_either_worker_of_the_shop_streams_and_the_refund_is_booked_once(python,
                 worker.post("/answer", json=answer).raise_for_status()
             whole, rest = list(whole), list(rest)
         assert whole[whole.index(question) + 1 :] == rest
-        assert "Paying" in [each["text"] for each in rest]
+        assert "artifact" in [each["kind"] for each in rest]
         assert rest[-1]["state"] == "completed"
     eventually(lambda: query(tmp_path / "shop.db", "SELECT 1 FROM orders WHERE refunded"))
     for worker in workers:
