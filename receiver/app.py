@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import os
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
@@ -16,6 +16,7 @@ from receiver.dispatch.registry import Handler, Router
 from receiver.errors import ReceiverError, SetupError
 from receiver.ledger.erase import Erased
 from receiver.protocol.model import Content, Task, Update
+from receiver.results.own_task import in_own_task
 from receiver.settings import DEFAULT_SOURCE, Settings, load_settings
 from receiver.shared_context import SharedContext
 from receiver.wiring import Components, Lifespan, dispatching, local_executor, open_components
@@ -198,13 +199,18 @@ class Receiver(Router):
             create=False,
         )
 
-    async def updates(
+    def updates(
         self, task: Sent | str, /, *, source: str | None = None, after: str | None = None
     ) -> AsyncIterator[Update]:
         """The task's stored updates, then new ones as they come, until the task has ended.
 
         `after` is the id of the last update that the caller has, for going on after a break.
         """
+        return in_own_task(self._updates(task, source, after))
+
+    async def _updates(
+        self, task: Sent | str, source: str | None, after: str | None
+    ) -> AsyncGenerator[Update, None]:
         async with self._borrow(create=False) as parts:
             updates = parts.results.updates(task, source=source, after=after)
 
