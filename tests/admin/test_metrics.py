@@ -2,6 +2,7 @@ import httpx
 import pytest
 from msgspec.structs import replace
 
+from receiver import logs
 from receiver.admin import metrics
 from receiver.db.database import SCHEMA
 from receiver.settings import Source
@@ -87,3 +88,9 @@ async def test_a_scrape_answers_while_the_database_hangs(postgres_url, monkeypat
             await blocker.close()
         assert (found["receiver_ledger_readable",], found["receiver_spool_pushes",]) == (0, 0)
         assert (await admin.metrics())["receiver_ledger_readable",] == 1
+
+
+async def test_dropped_log_lines_are_counted(tmp_path, monkeypatch):
+    monkeypatch.setattr(logs, "dropped_lines", lambda: 7)
+    async with open_admin(tmp_path / "receiver.db") as admin:
+        assert (await admin.metrics())["receiver_log_lines_dropped_total",] == 7
