@@ -69,7 +69,7 @@ class Reloader:
                 log.error("reload.failed", error=str(error), cause=unexpected)
                 self.last = Reload(at=time.time(), error=str(error))
             else:
-                log.info("reload.finished", handlers=list(self._supervisor.capacity.policies))
+                log.info("reload.finished", handlers=", ".join(self._supervisor.capacity.policies))
                 self.last = Reload(at=time.time())
 
     async def _reload(self, requested: asyncio.Event) -> bool:
@@ -106,7 +106,7 @@ class Reloader:
             raise SetupError("workers = 0 runs handlers inside the sidecar, which needs a restart")
         changed = [n for n in _NEED_RESTART if getattr(new, n) != getattr(self._configured, n)]
         if changed:
-            log.warning("reload.needs_restart", settings=changed)
+            log.warning("reload.needs_restart", settings=", ".join(changed))
         return replace(new, **self._fixed)
 
 
@@ -123,7 +123,7 @@ async def watching_files(folder: str, on_change: Callable[[], None]) -> AsyncIte
             ignore_permission_denied=True,
         ):
             names = sorted({os.path.relpath(path, folder) for _, path in changes})
-            log.info("reload.files_changed", files=names[:10])
+            log.info("reload.files_changed", files=", ".join(names[:10]))
             on_change()
 
     stop = asyncio.Event()

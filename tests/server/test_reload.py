@@ -89,7 +89,7 @@ def test_a_reload_brings_new_sources_handlers_and_tables_but_not_listeners(forke
     assert reload(sidecar) is None
     assert sidecar.push(status(), source="shop", token="shop-token").status_code == 202
     eventually(lambda: rows(tmp_path / "receiver.db", "SELECT * FROM orders") == [("t1",)])
-    assert sidecar.events("reload.needs_restart")[0]["settings"] == ["host"]
+    assert sidecar.events("reload.needs_restart")[0]["settings"] == "host"
     eventually(lambda: len(worker_pids(sidecar)) == 2)
 
 
