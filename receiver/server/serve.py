@@ -159,13 +159,13 @@ class Sidecar:
             dispatcher.stop_claiming()
             self._stop_requested.set()
 
+        self._signals.on_stop = stop  # a cancellation would now cut off accepted connections
         async with (
             listening(pushes, ports.webhook, settings, ports.tls) as public,
             listening(admin.create_app(context), ports.admin, settings) as private,
         ):
             gc.freeze()  # what the start has made stays for good, so collections need not walk it
             self._announce(context, ports.configured, executor.capacity.policies)
-            self._signals.on_stop = stop
             yield
             try:
                 await handlers.aclose()
