@@ -60,7 +60,7 @@ def test_every_recording_and_case_gives_its_expected_result(sidecar, ledger_url)
         for folder in ("recordings", "cases")
         for name, result in json.loads((DATA / folder / "expected.json").read_text()).items()
     }
-    assert len(files) == len(list(DATA.glob("*/*.jsonl")))
+    assert len(files) == len([*DATA.glob("recordings/*.jsonl"), *DATA.glob("cases/*.jsonl")])
     toml = "".join(f'[sources.{source}]\ntokens = ["sample-token"]\n' for source in files)
     running = sidecar(HANDLERS, toml=toml, ledger=ledger_url)
 
