@@ -5,6 +5,7 @@ would turn old duplicates into new updates.
 """
 
 import re
+from functools import lru_cache
 
 from msgspec import Struct
 
@@ -59,6 +60,8 @@ class Versions(Struct, frozen=True, kw_only=True):
         keys = {message.key for message in self.history}
         if status := self.status:
             keys.update((status.base_key, status.generation_key, status.metadata_key))
+            if status.answer_key:
+                keys.add(status.answer_key)
         for artifact in self.artifacts:
             keys.update((artifact.artifact_key, artifact.content_key))
         if self.message_key:
@@ -133,10 +136,15 @@ def artifact_version(
     parts = tuple([digest(_part(part)) for part in artifact.parts])
     about = (artifact.name, artifact.description, as_doubles(artifact.metadata))
     return ArtifactVersion(
-        artifact_key=f"a{digest(artifact.id)}",
+        artifact_key=_artifact_key(artifact.id),
         content_key=digest(task, "artifact", artifact.id, about, parts, append, generation),
         parts=parts,
     )
+
+
+@lru_cache(maxsize=1024)
+def _artifact_key(artifact_id: str) -> str:
+    return f"a{digest(artifact_id)}"
 
 
 def update_id(key: str, earlier: int) -> str:

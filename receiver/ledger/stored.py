@@ -166,20 +166,9 @@ class PayloadReader:
         return "".join(reversed(pieces))
 
 
-async def read_events(tx: Transaction, updates: Sequence[StoredUpdate]) -> list[Single]:
-    """The events of some updates. `to_wire` gives each as A2A JSON."""
-    readers = {number: PayloadReader(tx, number) for number in {u.task_number for u in updates}}
-    return [await readers[each.task_number].event(each.seq, each.payload) for each in updates]
-
-
 async def read_updates(tx: Transaction, updates: Sequence[StoredUpdate]) -> list[Update]:
-    events = await read_events(tx, updates)
-    return [stored.to_update(event) for stored, event in zip(updates, events, strict=True)]
-
-
-def read_update(source: str, id: str, stale: int, ambiguous: int, payload: str) -> Update:
-    event = read_event(payload)
-    return to_update(event, source=source, id=id, stale=bool(stale), ambiguous=bool(ambiguous))
+    readers = {number: PayloadReader(tx, number) for number in {u.task_number for u in updates}}
+    return [u.to_update(await readers[u.task_number].event(u.seq, u.payload)) for u in updates]
 
 
 def _read_text(seq: int, stored: Json) -> _Text:

@@ -1,6 +1,7 @@
 """What one body says, before anything is known of whether it is new."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from receiver.protocol.model import (
     Artifact,
@@ -123,9 +124,11 @@ def to_wire(event: Single) -> Json:
     if event.generation:
         body["generation"] = str(event.generation)
     if isinstance(event, StatusEvent):
-        status = body["status"] = event.status.to_dict()
         if event.timestamp_text:  # its precision and zone decide the order of an export's statuses
-            status["timestamp"] = event.timestamp_text
+            body["status"] = replace(event.status, timestamp=None).to_dict()
+            body["status"]["timestamp"] = event.timestamp_text
+        else:
+            body["status"] = event.status.to_dict()
         return {"statusUpdate": body}
     body["artifact"] = event.artifact.to_dict()
     if event.append:

@@ -34,6 +34,7 @@ _NOT_LETTERS = re.compile("[^a-z]")
 _STATES_BY_LETTERS = {_NOT_LETTERS.sub("", state): state for state in State}
 _STATES_BY_LETTERS["cancelled"] = State.CANCELED
 _ROLES: dict[object, str] = {1: "user", 2: "agent", "user": "user", "agent": "agent"}
+_ROLES |= {"ROLE_USER": "user", "ROLE_AGENT": "agent"}
 _CAMEL_CASE = {
     re.sub("[A-Z]", r"_\g<0>", name).lower(): name
     for name in (
@@ -111,9 +112,11 @@ class Fields:
         return Fields(value, f"{self._path}{name}.", self.reading)
 
     def children(self, name: str) -> list["Fields"]:
+        if not (items := self.get(name, list)):
+            return []
         return [
             Fields(item, f"{self._path}{name}[{index}].", self.reading)
-            for index, item in enumerate(self.get(name, list) or ())
+            for index, item in enumerate(items)
         ]
 
     def strings(self, name: str) -> tuple[str, ...]:
@@ -189,7 +192,7 @@ class Fields:
 
     def role(self) -> str:
         value = self._enum("role")
-        if isinstance(value, str):
+        if isinstance(value, str) and value not in _ROLES:
             value = value.lower().removeprefix("role_")
         return _ROLES.get(value, "unspecified")
 

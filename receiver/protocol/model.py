@@ -117,16 +117,20 @@ class Message(Struct, frozen=True, kw_only=True):
 
     def to_dict(self) -> Json:
         """The message as A2A 1.0 JSON."""
-        return present(
-            messageId=self.id or None,
-            contextId=self.context_id,
-            taskId=self.task_id,
-            role=f"ROLE_{self.role.upper()}",
-            parts=[part.to_dict() for part in self.parts],
-            metadata=self.metadata or None,
-            extensions=list(self.extensions) or None,
-            referenceTaskIds=list(self.reference_task_ids) or None,
-        )
+        message: Json = {"messageId": self.id} if self.id else {}
+        if self.context_id is not None:
+            message["contextId"] = self.context_id
+        if self.task_id is not None:
+            message["taskId"] = self.task_id
+        message["role"] = f"ROLE_{self.role.upper()}"
+        message["parts"] = [part.to_dict() for part in self.parts]
+        if self.metadata:
+            message["metadata"] = self.metadata
+        if self.extensions:
+            message["extensions"] = list(self.extensions)
+        if self.reference_task_ids:
+            message["referenceTaskIds"] = list(self.reference_task_ids)
+        return message
 
 
 class Status(Struct, frozen=True, kw_only=True):

@@ -141,6 +141,7 @@ async def test_a_message_that_grows_in_the_history_stays_one_message(ledger_url)
         "UPDATE ledger_updates SET payload = '{\"secret' WHERE task = 1",
         "UPDATE ledger_updates SET payload = '[\"secret\"]' WHERE task = 1",
         "UPDATE ledger_updates SET payload = x'ff' WHERE task = 1",
+        "UPDATE ledger_updates SET payload = CAST(x'ff' AS TEXT) WHERE task = 1",
         "DELETE FROM ledger_updates WHERE task = 1 AND seq = 1",
         "UPDATE ledger_details SET payload = '\"secret\"' WHERE task = 1",
         "UPDATE ledger_tasks SET memory = 'secret' WHERE number = 1",

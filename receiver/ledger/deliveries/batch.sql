@@ -33,13 +33,13 @@ WHERE task = :task AND kind IN ('status', 'artifact', 'message') ORDER BY seq;
 
 -- name: add_tasks
 -- Tasks that are heard of for the first time.
-INSERT INTO ledger_tasks (key, source, task_id, context_id, ref, topic, deadline_at, traceparent,
-    state, memory, stage, reconcile_at, held_until, created_at, heard_at)
-SELECT n.key, n.source, n.task_id, n.context_id, n.ref, n.topic, n.deadline_at, n.traceparent,
-    n.state, n.memory, n.stage, n.reconcile_at, n.held_until, :now, :now
-FROM rows(:tasks, number BIGINT, key TEXT, source TEXT, task_id TEXT, context_id TEXT, ref TEXT,
-    topic TEXT, deadline_at DOUBLE PRECISION, traceparent TEXT, state TEXT, memory TEXT,
-    stage BIGINT, reconcile_at DOUBLE PRECISION, reconciles BIGINT, held_until DOUBLE PRECISION) n;
+INSERT INTO ledger_tasks (key, source, task_id, context_id, state, memory, stage, reconcile_at,
+    held_until, created_at, heard_at)
+SELECT n.key, n.source, n.task_id, n.context_id, n.state, n.memory, n.stage, n.reconcile_at,
+    n.held_until, :now, :now
+FROM rows(:tasks, number BIGINT, context_id TEXT, state TEXT, memory TEXT, stage BIGINT,
+    reconcile_at DOUBLE PRECISION, reconciles BIGINT, held_until DOUBLE PRECISION, key TEXT,
+    source TEXT, task_id TEXT) n;
 
 -- name: task_numbers
 -- The numbers that new tasks were given.
@@ -49,16 +49,22 @@ WHERE t.key = k.key;
 -- name: change_tasks
 -- Tasks that have something new.
 UPDATE ledger_tasks
-SET context_id = coalesce(ledger_tasks.context_id, n.context_id),
-    ref = coalesce(ledger_tasks.ref, n.ref),
+SET context_id = coalesce(ledger_tasks.context_id, n.context_id), state = n.state,
+    memory = n.memory, stage = n.stage, reconcile_at = n.reconcile_at, reconciles = n.reconciles,
+    held_until = n.held_until, gone_at = NULL, heard_at = :now
+FROM rows(:tasks, number BIGINT, context_id TEXT, state TEXT, memory TEXT, stage BIGINT,
+    reconcile_at DOUBLE PRECISION, reconciles BIGINT, held_until DOUBLE PRECISION) n
+WHERE ledger_tasks.number = n.number;
+
+-- name: label_tasks
+-- Tasks that have a new label. This is apart so that other changes spare the labels' indexes.
+UPDATE ledger_tasks
+SET ref = coalesce(ledger_tasks.ref, n.ref),
     topic = coalesce(ledger_tasks.topic, n.topic),
     deadline_at = coalesce(ledger_tasks.deadline_at, n.deadline_at),
-    traceparent = coalesce(ledger_tasks.traceparent, n.traceparent),
-    state = n.state, memory = n.memory, stage = n.stage, reconcile_at = n.reconcile_at,
-    reconciles = n.reconciles, held_until = n.held_until, gone_at = NULL, heard_at = :now
-FROM rows(:tasks, number BIGINT, key TEXT, source TEXT, task_id TEXT, context_id TEXT, ref TEXT,
-    topic TEXT, deadline_at DOUBLE PRECISION, traceparent TEXT, state TEXT, memory TEXT,
-    stage BIGINT, reconcile_at DOUBLE PRECISION, reconciles BIGINT, held_until DOUBLE PRECISION) n
+    traceparent = coalesce(ledger_tasks.traceparent, n.traceparent)
+FROM rows(:tasks, number BIGINT, ref TEXT, topic TEXT, deadline_at DOUBLE PRECISION,
+    traceparent TEXT) n
 WHERE ledger_tasks.number = n.number;
 
 -- name: touch_tasks

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from receiver.db.text import unescape
-from receiver.ledger.deliveries.entries import TaskLabels
+from receiver.ledger.deliveries.entries import NO_LABELS, TaskLabels
 
 
 class _Labelled(Struct):
@@ -13,6 +13,8 @@ class _Labelled(Struct):
     traceparent: str | None
 
     def labels(self) -> TaskLabels:
+        if (self.ref, self.topic, self.deadline_at, self.traceparent) == (None, None, None, None):
+            return NO_LABELS
         return TaskLabels(
             ref=unescape(self.ref),
             topic=unescape(self.topic),
@@ -73,23 +75,30 @@ class RunRow(Struct, array_like=True):
 
 
 class TaskValues(Struct, array_like=True, kw_only=True):
-    """What a new or a changed task's row is given."""
+    """What a changed task's row is given."""
 
     number: int
-    key: str
-    source: str
-    task_id: str | None
     context_id: str | None
-    ref: str | None
-    topic: str | None
-    deadline_at: float | None
-    traceparent: str | None
     state: str | None
     memory: str
     stage: int
     reconcile_at: float | None
     reconciles: int
     held_until: float | None
+
+
+class NewTaskValues(TaskValues, kw_only=True):
+    key: str
+    source: str
+    task_id: str | None
+
+
+class LabelValues(Struct, array_like=True, kw_only=True):
+    number: int
+    ref: str | None
+    topic: str | None
+    deadline_at: float | None
+    traceparent: str | None
 
 
 class UpdateValues(Struct, array_like=True, kw_only=True):

@@ -21,14 +21,16 @@ async def store_tasks(tx: Transaction, drafts: list[TaskDraft], now: float) -> N
     changed = [draft.values() for draft in drafts if draft.number and draft.is_changed]
     touched = [draft.number for draft in drafts if draft.number and not draft.is_changed]
     if new:
-        await tx.run("add_tasks", tasks=[draft.values() for draft in new.values()], now=now)
+        await tx.run("add_tasks", tasks=[draft.new_values() for draft in new.values()], now=now)
         for row in await tx.fetch(TaskNumberRow, "task_numbers", keys=list(new)):
             new[row.key].number = row.number
     if changed:
         await tx.run("change_tasks", tasks=changed, now=now)
     if touched:
         await tx.run("touch_tasks", tasks=touched, now=now)
-    if any(draft.has_new_deadline for draft in drafts):
+    if labelled := [draft for draft in drafts if draft.has_new_labels]:
+        await tx.run("label_tasks", tasks=[draft.label_values() for draft in labelled])
+    if any(draft.has_new_deadline for draft in labelled):
         tx.announce("deadlines")
     if any(draft.is_to_be_fetched(now) for draft in drafts):
         tx.announce("follow")

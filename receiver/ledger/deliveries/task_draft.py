@@ -3,6 +3,7 @@
 import math
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from receiver.db.text import escape
 from receiver.dedupe import Changes, Known
@@ -10,14 +11,18 @@ from receiver.dedupe.changes import NewUpdate
 from receiver.dedupe.state import DedupeRecord, TaskState
 from receiver.ledger.deliveries.ending_grace import SETTLE, awaits_artifacts, completes_result
 from receiver.ledger.deliveries.entries import NO_LABELS, Entry, TaskLabels
-from receiver.ledger.deliveries.rows import SenderKeyRow, TaskRow, TaskValues
+from receiver.ledger.deliveries.rows import (
+    LabelValues,
+    NewTaskValues,
+    SenderKeyRow,
+    TaskRow,
+    TaskValues,
+)
 from receiver.ledger.following_plan import plan_following
 from receiver.ledger.stored import read_task_state
 from receiver.protocol.events import to_update
 from receiver.protocol.jsontext import dumps
 from receiver.protocol.model import Update
-
-__all__ = ["DraftUpdate", "TaskDraft", "read_task_state"]
 
 _ROUNDING = 0.0001  # of a time that was read in a packed row
 _METADATA_POSITION = 0  # in ledger_details, where the history begins at 1
@@ -56,11 +61,11 @@ class TaskDraft:
 
     @property
     def is_changed(self) -> bool:
-        return (
-            self._has_new_state
-            or self.labels != self._stored_labels
-            or self.held_until != self._stored_held_until
-        )
+        return self._has_new_state or self.held_until != self._stored_held_until
+
+    @property
+    def has_new_labels(self) -> bool:
+        return self.labels != self._stored_labels
 
     @property
     def has_new_deadline(self) -> bool:
@@ -136,22 +141,29 @@ class TaskDraft:
         return bool(hold)
 
     def values(self) -> TaskValues:
-        assert self.source is not None
-        state, labels = self.known.state, self.labels
+        state = self.known.state
         return TaskValues(
             number=self.number,
-            key=self.key,
-            source=self.source,
-            task_id=escape(self.task_id),
             context_id=escape(self._context_id),
-            ref=escape(labels.ref),
-            topic=escape(labels.topic),
-            deadline_at=labels.deadline_at,
-            traceparent=escape(labels.traceparent),
             state=state.current.state if state.current else None,
             memory=dumps(state),
             stage=int(state.ended),
             reconcile_at=self._reconcile_at,
             reconciles=self._reconciles,
             held_until=self.held_until,
+        )
+
+    def new_values(self) -> NewTaskValues:
+        assert self.source is not None
+        return NewTaskValues(
+            **asdict(self.values()), key=self.key, source=self.source, task_id=escape(self.task_id)
+        )
+
+    def label_values(self) -> LabelValues:
+        return LabelValues(
+            number=self.number,
+            ref=escape(self.labels.ref),
+            topic=escape(self.labels.topic),
+            deadline_at=self.labels.deadline_at,
+            traceparent=escape(self.labels.traceparent),
         )
