@@ -17,6 +17,7 @@ COLUMNS = {
     "Failure": Checks.failure,
     "Question and reply": Checks.question,
     "After `kill -9`": Checks.crash,
+    "Reached by": Checks.connection,
 }
 FAILED = "**failed**"
 
@@ -35,7 +36,7 @@ def main(names, folder):
     The frameworks are installed into .venv-interop, or into the folder that INTEROP_ENVS names.
     """
     rows = [check_agent(AGENTS[name], folder / name) for name in names or AGENTS]
-    header = ["Agent", "Protocol", "Updates by", *COLUMNS]
+    header = ["Agent", *COLUMNS]
     for row in (header, ["---"] * len(header), *rows):
         print(f"| {' | '.join(row)} |")
     print(
@@ -58,15 +59,9 @@ def check_agent(agent, folder):
                 except (AssertionError, subprocess.TimeoutExpired) as error:
                     print(f"{agent.title}: {title}: {error} (see {folder})", file=sys.stderr)
                     cells.append(FAILED)
-            row = [agent.title, *describe(sidecar), *cells]
+    row = [agent.title, *cells]
     print("  " + ", ".join(filter(None, row)), file=sys.stderr)
     return row
-
-
-def describe(sidecar):
-    """The protocol in which the receiver has called the agent, and how its updates come."""
-    [found] = sidecar.json("agents")
-    return f"{found['binding']} {found['version']}", found["updates"]
 
 
 if __name__ == "__main__":

@@ -47,6 +47,11 @@ class Checks:
         self._require_one_start("slow")
         return cell
 
+    def connection(self):
+        """The protocol in which the receiver calls the agent, and how its updates come."""
+        [found] = self.sidecar.json("agents")
+        return f"{found['binding']} {found['version']}, {found['updates']}"
+
     def _require_a_refused_reply_to_fail_its_run(self):
         task_id = self._send("ask", "asking again", "--ref", "reply in text")
 
