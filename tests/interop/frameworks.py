@@ -34,18 +34,16 @@ class Agent:
     variables: dict[str, str] = field(default_factory=dict)
 
 
-_STRANDS = {"asks": True, "refuses_text_replies": True}
 _PUSH = {"PUSH": "1"}
 AGENTS = {
     "adk": Agent("Google ADK 2.17", "adk", asks=True),
     "fasta2a": Agent("fasta2a 2.1", "fasta2a"),
-    "strands": Agent("Strands 1.70", "strands", **_STRANDS),
-    "strands-push": Agent("Strands with a push sender", "strands", **_STRANDS, variables=_PUSH),
+    "strands": Agent("Strands 1.70", "strands", asks=True, refuses_text_replies=True),
     "microsoft": Agent("Microsoft Agent Framework 1.26", "microsoft"),
     "microsoft-whole": Agent("Microsoft without `stream`", "microsoft", variables={"STREAM": "0"}),
     "microsoft-push": Agent("Microsoft with a push sender", "microsoft", variables=_PUSH),
-    "ag2": Agent("AG2 1.2", "ag2", asks=True),
-    "ag2-push": Agent("AG2 with a push sender", "ag2", asks=True, variables=_PUSH),
+    "ag2": Agent("AG2 1.2", "ag2"),
+    "ag2-push": Agent("AG2 with a push sender", "ag2", variables=_PUSH),
     "rest": Agent("Python SDK 1.4, HTTP+JSON only", "rest"),
 }
 

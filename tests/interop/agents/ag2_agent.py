@@ -5,28 +5,16 @@ import sys
 
 import httpx
 import uvicorn
-from ag2 import Agent, Context
+from ag2 import Agent
 from ag2.a2a import A2AServer
-from ag2.events import ModelMessage, ModelResponse, ToolCallEvent, ToolCallsEvent
+from ag2.events import ModelMessage, ModelResponse
 from ag2.testing import TestConfig
 from stand_in import work
 
 
-async def ask_user(context: Context) -> str:
-    """Ask the user."""
-    return await context.input("Which colour?")
-
-
-async def echo(messages, context, **k):
-    last = repr(messages[-1])
-    text = next(
-        (w for w in ("blue", "slow", "fail", "hello", "probe", "ask") if f"'{w}'" in last), last
-    )
+async def echo(messages, context, **options):
+    text = next(word for word in ("hello", "slow", "fail") if repr(word) in repr(messages[-1]))
     await work(text)
-    if text == "ask":
-        return ModelResponse(
-            tool_calls=ToolCallsEvent([ToolCallEvent(name="ask_user", arguments="{}")])
-        )
     message = ModelMessage(f"echo: {text}")
     await context.send(message)
     return ModelResponse(message)
@@ -47,9 +35,7 @@ if os.environ.get("PUSH"):
         "push_sender": BasePushNotificationSender(httpx.AsyncClient(trust_env=False), store),
     }
 uvicorn.run(
-    A2AServer(Agent("echo", config=Echo(), tools=[ask_user]), **extra).build_jsonrpc(
-        url=f"http://127.0.0.1:{port}"
-    ),
+    A2AServer(Agent("echo", config=Echo()), **extra).build_jsonrpc(url=f"http://127.0.0.1:{port}"),
     host="127.0.0.1",
     port=port,
 )

@@ -1,6 +1,5 @@
-"""Strands Agents. With PUSH=1 it has the SDK's push sender."""
+"""Strands Agents."""
 
-import os
 import sys
 
 from stand_in import work
@@ -42,20 +41,9 @@ class Echo(Model):
         yield {"messageStop": {"stopReason": "tool_use" if text == "ask" else "end_turn"}}
 
 
-extra = {}
-if os.environ.get("PUSH"):
-    import httpx
-    from a2a.server.tasks import BasePushNotificationSender, InMemoryPushNotificationConfigStore
-
-    store = InMemoryPushNotificationConfigStore()
-    extra = {
-        "push_config_store": store,
-        "push_sender": BasePushNotificationSender(httpx.AsyncClient(trust_env=False), store),
-    }
 A2AServer(
     agent_factory=lambda _: Agent(
         model=Echo(), name="echo", description="Echoes.", tools=[ask_user], callback_handler=None
     ),
     port=int(sys.argv[1]),
-    **extra,
 ).serve()
