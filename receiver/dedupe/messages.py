@@ -78,6 +78,8 @@ def _put_in_history(
             changes.facts[version.key] = _store(changes, version, message, first.position)
             changes.state.history_edits += 1
             return first.position
+    # Once others with its id follow the first, a whole text belongs after them all.
+    changes.facts[version.key] = replace(first, text=None)
     other = changes.facts[content_key] = _store(changes, version, message)
     return other.position
 

@@ -18,6 +18,10 @@ def agent(text):
     return message(text, text, taskId="t1")
 
 
+def piece(text):
+    return message("shared", text, taskId="t1")
+
+
 def user(text):
     return message(text, text, taskId="t1", role="ROLE_USER")
 
@@ -44,6 +48,7 @@ ANSWERS = [
     ([working("w"), user("u"), status()], ""),
     ([bare("input-required", text="Which?"), bare("working"), status()], ""),
     ([status(at=3), working("late", at=2), working("earlier", at=1)], "late"),
+    ([piece("a"), piece("b"), history(piece("ab"))], "ab"),
     ([status(), status(text="second")], "second"),
     ([status(), bare("canceled", text="too late")], ""),
 ]
