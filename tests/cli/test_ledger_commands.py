@@ -153,7 +153,7 @@ def test_backfill_takes_a_source_and_seconds(project):
     project.replay(status("a"), {"source": "billing", "body": status("b")})
     project.handlers()
     assert "--since" in project.run("backfill", "ended", "--since", 1777885200, code=2).stderr
-    assert project.json("backfill", "ended", "--since", 3600, "--source", "billing") == {"runs": 1}
+    assert project.json("backfill", "ended", "--since", 3600, "--source", "billing")["runs"] == 1
     project.run("replay", "/dev/null")
     assert project.notes == ["b"]
 
@@ -162,9 +162,9 @@ def test_backfill_gives_a_new_handler_the_old_updates_once(either):
     either.handlers("")
     either.replay(status("a", "working"), status("a"), status("b"))
     either.handlers()
-    assert either.json("backfill", "ended", "--since", "2999-01-01T00:00Z") == {"runs": 0}
-    assert either.json("backfill", "ended", "--since", "1h") == {"runs": 2}
-    assert either.json("backfill", "ended") == {"runs": 0}
+    assert either.json("backfill", "ended", "--since", "2999-01-01T00:00Z")["runs"] == 0
+    assert either.json("backfill", "ended", "--since", "1h")["runs"] == 2
+    assert either.json("backfill", "ended")["runs"] == 0
     either.run("replay", "-")
     assert sorted(either.notes) == ["a", "b"]
     assert "the handlers are ended" in either.run("backfill", "endde", code=2).stderr

@@ -14,10 +14,10 @@ from receiver.ledger.tokens import token_hash
 from receiver.replay.feed import replay
 from receiver.replay.files import read_paths
 from tests.agents.scripted import URL, ScriptedAgent, error
-from tests.cli.project import totals
+from tests.cli.project import NOTE_ENDINGS, module, totals
 from tests.db.damage import damage
 from tests.opened import open_app
-from tests.support import artifact, encode, status
+from tests.support import artifact, encode, eventually, status
 
 ALARMED = """
 @app.on_status("completed", max_attempts=1)
@@ -48,6 +48,19 @@ def test_erase_says_what_it_did_and_what_it_cannot_reach(either):
     assert ("server log" in said) == ("://" in either.env["RECEIVER_LEDGER"])
     assert "No task has the ref" in either.run("erase", "--ref", "order-7", code=1).stderr
     assert either.replay(status("a", text="secret")) == totals(duplicates=1)
+
+
+def test_a_sidecar_goes_on_after_its_file_was_rewritten(forked, project):
+    path = project.folder / "receiver.db"
+    in_ledger(project, lambda r: r.push(artifact("a", "secret " * 100_000)))
+    running = forked(module(NOTE_ENDINGS))
+    assert running.push(status("a")).status_code == 202
+    eventually(lambda: running.events("run.succeeded"))
+    project.run("erase", "--task", "a")
+    assert path.stat().st_size < 700_000
+    assert b"secret" not in path.read_bytes() + path.with_name("receiver.db-wal").read_bytes()
+    assert [running.push(status(task)).status_code for task in "ab"] == [200, 202]
+    assert not running.events("ledger.file_lost")
 
 
 def test_check_finds_an_unreadable_payload_and_the_other_commands_go_on(either, request):
