@@ -1,7 +1,7 @@
 """Score 20 orders at once, and merge the results: python orchestrator.py [DEADLINE]
 
-The agent hangs on one order. Kill this program at any point and start it again: no order is sent
-twice, the deadlines stay as they were, and there is one report.
+The agent hangs on one order. Kill this program at any point and start it again: the deadlines stay
+as they were, and there is one report. Only a send that the kill cut short is made a second time.
 """
 
 import asyncio

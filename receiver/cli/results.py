@@ -97,9 +97,9 @@ def _tell(label: str, text: str) -> None:
 
 
 def _print_answer(task: Task) -> None:
-    """Its text with line breaks and tabs kept, or failing that its data parts as JSON."""
+    """Its text with line breaks and tabs kept. An answer of data parts alone is given as JSON."""
     parts = [part for artifact in task.artifacts for part in artifact.parts]
-    parts = parts or list(task.status.message.parts if task.status.message else ())
+    parts += task.status.message.parts if task.status.message else ()
     data = [part.data for part in parts if part.data is not None]
     if data and not any(part.text for part in parts):
         for value in data:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
-from receiver.errors import LedgerUnavailable, ReceiverError
+from receiver.errors import LedgerDamaged, LedgerUnavailable, ReceiverError
 from receiver.ledger.ledger import Ledger
 from receiver.ledger.results.deadlines import Deadline
 from receiver.logs import log
@@ -54,9 +54,13 @@ class Deadlines:
         async def fire(deadline: Deadline) -> None:
             try:
                 await self._fire(source, deadline)
-            except LedgerUnavailable as error:
-                log.warning("background.waiting", error=str(error))
-                await asyncio.sleep(_OUTAGE_PAUSE)
+            except Exception as error:  # one damaged task must not stop the other deadlines
+                if isinstance(error, LedgerUnavailable) and not isinstance(error, LedgerDamaged):
+                    log.warning("background.waiting", error=str(error))
+                    await asyncio.sleep(_OUTAGE_PAUSE)
+                else:
+                    log.error("background.failed", cause=error, task=deadline.task_id)
+                    await asyncio.sleep(_LONGEST_SLEEP)
             firing.remove(deadline.key)
             changed.set()
 
@@ -96,5 +100,5 @@ class Deadlines:
             raise  # the answer, which may be an ending, was not recorded
         except ReceiverError as error:
             log.warning("reconcile.failed", source=source, task=task_id, error=str(error))
-        except Exception as error:  # must not block the deadlines behind this one
+        except Exception as error:
             log.error("reconcile.failed", cause=error, source=source, task=task_id)

@@ -15,7 +15,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from receiver.agents.sent import Sent
-from receiver.errors import InvalidPayload, LedgerUnavailable, SetupError
+from receiver.errors import InvalidPayload, LedgerDamaged, LedgerUnavailable, SetupError
 from receiver.ledger.ledger import Ledger
 from receiver.ledger.results.reading import Progress
 from receiver.logs import log
@@ -38,6 +38,8 @@ class Step(Struct, frozen=True, kw_only=True):
 
 
 class Results:
+    """What `Receiver`, `/api` and `receiver watch` use to read and wait for tasks."""
+
     def __init__(self, settings: Settings, ledger: Ledger, agents: Callable[[], "Agents"]) -> None:
         self.settings = settings
         self.follows = True  # false where something else in this process follows every task
@@ -97,13 +99,7 @@ class Results:
         timeout: float | None = None,
         handled: bool = False,
     ) -> Task:
-        """The task, once it has ended or asks a question that has no reply yet.
-
-        With `handled`, it also waits until none of the task's runs is pending, running or
-        retrying. After `timeout` seconds it raises `TimeoutError`, and the task goes on.
-        If the agent answered a send with a message alone, the result is a completed task whose
-        `id` is empty.
-        """
+        """See `Receiver.wait`."""
         watched = await self.resolve(task, source)
         step = await self.outcome(watched, timeout=timeout, handled=handled)
         assert step.task
@@ -112,10 +108,7 @@ class Results:
     async def updates(
         self, task: Sent | str, /, *, source: str | None = None, after: str | None = None
     ) -> AsyncGenerator[Update, None]:
-        """The task's stored updates, then new ones as they come, until the task has ended.
-
-        `after` is the id of the last update that the caller has, for going on after a break.
-        """
+        """See `Receiver.updates`."""
         watched = await self.resolve(task, source)
         seq = 0 if after is None else await self._ledger.results.position(watched.key, after)
         if seq is None and not (await self._ledger.results.progress(watched.key)).pruned:
@@ -189,6 +182,8 @@ class Results:
                 changed.clear()
                 try:
                     step = await self._look(watched, updates_after, load_if)
+                except LedgerDamaged:
+                    raise  # waiting will not mend it
                 except LedgerUnavailable as error:
                     if time.monotonic() >= give_up_at:
                         raise TimeoutError(f"the ledger cannot be read: {error}") from error

@@ -2,12 +2,14 @@
 
 import asyncio
 import socket
+import sqlite3
 import time
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 
 import pytest
 
 from receiver import Receiver
+from receiver.clock import Clock
 from receiver.ledger.deliveries.entries import TaskLabels
 from receiver.settings import Settings, Source
 from tests.opened import StillClock, open_app
@@ -141,3 +143,15 @@ async def test_a_silent_agent_delays_no_other_sources_deadline(app, overdue, tmp
                 await opened.intake.receive(body, source=source, labels=labels)
             await until(lambda: overdue)
             assert [task_id.split("-")[0] for task_id in overdue] == ["default"]
+
+
+async def test_a_damaged_task_stops_no_other_deadline(app, overdue, tmp_path):
+    ledger = str(tmp_path / "receiver.db")
+    async with open_app(app, ledger, clock=Clock()) as opened:
+        for task_id in ("damaged", "t1", "t2"):
+            await working(opened, task_id, 0)
+    with closing(sqlite3.connect(ledger)) as database, database:
+        database.execute("UPDATE ledger_tasks SET memory = '[' WHERE task_id = 'damaged'")
+    async with with_job(app, ledger, reconcile_concurrency=2):
+        await until(lambda: len(overdue) == 2)
+    assert sorted(overdue) == ["t1", "t2"]

@@ -1,18 +1,23 @@
 """`wait`, `updates` and `get_tasks` on a real ledger."""
 
 import asyncio
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
 
 import pytest
 from structlog.testing import capture_logs
 
 from receiver import InvalidPayload, LedgerUnavailable, Receiver, Sent, SetupError
 from receiver.clock import Clock
+from receiver.errors import LedgerDamaged
 from receiver.ledger.deliveries.entries import TaskLabels
 from receiver.ledger.results.reading import PAGE, TaskResults
 from receiver.ledger.runs.manual import Selection
 from receiver.settings import Settings, Source
 from tests.opened import open_app
-from tests.support import artifact, message, snapshot, status, until
+from tests.support import artifact, environment, message, snapshot, status, until
 
 TWO_SOURCES = {"default": Source(), "billing": Source()}
 
@@ -173,6 +178,17 @@ async def test_a_wait_outlasts_an_outage(app, sqlite, monkeypatch):
         assert (await app.wait("t1")).text == "Done"
 
 
+async def test_a_damaged_task_is_an_error_and_no_endless_wait(app, sqlite):
+    async with open_app(app, sqlite) as opened:
+        await opened.push(status(text="Done"))
+    with closing(sqlite3.connect(sqlite)) as database, database:
+        database.execute("UPDATE ledger_updates SET payload = '['")
+    async with open_app(app, sqlite):
+        for call in (app.wait("t1", timeout=30), collect(app.updates("t1"))):
+            with pytest.raises(LedgerDamaged):
+                await call
+
+
 async def test_updates_go_on_after_an_id_and_across_pages(app, ledger_url):
     texts = [f"{number} " for number in range(2 * PAGE)]
     async with open_app(app, ledger_url) as opened:
@@ -280,3 +296,28 @@ async def test_wrong_arguments_are_named(app, sqlite):
         ]:
             with pytest.raises(error, match=text):
                 await call
+
+
+LEAVES_EARLY = """
+import asyncio
+from receiver import Receiver
+
+async def main():
+    app = Receiver()
+    updates = app.updates(await app.send([{"data": {"id": 13}}], key="k"))
+    async for update in updates:
+        if update.text:
+            print(update.text)
+            break
+
+asyncio.run(main())
+"""
+
+
+def test_a_script_may_stop_reading_updates_and_exit(agent, tmp_path):
+    command = [sys.executable, "-W", "error", "-c", LEAVES_EARLY]
+    done = subprocess.run(
+        command, cwd=tmp_path, env=environment(), capture_output=True, text=True, timeout=90
+    )
+    assert (done.returncode, done.stdout) == (0, "Scoring\n")
+    assert "Error" not in done.stderr
