@@ -11,10 +11,10 @@ from receiver.cli import output
 from receiver.cli.filters import check_filters
 from receiver.cli.process import fail_if
 from receiver.cli.target import Target, json_option, with_target
-from receiver.errors import SetupError
 from receiver.protocol.model import ArtifactUpdate, State, StatusUpdate, Task, Update
 from receiver.results.documents import task_document
 from receiver.results.results import Results, Step
+from receiver.results.watched import Watched
 from receiver.wiring import Components
 
 _NOT_LAYOUT = re.compile(r"(?:[^\r\n\t]|\r(?!\n))+")
@@ -49,7 +49,9 @@ async def watch_task(
         unanswered = stop_at_question and step.awaits_reply and not progress.has_open_runs
         return (progress.ended or progress.gone or unanswered) and not progress.has_more_updates
 
-    watched = await results.resolve(sent, None)
+    if results.settings.log_level == "info":
+        logs.configure("warning")  # the progress lines tell the same
+    watched = Watched.of(sent, None)
     if sent.task_id is not None:
         _tell("task", sent.task_id)
     noted_question = None
@@ -75,10 +77,11 @@ async def watch_task(
 async def _find_source(components: Components, task_id: str, source: str | None) -> str:
     found = await components.ledger.results.sources_with(task_id, components.settings.sources)
     found = [each for each in found if source in (None, each)]
-    if len(found) != 1:
-        await check_filters(components, source=source, task_id=task_id)  # names the usual causes
-        raise SetupError(f"the settings lack the source of task {task_id!r}")
-    return found[0]
+    if len(found) == 1:
+        return found[0]
+    # Slower. It names a mistake, and also finds a source that is only in the ledger.
+    await check_filters(components, source=source, task_id=task_id)
+    return source or (await components.ledger.reports.sources_of(task_id))[0]
 
 
 def _tell_update(update: Update) -> None:
@@ -116,4 +119,4 @@ def _problem(task: Task, step: Step) -> str | None:
         return None if task.state == State.COMPLETED else f"The task ended as {task.state}."
     if step.progress.gone:
         return "The agent says that it does not know this task. Its credential may be wrong."
-    return "The agent asks a question. After a reply, `receiver watch TASK` shows the rest."
+    return "The agent asks a question that has no reply. The task is still open."

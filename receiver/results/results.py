@@ -173,7 +173,8 @@ class Results:
             raise InvalidPayload(f"timeout must be a number of seconds, not {timeout!r}")
         give_up_at = math.inf if timeout is None else time.monotonic() + timeout
         changed = asyncio.Event()
-        needs_following = self.follows and self.settings.source(watched.source).agent is not None
+        source = self.settings.sources.get(watched.source)
+        needs_following = self.follows and source is not None and source.agent is not None
         async with AsyncExitStack() as stack:
             stack.enter_context(self._ledger.changes.subscribe(watched.key, changed.set))
             self._sleepers.add(changed)

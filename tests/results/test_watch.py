@@ -1,6 +1,7 @@
 """`receiver watch` and `receiver send --wait`, as real commands."""
 
 import json
+import re
 
 from receiver import Receiver
 from tests.cli.project import NOTE_ENDINGS
@@ -11,6 +12,8 @@ def test_send_and_wait_needs_only_the_agents_url(project, running_agent):
     done = project.run("send", "Hello", "--key", "k", "--wait", "--agent", running_agent.url)
     assert done.stdout == "You said: Hello\n"
     assert "completed" in done.stderr
+    [task_id] = re.findall(r"(?m)^task +(\S+)$", done.stderr)
+    assert project.run("watch", task_id).stdout == done.stdout
 
 
 async def test_send_stops_at_a_question_and_watch_follows_to_the_end(project, agent):
