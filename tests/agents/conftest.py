@@ -1,6 +1,7 @@
 import sys
 
 import pytest
+from structlog.testing import capture_logs
 
 from tests.agents.scripted import ScriptedAgent
 from tests.agents.support import OLD_SDK, SdkAgent, Shop
@@ -46,3 +47,18 @@ def stand(ledger_url):
 def quick(tmp_path):
     """For what does not depend on the database."""
     return ScriptedAgent(str(tmp_path / "receiver.db"))
+
+
+@pytest.fixture
+def sqlite_shop(tmp_path, agent):
+    """For what does not depend on the database."""
+    shop = Shop(tmp_path, str(tmp_path / "receiver.db"), agent)
+    yield shop
+    shop.close()
+
+
+@pytest.fixture
+def logged():
+    """Call it with an event's name for the events of that name that this process has logged."""
+    with capture_logs() as events:
+        yield lambda name: [event for event in events if event["event"] == name]

@@ -137,3 +137,17 @@ class Shop:
 
     async def summary(self):
         return await self.components.ledger.reports.summary()
+
+    async def updates(self, task_id):
+        """All updates of a task, once it has ended."""
+        return [update async for update in self.app.updates(task_id)]
+
+    async def has_text(self, task_id, text):
+        async def has():
+            return [each.text for each in (await self.app.get_task(task_id)).artifacts] == [text]
+
+        await until(has)
+
+    async def agent_status(self):
+        [status] = await self.components.ledger.following.agents()
+        return status
