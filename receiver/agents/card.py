@@ -78,8 +78,9 @@ def read_card(document: Any) -> Card:
     try:
         card = msgspec.convert(document, Card)
         for interface in card.interfaces:
-            httpx.URL(interface.url)
-    except (msgspec.ValidationError, httpx.InvalidURL, UnicodeError) as error:
+            if interface.binding in _BINDINGS:
+                origin(httpx.URL(interface.url))
+    except (ValueError, httpx.InvalidURL) as error:
         raise InvalidPayload(str(error)) from None
     if not card.interfaces:
         raise InvalidPayload("it has neither supportedInterfaces nor url")
@@ -111,7 +112,8 @@ def describes(card: Card, found_at: httpx.URL, agent: httpx.URL) -> bool:
     """Whether a card is this agent's. The one at the root of a host may be a neighbour's."""
     if found_at == agent or str(found_at).startswith(str(agent).rstrip("/") + "/"):
         return True
-    return any(_same_path(found_at.join(each.url), agent) for each in card.interfaces)
+    usable = (each for each in card.interfaces if each.binding in _BINDINGS)
+    return any(_same_path(found_at.join(each.url), agent) for each in usable)
 
 
 def profile_from_card(card: Card, found_at: httpx.URL, source: Source) -> Profile:
@@ -177,9 +179,12 @@ def _allowed_urls(
 
 def _with_fallbacks(named: list[Route], source: Source, *, may_stream: bool) -> tuple[Route, ...]:
     """Cards can be wrong, so add the other version, and then sends that stream."""
-    versions: list[Version] = [source.agent_protocol] if source.agent_protocol else ["1.0", "0.3"]
-    routes = [route for route in named if route.version in versions]
-    routes += [replace(route, version=version) for route in named for version in versions]
+    routes = [
+        replace(route, version=version)
+        for route in named
+        for version in (route.version, "1.0", "0.3")
+        if source.agent_protocol in (None, version)
+    ]
     routes = [replace(r, streams_sends=r.url.endswith(STREAMING_PATH)) for r in routes]
     if may_stream:
         routes += [replace(route, streams_sends=True) for route in routes]

@@ -106,7 +106,7 @@ class Outgoing(ABC):
             await key.keep_busy(tries, 0)
             return None
         log.info("send.answered", source=self._source, task=sent.task_id, tries=tries)
-        return await self._settle(sent)
+        return await self._settle(sent, ends_try=tries)
 
     @asynccontextmanager
     async def _renewing_claim(self, tries: int) -> AsyncIterator[None]:
@@ -128,14 +128,15 @@ class Outgoing(ABC):
             done.set()
             await renewing  # not cancelled, so that no renewal commits after what follows
 
-    async def _settle(self, sent: Sent) -> Sent:
+    async def _settle(self, sent: Sent, *, ends_try: int = 0) -> Sent:
         message = sent.message.to_dict() if sent.message else None
         answer = jsontext.dumps([sent.task_id, sent.context_id, message])
         task = None if sent.task_id is None else task_key(self._source, sent.task_id)
         if task is None and sent.message:  # it has a row of its own, through which it is erased
             event = MessageEvent(task_id=None, context_id=sent.context_id, message=sent.message)
             task = identify(self._source, event).task
-        return self._read_answer(await self._store(lambda: self._key.settle(answer, task)))
+        stored = await self._store(lambda: self._key.settle(answer, task, ends_try=ends_try))
+        return self._read_answer(stored)
 
     async def _store(self, write: Callable[[], Awaitable[T]]) -> T:
         """An answer that is not stored is as good as lost, so wait for the ledger."""

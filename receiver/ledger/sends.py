@@ -64,10 +64,15 @@ class SendKey:
         """The agent has refused this try, so the next may begin now."""
         await self._change("refuse_send", tries=tries)
 
-    async def settle(self, answer: str, task_key: str | None) -> str:
-        """Store the answer unless there is one, and return the one that stands."""
+    async def settle(self, answer: str, task_key: str | None, *, ends_try: int = 0) -> str:
+        """Store the answer unless there is one, and return the one that stands.
+
+        `ends_try` is the number of the caller's own try, whose call is over.
+        """
         now = self._clock.now()
-        [stored] = await self._change("settle_send", answer=answer, task_key=task_key, now=now)
+        [stored] = await self._change(
+            "settle_send", answer=answer, task_key=task_key, tries=ends_try, now=now
+        )
         return str(stored)
 
     async def pin_question(self, seq: int) -> int:

@@ -28,6 +28,7 @@ WHERE key = :key AND tries = :tries;
 UPDATE ledger_sends
 SET task_key = CASE WHEN answer IS NULL THEN coalesce(task_key, :task_key) ELSE task_key END,
     answer = coalesce(answer, :answer),
+    busy_until = CASE WHEN tries = :tries THEN 0 ELSE busy_until END,
     changed_at = :now
 WHERE key = :key
 RETURNING answer;

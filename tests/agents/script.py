@@ -143,7 +143,8 @@ class Front:
         name = call.get("method", "list" if path.endswith("/tasks") else path).lower()
         found = re.search("stream|subscribe|cancel|list|send(?!stream)", name)
         verb = found[0] if found else "get"
-        self.calls.append({"verb": verb, "params": call.get("params", call), "path": path})
+        seen = {"verb": verb, "params": call.get("params", call), "path": path}
+        self.calls.append(seen | {"traceparent": request.headers.get("traceparent")})
         fault = self.faults[verb].pop(0) if self.faults.get(verb) else None
         if fault == "refuse":
             return Response(status_code=503)

@@ -102,7 +102,7 @@ async def endless():
         (lambda: b"[]", "Expected `object`"),
         (lambda: b'{"name": "x"}', "neither supportedInterfaces nor url"),
         (lambda: b'{"supportedInterfaces": [{"url": 7}]}', r"supportedInterfaces\[0\].url"),
-        (lambda: b'{"url": "http://[x"}', "not valid"),
+        (lambda: b'{"url": "http://x:port"}', "not valid"),
         (lambda: b" " * 2000, "max_body_bytes"),
         (endless, "agent_timeout"),
     ],
@@ -175,6 +175,7 @@ async def test_an_agent_without_push_gets_the_send_without_a_config(quick, updat
 
 async def test_a_task_id_stays_one_segment_of_a_rest_path(quick):
     quick.serve_card(card(binding="HTTP+JSON"))
+    quick.always(httpx.Response(404))
     async with quick.open() as agents:
         for task_id in ("..", "a/b?c#d"):
             with pytest.raises(AgentError, match="HTTP 404"):

@@ -99,7 +99,7 @@ async def test_an_agent_that_does_not_stream_after_all_is_polled_from_then_on(qu
         await until(lambda: quick.asked("t") > 4)
 
         assert quick.subscriptions == 1
-        [found] = await quick.components.ledger.following.agents()
+        found = (await quick.components.ledger.following.agents())[0]
         assert (found.updates, found.last_error) == ("poll", None)
 
 

@@ -1,17 +1,26 @@
-"""`send` and `reconcile`, against an agent on the official SDK, with no sidecar running."""
+"""The commands that call agents, against an agent on the official SDK, with no sidecar running."""
 
 import sys
 
+import click
 import pytest
 
-from tests.agents.support import SdkAgent
+from receiver.cli.agents import _with_agent
+from receiver.settings import Settings, Source
+from tests.agents.support import FULL_TEXT, SdkAgent
 from tests.support import eventually, free_port, status
 
 
-@pytest.fixture
-def agent(tmp_path):
-    with SdkAgent(sys.executable, "agent_1_0.py", tmp_path) as running:
+@pytest.fixture(scope="module")
+def sdk(tmp_path_factory):
+    with SdkAgent(sys.executable, "agent_1_0.py", tmp_path_factory.mktemp("agent")) as running:
         yield running
+
+
+@pytest.fixture
+def agent(sdk):
+    sdk.steer(reset=True)
+    return sdk
 
 
 def configure(project, url):
@@ -46,3 +55,57 @@ def test_push_config_says_which_sidecar_will_accept_its_token(project):
     assert "RECEIVER_TOKEN" in project.run("push-config").stderr
     assert project.run("push-config", env={"RECEIVER_TOKEN": "given"}).stderr == ""
     assert str(project.folder / "receiver.db") in project.run("push-config", "--one-task").stderr
+
+
+def test_send_waits_for_an_agent_that_is_in_no_settings_file(project, agent):
+    agent.offer("streaming", "pushNotifications")
+    done = project.run("send", "go", "--agent", agent.url, "--wait")
+
+    assert done.stdout == f"{FULL_TEXT}\n"
+    assert "completed" in done.stderr
+    assert "ush" not in str(agent.calls("send"))
+    assert "question" in project.run("send", "ask", "--agent", agent.url, "--wait", code=1).stderr
+
+
+def test_another_agent_gets_none_of_the_configured_credentials():
+    source = Source(agent="http://127.0.0.1:1/", agent_headers={"Authorization": "s3cret"})
+    settings = Settings(sources={"default": Source(), "billing": source})
+
+    assert _with_agent(settings, "default", "http://127.0.0.1:1") == ("billing", settings)
+    name, changed = _with_agent(settings, "default", "http://127.0.0.1:2")
+    assert changed.source(name) == Source(agent="http://127.0.0.1:2")
+    with pytest.raises(click.UsageError):
+        _with_agent(settings, "billing", "http://127.0.0.1:2")
+
+
+def test_track_adopts_a_task_with_its_labels(project, agent):
+    task_id = project.json(
+        "send", "go", "--key", "k", "--agent", agent.url, "--ledger", "other.db"
+    )["task_id"]
+    configure(project, agent.url)
+    task = project.json(
+        "track", task_id, "--ref", "order-1", "--topic", "t", "--deadline", "1h", "--wait"
+    )
+
+    assert (task["ref"], task["topic"], task["text"]) == ("order-1", "t", FULL_TEXT)
+    assert "period" in project.run("track", task_id, "--deadline", "soon", code=2).stderr
+
+
+def test_agents_shows_how_each_is_reached_and_fails_if_one_is_not(project, agent):
+    agent.offer("streaming", binding="HTTP+JSON")
+    down = f"http://127.0.0.1:{free_port()}/"
+    project.write(
+        "receiver.toml", f"sources.up.agent = '{agent.url}'\nsources.down.agent = '{down}'"
+    )
+
+    found = {each["source"]: each for each in project.json("agents", code=1)}
+    assert [found["up"][name] for name in ("binding", "version", "updates", "error")] == [
+        "HTTP+JSON",
+        "1.0",
+        "stream",
+        None,
+    ]
+    assert "cannot be reached" in found["down"]["error"]
+    assert "Updates   stream" in project.run("agents", "--source", "up").stdout
+    assert "cannot be reached" in project.run("status").stdout
+    assert not agent.tasks
