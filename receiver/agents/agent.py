@@ -77,10 +77,15 @@ class Agent:
                 raise
             return None
 
-    async def track(self, task_id: str, labels: TaskLabels) -> Sent:
+    async def fetch_with_labels(self, task_id: str, labels: TaskLabels) -> Refreshed:
+        """Record a task that the ledger need not know yet. An unknown one is an error."""
         known = await self.ledger.following.task(self.source, task_id)
         call = Call(verb="get", task_id=task_id, adopts=True)
-        found = await self._call_and_record(call, known, labels)
+        return await self._call_and_record(call, known, labels)
+
+    async def track(self, task_id: str, labels: TaskLabels) -> Sent:
+        known = await self.ledger.following.task(self.source, task_id)
+        found = await self.fetch_with_labels(task_id, labels)
         follow: Mode = "push"  # a task that the ledger knew already may have a push config
         if known is None:
             streams = can_subscribe(await self.profile(), self.settings, self.source)

@@ -116,6 +116,8 @@ class Client:
                         continue
                     if first_refusal and refusal.code is not None:
                         await self._discovery.prefer(route)
+                    if refusal.status in (401, 403) and profile.card_url is None:
+                        await self._discovery.distrust()  # the right credential may show a card
                     raise
                 if first_refusal:
                     await self._discovery.prefer(route)
@@ -123,7 +125,7 @@ class Client:
                 return
         assert first_refusal
         if first_refusal.is_wrong_route and call.verb not in ("list", "subscribe"):
-            await self._discovery.learn(is_provisional=True)  # the agent may have moved
+            await self._discovery.distrust()  # the agent may have moved
         raise first_refusal
 
     @asynccontextmanager
@@ -221,7 +223,10 @@ def _shows_wrong_route(refusal: Refusal, call: Call) -> bool:
 
 
 def _is_error(document: Any) -> bool:
-    return isinstance(document, dict) and bool(document.get("error")) and "status" not in document
+    if not isinstance(document, dict) or "status" in document:
+        return False
+    # In a stream of HTTP+JSON, an error may come without a wrapper.
+    return bool(document.get("error")) or ("code" in document and "result" not in document)
 
 
 def _advice(status: int) -> str:

@@ -24,8 +24,7 @@ from receiver.protocol import jsontext
 from receiver.protocol.digest import digest
 from receiver.settings import Settings
 
-_CARD_LIFE = 3600.0
-_SHORT_LIFE = 30.0  # of a provisional profile, and of this process's copy of any
+_SHORT_LIFE = 30.0  # of this process's copy, and of a profile whose card could not be read
 
 
 class Discovery:
@@ -52,14 +51,17 @@ class Discovery:
                 return self.known
             if self._failure and self._failure[0] > asked_at:
                 raise self._failure[1]  # those who waited for one search share its failure
-            stored = profile = await self._load()
-            if fresh or profile is None or self._has_expired(profile):
+            profile = await self._load()
+            now = self._ledger.clock.now()
+            if fresh or profile is None or abs(now - profile.found_at) >= profile.valid_for:
                 try:
-                    profile = _merged(await self._find(), stored)
+                    profile = await self._find(earlier=profile)
                 except AgentError as error:
-                    self._failure = (time.monotonic(), error)
-                    raise
-                profile = replace(profile, basis=self._basis, found_at=self._ledger.clock.now())
+                    if fresh or profile is None:
+                        self._failure = (time.monotonic(), error)
+                        raise
+                    profile = replace(profile, valid_for=_SHORT_LIFE)
+                profile = replace(profile, basis=self._basis, found_at=now)
                 await self._save(profile)
             self.known, self._reload_at = profile, time.monotonic() + _SHORT_LIFE
             return profile
@@ -77,9 +79,9 @@ class Discovery:
             )
             await self.learn(routes=tuple(dict.fromkeys([route, *self.known.routes])))
 
-    def _has_expired(self, profile: Profile) -> bool:
-        life = _SHORT_LIFE if profile.is_provisional else _CARD_LIFE
-        return abs(self._ledger.clock.now() - profile.found_at) > life
+    async def distrust(self) -> None:
+        """A call has failed in a way that the card may explain, so read it again soon."""
+        await self.learn(valid_for=0)
 
     async def _load(self) -> Profile | None:
         try:
@@ -101,19 +103,20 @@ class Discovery:
             encoded = jsontext.dumps(msgspec.to_builtins(profile))
             await self._ledger.following.records.save_profile(status, encoded)
 
-    async def _find(self) -> Profile:
+    async def _find(self, earlier: Profile | None) -> Profile:
         who = f"the agent of source {self._name!r}"
-        problem, is_provisional = None, False
+        problem, is_outage, is_forbidden = None, False, False
         for url in card.card_urls(self._agent_url):
             try:
                 status, body = await self._get(who, url)
                 if status == 200:
                     found = card.read_card(jsontext.loads(body, self._settings.max_depth))
                     if card.describes(found, url, self._agent_url):
-                        return card.profile_from_card(found, url, self._source)
+                        return _merged(card.profile_from_card(found, url, self._source), earlier)
                 elif card.is_card_url(self._agent_url):
                     problem = f"was answered with HTTP {status}"
-                is_provisional |= status in (401, 403, 408, 429, 500, 502, 503, 504)
+                is_outage |= status in (408, 429, 500, 502, 503, 504)
+                is_forbidden |= status in (401, 403)
             except card.NoUsableInterface as error:
                 raise AgentError(f"{who} {error}") from None
             except InvalidPayload as error:
@@ -122,16 +125,19 @@ class Discovery:
             except AgentError as error:
                 if not error.lost:
                     raise
-                problem, is_provisional = f"cannot be read: {error}", True
+                problem = f"cannot be read: {error}"
                 if isinstance(error, AgentUnreachable):
+                    is_outage = True
                     break
         if problem:
             problem = masked(f"card {problem}", self._connection.credentials.secrets())[:400]
             if card.is_card_url(self._agent_url):
                 raise AgentError(f"{who} cannot be called, because its {problem}")
             log.warning("agent.card_ignored", source=self._name, error=f"its {problem}")
-        profile = card.profile_without_card(self._source)
-        return replace(profile, card_problem=problem, is_provisional=is_provisional)
+        if earlier and earlier.card_url and (is_outage or is_forbidden):
+            return replace(earlier, valid_for=_SHORT_LIFE)
+        profile = replace(card.profile_without_card(self._source), card_problem=problem)
+        return _merged(replace(profile, valid_for=_SHORT_LIFE) if is_outage else profile, earlier)
 
     async def _get(self, who: str, url: httpx.URL) -> tuple[int, bytes]:
         request = Request(
@@ -148,10 +154,6 @@ class Discovery:
 
 def _merged(found: Profile, earlier: Profile | None) -> Profile:
     """A new profile, with what calls have taught about the same agent."""
-    if earlier is None:
-        return found
-    if found.is_provisional and earlier.card_url:
-        return replace(earlier, is_provisional=True)
-    if set(found.routes) != set(earlier.routes):
+    if earlier is None or set(found.routes) != set(earlier.routes):
         return found
     return replace(found, routes=earlier.routes, refused_push_url=earlier.refused_push_url)

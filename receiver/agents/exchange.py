@@ -13,10 +13,10 @@ from receiver.agents.connection import within
 from receiver.agents.outage import retry_during_outage
 from receiver.agents.profile import can_subscribe, update_mode
 from receiver.agents.push_config import with_authentication
-from receiver.agents.refusals import INVALID_PARAMS, Refusal
+from receiver.agents.refusals import INVALID_PARAMS, UNSUPPORTED, Refusal
 from receiver.agents.sent import AgentError, Sent
 from receiver.ledger.deliveries.entries import NO_LABELS, TaskLabels
-from receiver.ledger.following import Mode
+from receiver.ledger.following import FollowedTask, Mode
 from receiver.ledger.tokens import token_hash
 from receiver.logs import log
 from receiver.protocol.digest import digest
@@ -34,7 +34,7 @@ class PushOffer(Struct, frozen=True):
 
 
 class Exchange:
-    """`as_of` is the task's update count before the call.
+    """`task` is the task that a reply is for, as it was before the call.
 
     The task is bound to `token` and given `labels`.
     """
@@ -44,7 +44,7 @@ class Exchange:
         agent: Agent,
         message: Json,
         *,
-        as_of: int,
+        task: FollowedTask | None = None,
         token: str | None,
         labels: TaskLabels = NO_LABELS,
     ) -> None:
@@ -53,7 +53,7 @@ class Exchange:
         self._settings = agent.settings
         self._source = agent.source
         self._message = message
-        self._as_of = as_of
+        self._task = task
         self._token = token and token_hash(token)
         self._sent = Sent(task_id=None, context_id=None, source=agent.source)
         self._has_task = False  # whether anything but a message has come
@@ -61,7 +61,7 @@ class Exchange:
     async def run(self, push: PushOffer | None) -> Sent:
         """Send the message. If the agent refuses the push config, send it again without."""
         # An agent may refuse a message for its content, and that says nothing about its health.
-        async with self._agent.health.watching(excuse=(INVALID_PARAMS,)):
+        async with self._agent.health.watching(excuse=(INVALID_PARAMS, UNSUPPORTED)):
             try:
                 return await self._call(push)
             except Refusal as refusal:
@@ -78,7 +78,7 @@ class Exchange:
         if self._settings.source(self._source).updates == "push":
             return False
         # An agent may act on a reply although it refuses it, so a reply is not repeated on a guess.
-        return refusal.is_about_push or (refusal.is_invalid_call and "taskId" not in self._message)
+        return refusal.is_about_push or (refusal.is_invalid_call and not self._task)
 
     async def _call(self, push: PushOffer | None) -> Sent:
         call = Call(verb="send", message=self._message, push_config=self._push_configs(push))
@@ -109,8 +109,9 @@ class Exchange:
         }
 
     def _follow_mode(self, *, pushes: bool) -> Mode:
-        # A task that gets a reply and is not followed yet is known from pushes.
-        if pushes or "taskId" in self._message:
+        if self._task:
+            return self._task.follow or "push"
+        if pushes:
             return "push"
         profile = self._agent.discovery.known
         streams = profile and can_subscribe(profile, self._settings, self._source)
@@ -126,7 +127,8 @@ class Exchange:
                     await self._record_final_snapshot(answer)
                 await self._record(event, streamed=True)
                 # The first event of a reply's stream may still show the question that it answers.
-                if state in TERMINAL or (state in QUESTIONS and event is not first):
+                is_answered = self._task and event is first and isinstance(event, Snapshot)
+                if state in TERMINAL or (state in QUESTIONS and not is_answered):
                     return
                 async with within(self._settings.send_limit, "send_timeout", answer.who):
                     event = await answer.next_event()
@@ -149,6 +151,7 @@ class Exchange:
         if task_id is not None and not isinstance(event, MessageEvent):
             event = replace(event, task_id=task_id)  # Agno reports a failure under a new id
         is_first = self._sent.context_id is None and task_id is None
+        as_of = self._task.update_count if self._task else 0
         self._has_task |= not isinstance(event, MessageEvent)
         self._sent = Sent(
             task_id=task_id or event.task_id,
@@ -164,7 +167,7 @@ class Exchange:
             lambda: self._agent.intake.feed(
                 event,
                 source=self._source,
-                as_of=self._as_of if is_first else None,
+                as_of=as_of if is_first else None,
                 token=self._token,
                 labels=labels,
                 streamed=streamed,

@@ -54,13 +54,16 @@ class Follower:
     async def run(self) -> None:
         """Follow until cancelled."""
         observers = self._agent.intake.observers
-        observers.append(self._on_delivery)
         try:
-            with self._agent.ledger.changes.subscribe(FOLLOW, self._wake.set):
-                async with self._jobs:
-                    await self._loop()
+            async with self._jobs:
+                observers.append(self._on_delivery)
+                try:
+                    with self._agent.ledger.changes.subscribe(FOLLOW, self._wake.set):
+                        await self._loop()
+                finally:
+                    observers.remove(self._on_delivery)
         finally:
-            observers.remove(self._on_delivery)
+            self._streams.remove_all(self._source)  # those that were cancelled before they began
 
     async def _loop(self) -> None:
         await retry_during_outage(self._start)

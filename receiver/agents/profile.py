@@ -36,7 +36,7 @@ class Profile(Struct, frozen=True, kw_only=True):
     refused_push_url: str | None = None  # digest
     basis: str = ""  # digest of the settings that it was found with
     found_at: float = 0
-    is_provisional: bool = False  # the card could not be read this time, so look again soon
+    valid_for: float = 3600  # seconds after which the card is read again
 
     @property
     def route(self) -> Route:

@@ -57,7 +57,7 @@ class Reply(Outgoing):
         )
         push = await self._push_offer(task)
         token = push.token if push else None
-        exchange = Exchange(self._agent, message, as_of=task.update_count, token=token)
+        exchange = Exchange(self._agent, message, task=task, token=token)
         sent = await exchange.run(push)
         return replace(sent, task_id=self._task_id, context_id=task.context_id)
 

@@ -28,3 +28,6 @@ class Streams:
 
     def remove(self, source: str, task_id: str) -> None:
         del self._open[source, task_id]
+
+    def remove_all(self, source: str) -> None:
+        self._open = {key: stream for key, stream in self._open.items() if key[0] != source}

@@ -55,6 +55,7 @@ class ScriptedAgent:
         self.calls = []
         self.requests = []
         self.pages = {}
+        self.has_list = False
         self.answer = self.working
 
     async def working(self, params):
@@ -74,6 +75,8 @@ class ScriptedAgent:
             return httpx.Response(404)
         self.request, call = request, json.loads(request.content)
         self.method = call["method"]
+        if self.method == "ListTasks" and not self.has_list:
+            return error(-32601, "Method not found")
         self.calls.append(call["params"])
         return await self.answer(self.calls[-1])
 

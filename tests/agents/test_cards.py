@@ -52,7 +52,7 @@ async def test_the_path_of_a_card_for_another_host_is_tried_on_the_agents_own(qu
         await agents.send("go", key="1")
         await agents.send("go", key="2")
 
-    assert [each.url.path for each in quick.requests] == [WELL_KNOWN, "/", "/rpc", "/rpc"]
+    assert [each.url.path for each in quick.requests] == [WELL_KNOWN, "/", "/", "/rpc", "/rpc"]
     assert {each.url.host for each in quick.requests} == {"127.0.0.1"}
 
 
@@ -193,3 +193,28 @@ async def test_a_file_that_the_old_sdk_encodes_twice_is_decoded(quick):
     async with quick.open(protocol=None) as agents:
         await agents.track("t")
         assert (await quick.task("t")).artifacts[0].parts[0].raw == b"\x00\xff"
+
+
+async def test_a_card_behind_a_credential_is_read_once_the_credential_is_right(quick):
+    quick.pages[URL + WELL_KNOWN] = lambda _: httpx.Response(401)
+    quick.always(httpx.Response(401))
+    async with quick.open() as agents:
+        with pytest.raises(AgentError, match="HTTP 401"):
+            await agents.send("go", key="k")
+
+    quick.serve_card(card(url=f"{HOST}/rpc"))
+    quick.answer = quick.working
+    async with quick.open() as agents:
+        await agents.send("go", key="k")
+    assert quick.request.url.path == "/rpc"
+
+
+@pytest.mark.parametrize("agent", [URL, URL + WELL_KNOWN])
+async def test_a_known_card_stays_in_use_while_it_cannot_be_read(quick, agent):
+    quick.serve_card(card(url=f"{HOST}/rpc"))
+    for key, later in (("first", 0), ("second", 4000)):
+        async with quick.open(url=agent) as agents:
+            quick.components.clock.advance(later)
+            await agents.send("go", key=key)
+        assert quick.request.url.path == "/rpc"
+        quick.pages[URL + WELL_KNOWN] = lambda _: httpx.Response(503)

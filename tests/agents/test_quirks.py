@@ -142,3 +142,16 @@ async def test_a_card_with_the_wrong_version_costs_one_call(sqlite_shop, agent):
         sqlite_shop.close()
 
     assert [call["message"]["role"] for call in agent.calls("send")] == ["user", *["ROLE_USER"] * 2]
+
+
+@on_new_sdk
+async def test_a_send_whose_answer_was_lost_finds_its_task_in_the_agents_list(shop, agent):
+    agent.offer("streaming")
+    agent.steer(faults={"send": [None, "lose answer"]})
+    async with shop.open(serve=False, send_wait="0.2s") as app:
+        await app.send("go", key="another")
+        sent = await app.send("go", key="k", ref="order-1")
+        task = await app.wait(sent, timeout=30)
+
+        assert (task.id, task.ref, task.text) == (list(agent.tasks)[1], "order-1", FULL_TEXT)
+        assert len(agent.calls("send")) == 2

@@ -162,6 +162,7 @@ async def test_many_tasks_are_asked_for_singly_if_the_list_is_of_no_use(quick, l
     async def answer(params):
         return listed if quick.method == "ListTasks" else await quick.working(params)
 
+    quick.has_list = True
     quick.answer, ids = answer, [f"task-{number}" for number in range(60)]
     async with quick.open() as agents:
         await asyncio.gather(*(quick.push(status(each, "working", at=1)) for each in ids))
