@@ -41,7 +41,8 @@ def main(names, folder):
         print(f"| {' | '.join(row)} |")
     print(
         "\nEach time is from the end of the agent's work to the start of the handler, which ran "
-        f"once. The limit is {LIMIT:g} s. An empty cell means that the agent asks no questions."
+        f"once. The limit is {LIMIT:g} s, but a failure that is not pushed waits for "
+        "`reconcile_after`. An empty cell means that the agent asks no questions."
     )
     sys.exit(any(FAILED in row for row in rows))
 

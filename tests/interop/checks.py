@@ -6,7 +6,8 @@ import time
 from tests.support import eventually
 
 LIMIT = 2.0  # seconds from the end of the agent's work to the start of the handler
-PATIENCE = 30
+RECONCILE_AFTER = 60  # the default silence after which an agent that pushes is asked
+TIMEOUT = 90
 SETTLE = 1.0  # how long a second run of a handler is given to show itself
 
 
@@ -24,7 +25,10 @@ class Checks:
         return cell
 
     def failure(self):
-        return self._ending(self._send("fail", "failing"), "failed")
+        task_id = self._send("fail", "failing")
+        if self.agent.omits_failures:
+            return self._ending(task_id, "failed", limit=RECONCILE_AFTER + LIMIT) + ", not pushed"
+        return self._ending(task_id, "failed")
 
     def question(self):
         if not self.agent.asks:
@@ -65,7 +69,7 @@ class Checks:
     def _send(self, text, key, *options):
         return self.sidecar.json("send", text, "--key", key, *options)["task_id"]
 
-    def _ending(self, task_id, state, text=None):
+    def _ending(self, task_id, state, text=None, limit=LIMIT):
         def endings():
             return [note for note in self._notes("endings.jsonl") if note["task"] == task_id]
 
@@ -77,7 +81,7 @@ class Checks:
         # Strands ends each answer with a newline.
         assert text in (None, ending["text"].removesuffix("\n")), f"task.text is {ending['text']!r}"
         delay = ending["at"] - self._work("ended")[-1]["at"]
-        assert delay <= LIMIT, f"the handler began {delay:.2f} s after the work had ended"
+        assert delay <= limit, f"the handler began {delay:.2f} s after the work had ended"
         return f"{delay:.2f} s"
 
     def _require_one_start(self, text):
@@ -93,6 +97,6 @@ class Checks:
 
     def _wait_for(self, what, condition):
         try:
-            return eventually(condition, PATIENCE)
+            return eventually(condition, TIMEOUT)
         except AssertionError:
-            raise AssertionError(f"waited {PATIENCE} s for {what}") from None
+            raise AssertionError(f"waited {TIMEOUT} s for {what}") from None

@@ -31,6 +31,7 @@ class Agent:
     framework: str
     asks: bool = False  # whether it answers "ask" with a question
     refuses_text_replies: bool = False
+    omits_failures: bool = False  # whether it pushes everything but a crash of its executor
     variables: dict[str, str] = field(default_factory=dict)
 
 
@@ -44,7 +45,7 @@ AGENTS = {
     "microsoft-push": Agent("Microsoft with a push sender", "microsoft", variables=_PUSH),
     "ag2": Agent("AG2 1.2", "ag2"),
     "ag2-push": Agent("AG2 with a push sender", "ag2", variables=_PUSH),
-    "rest": Agent("Python SDK 1.4, HTTP+JSON only", "rest"),
+    "rest": Agent("Python SDK 1.4, HTTP+JSON only", "rest", omits_failures=True),
 }
 
 
