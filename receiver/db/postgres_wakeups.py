@@ -6,12 +6,10 @@ lock, and a writer notifies only when it finds that another session holds that l
 
 import textwrap
 from collections.abc import Collection
-from typing import TYPE_CHECKING
+
+import asyncpg
 
 from receiver.db.changes import Changes, decode_topics, encode_topics
-
-if TYPE_CHECKING:
-    from receiver.db.postgres_transaction import PostgresConnection
 
 _LISTENERS = 0x41324154  # the first key of the lock, beside OWNERS and ROLES
 _CHANNEL = "a2a_receiver_changes"
@@ -30,7 +28,7 @@ def notify_statement(topics: Collection[str]) -> str:
     return f"SELECT {calls} WHERE NOT pg_try_advisory_xact_lock({_LISTENERS}, 0);"
 
 
-async def listen_on(connection: "PostgresConnection", changes: Changes) -> None:
+async def listen_on(connection: "asyncpg.Connection[asyncpg.Record]", changes: Changes) -> None:
     """Deliver other sessions' topics for as long as the connection lasts."""
     own_pid = connection.get_server_pid()
 
