@@ -13,7 +13,8 @@ from tests.support import ROOT
 PAGE = ROOT / "docs" / "api.md"
 INTRODUCTION = """# API reference
 
-These names are public. Other modules and attributes may change in any release.
+These names are public. Other modules and attributes may change in any release. Tasks, updates,
+artifacts, messages and parts also have `to_dict()`, which gives their content as A2A 1.0 JSON.
 """
 INTERNAL = {"settings", "open", "executor", "handlers"}
 # Listed first. The other names follow in alphabetical order, with the errors last.
@@ -83,11 +84,12 @@ def describe(name, value):
         blocks.append("Fields: " + ", ".join(f"`{each}`" for each in fields))
     elif "__init__" in vars(value) and name not in ("Run", "Router"):
         blocks.append(f"`{signature(name, value.__init__)}`")
-    blocks.append(inspect.cleandoc(value.__doc__))
+    text = inspect.cleandoc(value.__doc__).replace("Attributes:\n", "")
+    blocks.append(re.sub(r"(?m)^    (\w+): ", r"- `\1`: ", text))
     listed = [
         f"- `{member if is_property else signature(member, function)}`: {one_paragraph(function)}"
         for member, function, is_property in members(value)
-        if function.__doc__
+        if function.__doc__ and member != "to_dict"
     ]
     return [*blocks, "\n".join(listed)] if listed else blocks
 
