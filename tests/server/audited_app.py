@@ -8,12 +8,14 @@ import time
 
 from receiver import Receiver
 
+SIDECAR = os.getppid()  # read once: a worker is an orphan for a moment before it dies
+
 app = Receiver(schema="CREATE TABLE IF NOT EXISTS effects (update_id TEXT, task TEXT, step INT)")
 
 
 def note(event, handler, update, run):
     step = int(update.metadata["step"])
-    line = [event, handler, update.task_id, step, update.id, run.attempt, run.key, os.getppid()]
+    line = [event, handler, update.task_id, step, update.id, run.attempt, run.key, SIDECAR]
     with open("trace.jsonl", "ab", buffering=0) as trace:
         # The line break goes first, so a line that a kill cuts short spoils no other.
         trace.write(b"\n" + json.dumps(line).encode())
