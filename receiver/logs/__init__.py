@@ -15,7 +15,7 @@ import structlog
 from structlog.typing import FilteringBoundLogger
 
 from receiver.logs.queue import LogQueue
-from receiver.logs.rendering import json_processors, printable, terminal_processors
+from receiver.logs.rendering import json_info_line, json_processors, printable, terminal_processors
 
 __all__ = ["configure", "dropped_lines", "flush", "log", "printable"]
 
@@ -36,12 +36,16 @@ class _Log:
     def __init__(self) -> None:
         self.reset()
 
-    def reset(self) -> None:
+    def reset(self, direct: LogQueue | None = None) -> None:
         """Follow a new configuration. structlog keeps a logger as it was at its first use."""
+        self._direct = direct
         self._logger = structlog.get_logger()
 
     def info(self, event: str, **fields: object) -> None:
-        self._emit("info", event, fields)
+        if self._direct:
+            self._direct.put(json_info_line(event, fields))
+        else:
+            self._emit("info", event, fields)
 
     def warning(self, event: str, **fields: object) -> None:
         self._emit("warning", event, fields)
@@ -81,8 +85,12 @@ def _unconfigured_logger(fields: dict[str, object]) -> FilteringBoundLogger:
     return cast(FilteringBoundLogger, logger.bind(**escaped))
 
 
-def configure(level: str = "info") -> None:
-    """Send structlog's and the standard library's events from `level` up to standard error."""
+def configure(level: str = "info", *, direct: bool = False) -> None:
+    """Send structlog's and the standard library's events from `level` up to standard error.
+
+    With `direct`, our own JSON info lines bypass structlog, since each push logs two. It is for a
+    process in which no other code adds processors.
+    """
     global _queue
     if _queue is None:
         _queue = LogQueue(_STDERR, lambda count: log.warning("log.dropped", lines=count))
@@ -95,7 +103,8 @@ def configure(level: str = "info") -> None:
         logger_factory=lambda *_: output,
         cache_logger_on_first_use=True,
     )
-    log.reset()
+    is_json_info = number <= logging.INFO and not os.isatty(_STDERR)
+    log.reset(_queue if direct and is_json_info else None)
     logging.basicConfig(handlers=[_StandardLibraryHandler()], level=number, force=True)
     for name in _LIBRARIES:
         logging.getLogger(name).setLevel(max(number, logging.WARNING))

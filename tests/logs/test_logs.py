@@ -6,6 +6,7 @@ import pty
 import subprocess
 import sys
 from contextlib import suppress
+from datetime import datetime
 
 from receiver import logs
 from tests.support import environment
@@ -136,3 +137,19 @@ def test_an_exception_that_cannot_be_formatted_is_still_logged(capsys):
 
     logs.log.error("run.failed", cause=Odd())
     assert "Odd" in capsys.readouterr().err
+
+
+def test_a_direct_info_line_is_what_structlog_would_have_written():
+    program = f"""
+from receiver import logs
+
+for direct in (False, True):
+    logs.configure("info", direct=direct)
+    for task in ({HOSTILE!r}, "\\ud83d", None):
+        logs.log.info("delivery.accepted", task=task, attempt=1)
+"""
+    command = [sys.executable, "-c", program]
+    done = subprocess.run(command, capture_output=True, env=environment(), timeout=60)
+    events = [json.loads(line) for line in done.stderr.decode("ascii").splitlines()]
+    times = [datetime.fromisoformat(event.pop("timestamp")) for event in events]
+    assert (len(events), events[:3], times) == (6, events[3:], sorted(times))
