@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Literal, TypeVar
 import click
 from msgspec.structs import asdict, replace
 
+from receiver import logs
 from receiver.agents.sent import Sent
 from receiver.cli import output
 from receiver.cli.filters import source_filter
@@ -152,6 +153,8 @@ async def send(
     if agent is not None:
         source, target.settings = _with_agent(configured, source, agent)
     is_configured = target.settings is configured
+    if wait and configured.log_level == "info":
+        logs.configure("warning")  # the progress lines say the same
     async with target.open(create=True) as components:
         sent = await components.agents.send(
             text,
