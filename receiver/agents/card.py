@@ -130,6 +130,7 @@ def profile_from_card(card: Card, found_at: httpx.URL, source: Source) -> Profil
         key=lambda each: (
             is_endpoint and not _same_path(found_at.join(each.url), agent),
             source.agent_protocol not in (None, each.version),
+            each.version != "1.0",
         )
     )
     named = [

@@ -54,6 +54,8 @@ class Discovery:
             profile = await self._load()
             now = self._ledger.clock.now()
             if fresh or profile is None or abs(now - profile.found_at) >= profile.valid_for:
+                if profile and not fresh:  # the agent may have come to accept it
+                    profile = replace(profile, refused_push_url=None)
                 try:
                     profile = await self._find(earlier=profile)
                 except AgentError as error:

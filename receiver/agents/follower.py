@@ -208,12 +208,14 @@ class Follower:
             if task.follow == "push" and self._pushes_arrive and task.reconciles == 0:
                 self._note_pushes(arrive=False)  # this update should have been pushed
             if not has_ended and not self._hears_without_asking(task):
-                await self._expect_updates(task, within=pace.QUICKEST_POLL)
+                await self._schedule.expect_updates(
+                    self._source, task.task_id, within=pace.QUICKEST_POLL
+                )
 
     async def _stream(self, task: FollowedTask, subscription: Subscription) -> None:
-        began, is_settled = time.monotonic(), False
+        began, has_ended = time.monotonic(), False
         try:
-            is_settled = await subscription.run()
+            has_ended = await subscription.run()
         except (AgentError, LedgerUnavailable) as error:
             # Subscribing to a task that has just ended is refused. The poll that follows tells.
             is_routine = isinstance(error, Refusal) and error.code is not None
@@ -225,21 +227,17 @@ class Follower:
                 await self._agent.discovery.learn(offers_streams=False)
         finally:
             self._streams.remove(self._source, task.task_id)
-        if is_settled:
-            if subscription.asks_question:
-                await retry_during_outage(partial(self._expect_updates, task, pace.QUICKEST_POLL))
+        if has_ended:
             return
-        # A stream that has worked for a while is opened again soon. One that fails at once is
-        # tried at every second turn, and so less and less often.
-        has_worked = subscription.events > 0 and time.monotonic() - began > _STREAM_CHECK
+        # A poll follows. A stream that has worked is then opened again at once. One that keeps
+        # failing is tried at every second turn, and so less and less often.
+        has_lasted = subscription.events > 0 and time.monotonic() - began > _STREAM_CHECK
+        has_worked = has_lasted or subscription.new_updates > 0
         turn = Turn(wait=0, quiet_for=0 if has_worked else pace.quiet_so_far(task))
         self._poll_next.add(task.task_id)
         schedule = partial(self._schedule.schedule, self._source, {task.task_id: turn})
         if not await retry_during_outage(schedule):
             self._poll_next.discard(task.task_id)
-
-    async def _expect_updates(self, task: FollowedTask, within: float) -> None:
-        await self._schedule.expect_updates(self._source, task.task_id, within=within)
 
     def _on_delivery(self, source: str, receipt: Receipt) -> None:
         if source != self._source or receipt.reason is not None or receipt.task_id is None:

@@ -26,10 +26,10 @@ class Subscription:
         self._has_result = False
         self._may_have_gap = False
         self.events = 0
-        self.asks_question = False
+        self.new_updates = 0
 
     async def run(self) -> bool:
-        """Record events until the stream ends. True: the task has ended or asks a question."""
+        """Record events until the stream ends or the task asks a question. True: it has ended."""
         call = Call(verb="subscribe", task_id=self._task.task_id)
         async with self._agent.client.open(call) as answer:
             event: Event | None = answer.first
@@ -37,10 +37,9 @@ class Subscription:
                 if event.task_id not in (None, self._task.task_id):
                     raise AgentError(f"{answer.who} streamed an event of another task")
                 await self._record(event)
-                if isinstance(event, Snapshot | StatusEvent):
-                    self.asks_question = event.status.state in QUESTIONS
-                    if self.asks_question or event.status.state in TERMINAL:
-                        return True
+                state = event.status.state if isinstance(event, Snapshot | StatusEvent) else None
+                if state in TERMINAL or state in QUESTIONS:
+                    return state in TERMINAL
                 event = await self._next_event(answer)
         return False
 
@@ -74,7 +73,9 @@ class Subscription:
             await self._fetch_result()
         as_of = None if self.events else self._task.update_count
         self.events += 1
-        await self._agent.intake.feed(event, source=self._agent.source, as_of=as_of, streamed=True)
+        agent = self._agent
+        receipt = await agent.intake.feed(event, source=agent.source, as_of=as_of, streamed=True)
+        self.new_updates += len(receipt.new)
 
     def _note(self, event: Event) -> None:
         """Keep track of whether the stream alone has given the whole result.

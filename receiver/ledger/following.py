@@ -1,4 +1,4 @@
-"""When each task's agent is asked next. following_plan.py moves that time when updates arrive."""
+"""When each task's agent is asked next. Updates move that time: see following_plan.py."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Literal

@@ -148,6 +148,9 @@ class Shop:
 
         await until(has)
 
+    def has_had_a_push(self):
+        return self.sidecar.events("delivery.accepted") or self.sidecar.events("delivery.duplicate")
+
     async def agent_status(self):
         [status] = await self.components.ledger.following.agents()
         return status

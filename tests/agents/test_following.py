@@ -23,12 +23,7 @@ async def test_an_agent_that_offers_push_pushes_and_is_not_streamed(sqlite_shop,
         agent.steer(open_gate=True)
 
         assert await sqlite_shop.settled_notes("ended") == COMPLETED
-        await until(
-            lambda: (
-                sqlite_shop.sidecar.events("delivery.accepted")
-                or sqlite_shop.sidecar.events("delivery.duplicate")
-            )
-        )
+        await until(sqlite_shop.has_had_a_push)
         status = await sqlite_shop.agent_status()
         assert (status.binding, status.version, status.updates) == (binding, agent.protocol, "push")
         assert not agent.calls("subscribe")

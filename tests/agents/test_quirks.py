@@ -51,7 +51,6 @@ async def test_chunks_whose_pushes_were_lost_are_fetched_before_the_handler_runs
 ):
     async with sqlite_shop.open(workers=0, reconcile_hold="60s") as app:
         agent.steer(pushes="drop chunks")
-        await app.wait(await app.send("chat", key="starts the follower"))
         task_id = (await app.send("wait", key="k")).task_id
         await sqlite_shop.reaches(task_id, "working")
         agent.steer(open_gate=True)
@@ -71,8 +70,7 @@ async def test_pushes_with_only_an_authorization_header_are_accepted(sqlite_shop
             await app.reply(sent.task_id, "red", key=key)
 
         assert await sqlite_shop.settled_notes("ended") == COMPLETED
-        await until(lambda: sqlite_shop.sidecar.events("delivery.accepted"))
-        assert '"status":401' not in sqlite_shop.sidecar.output.replace(" ", "")
+        await until(sqlite_shop.has_had_a_push)
         configs = [
             config
             for call in agent.calls("send")

@@ -171,3 +171,19 @@ async def test_a_streaming_send_that_breaks_is_not_repeated_and_its_task_is_fetc
 
         assert (await quick.ended("t")).text == "abc"
         assert sum("message" in call for call in quick.calls) == 1
+
+
+@pytest.mark.parametrize("events", [[], [snapshot("t", "input-required", at=0)]])
+async def test_a_stream_that_keeps_ending_at_once_is_tried_less_and_less_often(quick, events):
+    streaming_agent(quick, lambda: stream(WORKING, *events), task=WORKING)
+    async with quick.open() as agents, agents.following():
+        await agents.send("go", key="k")
+
+        async def has_backed_off():
+            quick.components.clock.advance(0.5)
+            return (
+                (await quick.components.ledger.following.task("default", "t")).quiet_for or 0
+            ) > 3
+
+        await until(has_backed_off)
+        assert quick.asked("t") >= 2 * quick.subscriptions - 1

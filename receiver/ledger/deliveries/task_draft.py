@@ -11,6 +11,7 @@ from receiver.dedupe.changes import NewUpdate
 from receiver.dedupe.state import DedupeRecord, TaskState
 from receiver.ledger.deliveries.ending_grace import SETTLE, awaits_artifacts, completes_result
 from receiver.ledger.deliveries.entries import NO_LABELS, Entry, TaskLabels
+from receiver.ledger.deliveries.following_plan import plan_following
 from receiver.ledger.deliveries.rows import (
     LabelValues,
     NewTaskValues,
@@ -18,7 +19,6 @@ from receiver.ledger.deliveries.rows import (
     TaskRow,
     TaskValues,
 )
-from receiver.ledger.following_plan import plan_following
 from receiver.ledger.stored import read_task_state
 from receiver.protocol.events import to_update
 from receiver.protocol.jsontext import dumps
