@@ -7,7 +7,7 @@ from receiver.db.database import Transaction
 from receiver.ledger.counts import count
 from receiver.ledger.deliveries.batch import Recording
 from receiver.ledger.deliveries.entries import Entry, Invalid, Receipt
-from receiver.ledger.runs.model import Outcome, Policy
+from receiver.ledger.runs.model import RUNS_TOPIC, Outcome, Policy
 from receiver.ledger.runs.outcomes import store_outcomes
 from receiver.ledger.runs.scheduling import Claim, ClaimRequest, reorder, reorder_and_claim
 from receiver.ledger.runs.subscribers import read_subscribers
@@ -43,6 +43,8 @@ async def write_batch(
         claim = await reorder_and_claim(tx, changed, now, new, request, subscribers)
     else:
         await reorder(tx, changed, now, new)
+        if stored.queues:  # an attempt has ended, so a slot and a task are free
+            tx.announce(RUNS_TOPIC)
     await count(tx, stored.totals + Counter(recording.totals), recording.traffic, now)
 
     if not deliveries:

@@ -18,7 +18,11 @@ def choose(
     one whose last turn is longest ago. So one handler's backlog does not starve the others.
     """
     by_handler: defaultdict[str, list[OpenRun]] = defaultdict(list)
-    allowed = [run for run in due if room.allowance(run.handler)]
+    allowed = [
+        run
+        for run in due
+        if room.allowance(run.handler) and (not run.isolated or room.has_slot(isolated=True))
+    ]
     for run in sorted(_next_of_each_task(allowed, ranks), key=attrgetter("due_at")):
         by_handler[run.handler].append(run)
     waiting = {handler: iter(runs) for handler, runs in by_handler.items()}

@@ -1,12 +1,20 @@
 """The dispatchers of a ledger: their handlers, and recovering the attempts of dead ones."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from msgspec import Struct
 
 from receiver.db.database import Transaction
 from receiver.db.text import unescape
-from receiver.ledger.runs.model import Attempt, Outcome, Policy, RetryBudget, RunId, interrupted
+from receiver.ledger.runs.model import (
+    Attempt,
+    Outcome,
+    Policy,
+    RetryBudget,
+    RunId,
+    interrupted,
+    not_started,
+)
 from receiver.ledger.runs.outcomes import store_outcomes
 from receiver.ledger.runs.scheduling import reorder
 from receiver.ledger.runs.subscribers import read_policies, read_subscribers
@@ -104,8 +112,32 @@ class Dispatchers(Store):
                 await self._retire(row, alive)
         return Review(alive=alive, recovered=recovered)
 
+    async def give_back(self, owner: int, under_way: Collection[RunId]) -> None:
+        """Undo the start of this process's attempts that are not `under_way`.
+
+        A claim can be committed although its caller got an error, and then nobody runs them.
+        """
+        now = self._clock.now()
+
+        def outcome(attempt: Attempt) -> Outcome | None:
+            return None if attempt.run in under_way else not_started(attempt, now)
+
+        await self._end_attempts(owner, (), outcome)
+
     async def _recover(
         self, owner: int, policies: Sequence[Policy], handler_process: bool
+    ) -> list[Outcome]:
+        def outcome(attempt: Attempt) -> Outcome:
+            now = self._clock.now()
+            return interrupted(attempt, _CRASHED, now, handler_process=handler_process)
+
+        return await self._end_attempts(owner, policies, outcome)
+
+    async def _end_attempts(
+        self,
+        owner: int,
+        policies: Sequence[Policy],
+        outcome_of: Callable[[Attempt], Outcome | None],
     ) -> list[Outcome]:
         now = self._clock.now()
         backoffs = {policy.name: policy.backoff for policy in policies}
@@ -116,10 +148,7 @@ class Dispatchers(Store):
             # Read again under the locks, since another replica may have been first.
             rows = await tx.fetch(_RunningRow, "attempts_of_owner", owner=owner)
             attempts = [_attempt(row, owner, backoffs.get(row.handler, 1.0)) for row in rows]
-            outcomes = [
-                interrupted(attempt, _CRASHED, now, handler_process=handler_process)
-                for attempt in attempts
-            ]
+            outcomes = [outcome for outcome in map(outcome_of, attempts) if outcome]
             subscribers = await read_subscribers(tx)
             stored = await store_outcomes(tx, outcomes, subscribers, now)
             await reorder(tx, stored.queues, now, stored.new_runs, stored.totals)

@@ -13,6 +13,8 @@ from receiver.protocol.digest import digest
 # Commits are not frequent enough to start each attempt of a high rate by itself. So a handler may
 # start together the attempts of this many seconds.
 _RATE_WINDOW = 0.02
+# A next start that is further ahead than this was set under another clock or rate, and is ignored.
+_MAX_CLOCK_SKEW = 60.0
 
 
 class LimitRow(Struct):
@@ -59,8 +61,7 @@ class Room:
             if rate := self._policies[name].rate:
                 at = stored[name].next_start_at if name in stored else 0.0
                 earliest = self._now - max(0.0, _RATE_WINDOW - 1 / rate)
-                # More than one interval ahead, the clock or the rate has been changed.
-                is_outdated = at > self._now + 1 / rate + 1
+                is_outdated = at > self._now + 1 / rate + _MAX_CLOCK_SKEW
                 self._next_start[name] = earliest if is_outdated else max(at, earliest)
 
         self.slots, self.isolated_slots = slots, isolated_slots

@@ -186,6 +186,18 @@ def interrupted(attempt: Attempt, error: str, now: float, *, handler_process: bo
     )
 
 
+def not_started(attempt: Attempt, due_at: float) -> Outcome:
+    """The outcome of an attempt that never reached its handler, and so does not count."""
+    return Outcome(
+        attempt=attempt,
+        state=RunState.RETRYING,
+        used=attempt.budget.used,
+        due_at=due_at,
+        interruptions=attempt.budget.interruptions,
+        isolated=attempt.isolated,
+    )
+
+
 def answer_outcome(states: set[str]) -> str:
     """What the answer to a duplicate says of its update's runs."""
     if states & NEEDS_OPERATOR:

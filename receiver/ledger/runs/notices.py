@@ -12,10 +12,12 @@ from msgspec import Struct
 
 from receiver.db.database import Transaction
 from receiver.db.text import unescape
+from receiver.errors import LedgerDamaged
 from receiver.ledger.runs.model import Outcome, Route
 from receiver.ledger.runs.queues import NewRun
 from receiver.ledger.runs.subscribers import Subscribers
 from receiver.ledger.stored import read_task_state
+from receiver.logs import log
 from receiver.protocol.digest import digest
 from receiver.protocol.jsontext import dumps
 
@@ -83,7 +85,12 @@ async def add_notices(
         route = Route(source=task.source, topic=unescape(task.topic), kind=notice.kind)
         if not (handlers := subscribers.handlers_for(route)):
             continue
-        state = read_task_state(task.memory)
+        try:
+            state = read_task_state(task.memory)
+        except (msgspec.DecodeError, LedgerDamaged) as error:
+            # Raising would keep the outcome that has caused the notice from being stored.
+            log.error("ledger.notice_skipped", kind=notice.kind, error=str(error))
+            continue
         state.seq += 1
         await tx.run("count_notice", task=task.number, memory=dumps(state))
         await tx.run(

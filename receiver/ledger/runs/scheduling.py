@@ -11,14 +11,14 @@ from collections.abc import Collection, Mapping, Sequence
 from msgspec import Struct
 
 from receiver.db.database import Transaction
-from receiver.db.text import unescape
+from receiver.db.text import escape
 from receiver.ledger.counts import count
 from receiver.ledger.runs.choosing import choose
 from receiver.ledger.runs.limits import Room
-from receiver.ledger.runs.model import RUNS_TOPIC, Attempt, Policy, RetryBudget, Route, RunId
+from receiver.ledger.runs.model import RUNS_TOPIC, Attempt, Policy
 from receiver.ledger.runs.queues import NewRun, OpenRun, Queue, Queues
+from receiver.ledger.runs.starting import read_attempts, read_routes
 from receiver.ledger.runs.subscribers import Subscribers
-from receiver.ledger.stored import StoredUpdate
 
 
 class ClaimRequest(Struct, frozen=True, kw_only=True):
@@ -46,22 +46,6 @@ class _ReadyRow(Struct):
     due_at: float
     task_number: int
     task_key: str
-
-
-class _UpdateRow(Struct):
-    task_number: int
-    task_key: str
-    source: str
-    task_id: str | None
-    topic: str | None
-    traceparent: str | None
-    id: str
-    kind: str
-    state: str | None
-    stale: int
-    ambiguous: int
-    payload: str | None
-    last_seq: int
 
 
 async def reorder(
@@ -103,18 +87,21 @@ async def reorder_and_claim(
     await room.load(tx, request.owner, request.slots, request.isolated_slots)
     tasks = {task for task, _ in touched}
     if request.scan:
-        tasks |= await _scan(tx, policies, room, now, claim)
+        tasks |= await _scan(tx, policies, subscribers, room, now, claim)
     if not tasks:
         return claim
 
-    queues = await Queues.load(tx, tasks, {*policies, *[name for _, name in touched]}, new)
+    queues = await Queues.load(
+        tx, tasks, {*policies, *subscribers.names, *[name for _, name in touched]}, new
+    )
     ours = [run for run in queues.candidates if room.is_open(run.handler)]
+    ours = await _without_other_versions_runs(tx, ours, policies, subscribers)
     ranks = {name: rank for rank, name in enumerate(policies)}
     chosen = choose([run for run in ours if run.is_due(now)], room, ranks, request.turns)
     if chosen:
-        claim.attempts = await _attempts(tx, chosen, queues, request, subscribers)
-    starting = {attempt.run.task: chosen[attempt.run.task] for attempt in claim.attempts}
-    await queues.store(tx, now, starting, request.owner, policies)
+        waiting = queues.waiting_tasks(chosen)
+        claim.attempts = await read_attempts(tx, chosen, request.owner, policies, waiting)
+    await queues.store(tx, now, chosen, request.owner, policies)
     await room.store(tx)
 
     for run in ours:
@@ -122,13 +109,18 @@ async def reorder_and_claim(
             due_at = now if run.is_due(now) else run.due_at
             _note_waiting(claim, room, run.handler, due_at, now, isolated=bool(run.isolated))
     claim.more |= room.is_contended
-    if touched and any(run.task_number not in starting for run in queues.candidates):
+    if touched and any(run.task_number not in chosen for run in queues.candidates):
         tx.announce(RUNS_TOPIC, here=False)
     return claim
 
 
 async def _scan(
-    tx: Transaction, policies: Mapping[str, Policy], room: Room, now: float, claim: Claim
+    tx: Transaction,
+    policies: Mapping[str, Policy],
+    subscribers: Subscribers,
+    room: Room,
+    now: float,
+    claim: Claim,
 ) -> set[int]:
     """Find and lock the tasks that have the earliest due runs of each handler."""
     handlers = [name for name in policies if room.is_open(name)]
@@ -139,7 +131,7 @@ async def _scan(
     for handler in handlers if room.slots > 0 else ():
         # One more than can start, to learn what is waiting.
         limit = int(min(room.slots, room.allowance(handler))) + 1
-        rows = await tx.fetch(_ReadyRow, "ready_runs", handler=handler, limit=limit)
+        rows = await _ready_runs(tx, policies[handler], subscribers, limit)
         if limit > 1:
             found += rows
         elif rows:
@@ -159,6 +151,25 @@ async def _scan(
     return {due[key] for key in locked}
 
 
+async def _ready_runs(
+    tx: Transaction, policy: Policy, subscribers: Subscribers, limit: int
+) -> list[_ReadyRow]:
+    if policy.name not in subscribers.with_several_versions:
+        return await tx.fetch(_ReadyRow, "ready_runs", handler=policy.name, limit=limit)
+    return await tx.fetch(
+        _ReadyRow,
+        "ready_runs_of_version",
+        handler=policy.name,
+        kinds=list(policy.kinds),
+        states=list(policy.states),
+        any_state=int(not policy.states),
+        source=policy.source,
+        topic=escape(policy.topic),
+        include_stale=int(policy.include_stale),
+        limit=limit,
+    )
+
+
 def _note_waiting(
     claim: Claim, room: Room, handler: str, due_at: float, now: float, *, isolated: bool
 ) -> None:
@@ -172,70 +183,21 @@ def _note_waiting(
         claim.backlog = True
 
 
-async def _attempts(
-    tx: Transaction,
-    chosen: Mapping[int, OpenRun],
-    queues: Queues,
-    request: ClaimRequest,
-    subscribers: Subscribers,
-) -> list[Attempt]:
-    """An attempt for each chosen run, unless it is for another version of its handler."""
-    wanted = [
-        (run.task_number, run.seq, int(request.policies[run.handler].needs_update))
-        for run in chosen.values()
-    ]
-    waiting = queues.waiting_tasks(chosen)
-    attempts = []
-    for row in await tx.fetch(_UpdateRow, "attempt_updates", runs=wanted):
-        run = chosen[row.task_number]
-        policy = request.policies[run.handler]
-        route = Route(
-            source=row.source,
-            topic=unescape(row.topic),
-            kind=row.kind,
-            state=row.state,
-            stale=bool(row.stale),
-        )
-        subscribed = policy.wants(route)
-        if not subscribed and run.handler in subscribers.handlers_for(route):
-            continue
-        if policy.needs_update and row.payload is None:
-            [row.payload] = await tx.values("attempt_payload", task=run.task_number, seq=run.seq)
-        attempts.append(
-            Attempt(
-                run=RunId(run.task_number, run.seq, run.handler),
-                number=run.attempt + 1,
-                owner=request.owner,
-                budget=RetryBudget(
-                    used=run.used,
-                    free=bool(run.extra),
-                    max_attempts=policy.max_attempts,
-                    at_most_once=policy.at_most_once,
-                    backoff=policy.backoff,
-                    interruptions=run.interruptions,
-                ),
-                task_key=row.task_key,
-                source=row.source,
-                task_id=unescape(row.task_id),
-                kind=row.kind,
-                update_id=row.id,
-                isolated=bool(run.isolated),
-                subscribed=subscribed,
-                has_waiting_runs=run.task_number in waiting or row.last_seq > run.seq,
-                update=None if row.payload is None else _stored_update(row, run.seq, row.payload),
-                traceparent=unescape(row.traceparent),
-            )
-        )
-    return attempts
+async def _without_other_versions_runs(
+    tx: Transaction, runs: list[OpenRun], policies: Mapping[str, Policy], subscribers: Subscribers
+) -> list[OpenRun]:
+    """Leave out the runs that only another process's version of their handler subscribes to."""
+    contested = [run for run in runs if run.handler in subscribers.with_several_versions]
+    if not contested:
+        return runs
+    routes = await read_routes(tx, contested)
 
+    def is_for_another(run: OpenRun) -> bool:
+        route = routes.get((run.task_number, run.seq))
+        return (
+            route is not None
+            and not policies[run.handler].wants(route)
+            and run.handler in subscribers.handlers_for(route)
+        )
 
-def _stored_update(row: _UpdateRow, seq: int, payload: str) -> StoredUpdate:
-    return StoredUpdate(
-        task_number=row.task_number,
-        seq=seq,
-        source=row.source,
-        id=row.id,
-        stale=bool(row.stale),
-        ambiguous=bool(row.ambiguous),
-        payload=payload,
-    )
+    return [run for run in runs if not is_for_another(run)]

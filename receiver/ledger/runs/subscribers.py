@@ -20,6 +20,11 @@ class Subscribers:
 
     def __init__(self, policies: Sequence[Policy]) -> None:
         self._policies = policies
+        by_name = {each.name: each for each in policies}
+        self.names = by_name.keys()
+        self.with_several_versions = {
+            each.name for each in policies if not each.is_same_as(by_name[each.name])
+        }
         self.handlers_for = lru_cache(maxsize=1024)(self._handlers_for)
 
     def _handlers_for(self, route: Route) -> tuple[str, ...]:
