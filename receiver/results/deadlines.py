@@ -2,12 +2,14 @@
 
 import asyncio
 import math
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
+from receiver.background import in_background
 from receiver.errors import LedgerDamaged, LedgerUnavailable, ReceiverError
+from receiver.intake.intake import Intake
 from receiver.ledger.ledger import Ledger
 from receiver.ledger.results.deadlines import Deadline
 from receiver.logs import log
@@ -21,16 +23,34 @@ _OUTAGE_PAUSE = 1.0
 
 
 class Deadlines:
-    def __init__(self, settings: Settings, ledger: Ledger, agents: Callable[[], "Agents"]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        ledger: Ledger,
+        agents: Callable[[], "Agents"],
+        intake: Intake | None = None,
+    ) -> None:
         self._settings = settings
         self._ledger = ledger
         self._agents = agents
+        self._intake = intake
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Fire each source's deadlines in the background, while no other process does.
+
+        Each source has its own role and loop. So neither a process whose settings lack a source
+        nor another source's slow agent can hold up its deadlines.
+        """
+        async with AsyncExitStack() as stack:
+            for source in self._settings.sources:
+                role, job = f"deadlines-{source}", partial(self._watch, source)
+                await stack.enter_async_context(in_background(self._ledger.roles, role, [job]))
+            yield
 
     async def run_forever(self) -> None:
-        """Each source has its own loop, so that a slow agent delays no other's deadlines."""
-        async with asyncio.TaskGroup() as group:
-            for source in self._settings.sources:
-                group.create_task(self._watch(source))
+        async with self.running():
+            await asyncio.Event().wait()
 
     async def next_due_at(self) -> float:
         """When the earliest deadline that has not fired is due, or infinity."""
@@ -88,6 +108,8 @@ class Deadlines:
     async def _fire(self, source: str, deadline: Deadline) -> None:
         if self._settings.sources[source].agent:
             await self._ask_agent(source, deadline.task_id)
+        if self._intake:
+            await self._intake.record_spooled(deadline.key)  # its ending may be in the spool
         mark = partial(self._ledger.deadlines.mark_overdue, deadline.key)
         if await self._ledger.runs.add_overdue(deadline.key, mark):
             log.warning("task.overdue", source=source, task=deadline.task_id)
