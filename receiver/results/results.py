@@ -85,7 +85,9 @@ class Results:
         for match in matches:
             task = await ledger.tasks.load_by_key(match.key)
             if task and task.state in TERMINAL and not match.ended:
-                task = await self.wait(task.id, source=task.source)
+                # Not `wait`, which refuses a source that these settings lack.
+                watched = Watched.of(task.id, task.source)
+                task = (await self.outcome(watched, timeout=None, handled=False)).task
             if task and task.state in states:
                 tasks.append(task)
         return tasks

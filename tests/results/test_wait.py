@@ -150,6 +150,16 @@ async def test_an_ending_without_any_result_is_returned_after_the_grace(app, sql
         assert (await app.wait("t1", timeout=30)).state == "completed"
 
 
+async def test_get_tasks_waits_for_an_ending_of_a_source_that_its_settings_lack(sqlite, reads):
+    settings = {"clock": Clock(), "ending_grace": 3600, "sources": TWO_SOURCES}
+    async with open_app(Receiver(), sqlite, **settings) as opened:
+        await opened.push(status(), source="billing", ref="order-7")
+        joining = asyncio.create_task(Receiver(ledger=sqlite).get_tasks(ref="order-7"))
+        await until(lambda: reads or joining.done())
+        await opened.push(artifact(text="42", last=True), source="billing")
+        assert [task.text for task in await joining] == ["42"]
+
+
 async def test_an_answer_without_a_task_reads_as_a_completed_one(app, sqlite):
     app.on_message(name="doomed", backoff=10)(lambda: 1 / 0)
     async with open_app(app, sqlite) as opened:
