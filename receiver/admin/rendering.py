@@ -27,9 +27,11 @@ def render(template: str, **context: Any) -> str:
 
 def link(address: str, **query: object) -> str:
     """`address`, with those query parameters added that have a value."""
-    parts = urlsplit(address)
-    added = urlencode({name: value for name, value in query.items() if value}, errors="replace")
-    return parts._replace(query="&".join(filter(None, [parts.query, added]))).geturl()
+    if not (given := {name: value for name, value in query.items() if value}):
+        return address
+    path, hash_sign, fragment = address.partition("#")
+    separator = "&" if "?" in path else "?"
+    return f"{path}{separator}{urlencode(given, errors='replace')}{hash_sign}{fragment}"
 
 
 def join_chunks(parts: Iterable[Part]) -> Iterator[Part | str]:

@@ -8,7 +8,7 @@ from receiver.ledger.deliveries.entries import TaskLabels
 from receiver.ledger.report_rows import Traffic
 from receiver.replay.feed import replay
 from receiver.replay.files import read_paths
-from tests.admin.client import AS_BROWSER, open_admin
+from tests.admin.client import AS_BROWSER, ORIGIN, open_admin
 from tests.support import DATA, artifact, message, snapshot, status
 
 LISTS = ["/", "/?span=24h", "/?span=7d", "/tasks", "/runs", "/handlers", "/agents", "/refused"]
@@ -214,8 +214,10 @@ async def test_wrong_addresses_and_forms_are_refused_and_change_nothing(admin):
         "/refused/9",
         "/static/pages.py",
         "/push",
+        f"{ORIGIN}//[x",
     ):
-        assert (await admin.get(path)).status_code == 404, path
+        for headers in (None, AS_BROWSER):
+            assert (await admin.get(path, headers=headers)).status_code == 404, path
     for path in (
         *("/?span=1y", "/runs?state=broken", "/runs?before=x", f"/runs?before={huge}.1.refund"),
         *(f"/tasks?before={huge}", "/tasks/1?after=-1", "/refused?before=%00"),
