@@ -6,14 +6,14 @@ handler. The orders are in the shop's own database, apart from the ledger.
 
 import json
 import sqlite3
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing, suppress
 from typing import Annotated
 
 from fastapi import FastAPI, Header, HTTPException
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
-from receiver import Receiver, Run, Task
+from receiver import KeyConflict, Receiver, Run, Task
 
 app = Receiver()
 
@@ -91,5 +91,7 @@ async def progress(order: str, last_event_id: Annotated[str | None, Header()] = 
 @web.post("/orders/{order}/answer", status_code=204)
 async def answer(order: str, given: Answer):
     task = await refund_task(order)
-    if not await app.reply(task.id, given.text, key=given.question, question=given.question):
-        raise HTTPException(409, "The agent no longer asks this question.")
+    with suppress(KeyConflict):  # someone has given another answer
+        if await app.reply(task.id, given.text, key=given.question, question=given.question):
+            return
+    raise HTTPException(409, "The agent no longer asks this question.")

@@ -91,6 +91,7 @@ def test_either_worker_of_the_shop_streams_and_the_refund_is_booked_once(python,
             answer = {"question": question["id"], "text": "It never arrived."}
             for worker in (second, first):
                 worker.post("/answer", json=answer).raise_for_status()
+            assert first.post("/answer", json=answer | {"text": "It broke."}).status_code == 409
             whole, rest = list(whole), list(rest)
         assert whole[whole.index(question) + 1 :] == rest
         assert "artifact" in [each["kind"] for each in rest]
