@@ -157,6 +157,28 @@ async def test_a_commit_that_only_seemed_to_fail_does_not_double_a_chunk(embed):
         assert await app.text() == "-haha"
 
 
+@pytest.mark.parametrize(
+    ("repeated_chunks", "headers", "text", "ambiguous"),
+    [
+        ("keep", {}, "-haha", 1),
+        ("keep", {"Idempotency-Key": "k"}, "-ha", 0),
+        ("collapse", {}, "-ha", 0),
+    ],
+)
+async def test_a_sender_that_repeats_a_spooled_chunk(
+    embed, repeated_chunks, headers, text, ambiguous
+):
+    source = Source(tokens=(TOKEN,), repeated_chunks=repeated_chunks)
+    async with embed(sources={"default": source}) as app:
+        await app.push(artifact("t1", "-"))
+        app.mode = "down"
+        await app.spool(*chunks("ha", "ha"), **headers)
+        await app.recover()
+        assert await app.text() == text
+        timeline = await app.ledger.reports.timeline("default", "t1")
+        assert sum(update.ambiguous for update in timeline.updates) == ambiguous
+
+
 async def test_a_ledger_that_hangs_does_not_keep_the_sender_waiting(embed, monkeypatch):
     async with embed() as app:
         token = await app.ledger.tokens.issue("default")
