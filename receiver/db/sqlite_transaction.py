@@ -104,7 +104,15 @@ class SqliteTransaction(Transaction):
 
     async def run(self, name: str, /, **parameters: Any) -> list[Row]:
         query = statement(name, "sqlite")
-        rows = self.connection.execute(query.sql, query.arguments(parameters)).fetchall()
+        try:
+            rows = self.connection.execute(query.sql, query.arguments(parameters)).fetchall()
+        except sqlite3.DatabaseError as error:
+            if error_code(error) in DAMAGE_CODES:
+                raise LedgerDamaged(f"SQLite: {error}") from error
+            if isinstance(error, sqlite3.OperationalError) and not error_code(error):
+                # Python's own error, whose text would quote the payload.
+                raise LedgerDamaged(f"SQLite: {name} has read text that is not UTF-8") from None
+            raise
         return [row for (packed,) in rows for row in parse(packed)] if query.packed else rows
 
     async def change(self, name: str, /, **parameters: Any) -> int:
