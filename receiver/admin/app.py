@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from importlib.resources import files
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 from litestar import Litestar, Response, get, post
@@ -24,6 +24,8 @@ _STATIC = {"style.css": "text/css", "live.js": "text/javascript", "icon.svg": "i
 class _PushConfigRequest(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     source: str = "default"
     ref: str | None = None
+    topic: Annotated[str, msgspec.Meta(min_length=1)] | None = None
+    deadline: Annotated[float, msgspec.Meta(ge=0)] | None = None  # seconds from now
     one_task: Literal[True] = True  # a source's own token is never handed out over HTTP
 
 
@@ -104,12 +106,10 @@ async def _push_configs(request: AnyRequest) -> dict[str, str]:
     context = context_of(request)
     try:
         asked = msgspec.json.decode(await request.body() or b"{}", type=_PushConfigRequest)
-        return await push_config(
-            context.settings, context.ledger, source=asked.source, one_task=True, ref=asked.ref
-        )
+        return await push_config(context.settings, context.ledger, **msgspec.structs.asdict(asked))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise ValidationException(
-            f'Send JSON with "ref" and "source", both optional, or no body: {error}'
+            f'Send JSON with any of "source", "ref", "topic" and "deadline", or no body: {error}'
         ) from None
     except SetupError as error:
         raise NotFoundException(str(error)) from None

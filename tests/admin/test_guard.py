@@ -1,5 +1,6 @@
 import pytest
 
+from receiver.ledger.tokens import token_hash
 from tests.admin.client import ORIGIN, open_admin
 from tests.support import status
 
@@ -91,16 +92,26 @@ async def test_the_token_guards_everything_but_metrics(tmp_path):
     [
         (b'{"ref": 17}', 400, "$.ref"),
         (b'{"reff": "x"}', 400, "reff"),
+        (b'{"topic": ""}', 400, "$.topic"),
+        (b'{"deadline": -1}', 400, "$.deadline"),
         (b'{"one_task": false}', 400, "$.one_task"),
         (b"ref=17", 400, "JSON"),
         (b'{"ref": "\xff"}', 400, "JSON"),
         (b'{"source": "nobody"}', 404, "nobody"),
         (b" " * 100_000, 413, ""),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 async def test_a_wrong_request_for_a_push_config_names_its_cause(admin, body, code, cause):
     answer = await admin.post("/push-configs", content=body)
     assert answer.status_code == answer.json()["status"] == code
     assert answer.headers["Content-Type"] == "application/problem+json"
     assert cause in answer.json()["detail"]
+
+
+async def test_a_push_config_gives_its_task_a_topic_and_a_deadline(admin):
+    config = (await admin.post("/push-configs", json={"topic": "score", "deadline": 60})).json()
+    await admin.push(status("t1", "working"), token=token_hash(config["token"]))
+    task = (await admin.ledger.reports.timeline("default", "t1")).task
+    assert task.topic == "score"
+    assert task.deadline_at == pytest.approx(task.created_at + 60, abs=30)
