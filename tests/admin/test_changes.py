@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from receiver import Receiver
+from receiver import Receiver, RetryLater
 from receiver.ledger.deliveries.entries import TaskLabels
 from receiver.ledger.tokens import token_hash
 from tests.admin.client import open_admin
@@ -61,6 +61,22 @@ async def test_a_retry_warns_if_no_process_has_the_handler(ledger_url):
     other.on_message(name="other")(lambda: None)
     async with open_admin(ledger_url, other) as admin:
         assert WARNING in (await admin.submit("/runs/retry", id=await admin.run_id("bad"))).words
+
+
+async def test_a_run_that_will_be_tried_again_anyway_is_retried_without_a_question(ledger_url):
+    app = Receiver()
+
+    @app.on_status("completed", at_most_once=True)
+    async def pay(run):
+        if run.attempt == 1:
+            raise RetryLater(3600)
+
+    async with open_admin(ledger_url, app) as admin:
+        await admin.push(status("t1"))
+        assert await admin.states() == {"t1": "retrying"}
+        await admin.submit("/runs/retry", id=await admin.run_id("t1"))
+        await admin.drain()
+        assert await admin.states() == {"t1": "succeeded"}
 
 
 async def test_a_discarded_run_that_never_started_is_asked_about_without_a_warning(admin):

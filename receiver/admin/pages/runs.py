@@ -138,6 +138,8 @@ async def _may_repeat_an_effect(ledger: Ledger, selected: _Selected) -> list[str
     """
     if selected.state not in RETRIABLE or (selected.run and selected.run.attempt == 0):
         return []
+    if selected.state == RunState.RETRYING:  # its next attempt only comes sooner
+        return []
     if selected.state == RunState.HELD:
         return list(selected.counts)
     handlers = await ledger.runs.handlers()
