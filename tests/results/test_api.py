@@ -1,7 +1,7 @@
 """`/api`, through a real sidecar and a real SDK agent."""
 
-import time
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 
 import httpx
 import pytest
@@ -154,11 +154,14 @@ def test_every_route_is_described_and_guarded_and_not_on_the_webhook(api, server
 
 def test_without_a_token_the_host_is_checked_and_stopping_ends_a_wait(sidecar):
     server = sidecar(env={"RECEIVER_REQUEST_GRACE": 60})
-    url = f"{server.admin_url}/api/task?task_id=t1"
-    with httpx.Client(trust_env=False, timeout=60) as client, ThreadPoolExecutor() as threads:
-        problem(client.get(url, headers={"Host": "elsewhere.example"}), 403)
-        waiting = threads.submit(client.get, f"{url}&wait=300")
-        time.sleep(0.5)
-        problem(client.get(url), 404)  # by now, the request before it has arrived
+    path = "/api/task?task_id=t1"
+    with (
+        httpx.Client(base_url=server.admin_url, trust_env=False, timeout=60) as client,
+        closing(HTTPConnection("127.0.0.1", server.admin_port, timeout=60)) as waiting,
+    ):
+        problem(client.get(path, headers={"Host": "elsewhere.example"}), 403)
+        waiting.request("GET", f"{path}&wait=300")  # returns once it is sent
+        problem(client.get(path), 404)  # by now, the request before it has been read
         assert server.stop(timeout=50) == 0
-        assert "stopped" in problem(waiting.result(), 503)
+        answer = waiting.getresponse()
+        assert (answer.status, b"stopped" in answer.read()) == (503, True)
