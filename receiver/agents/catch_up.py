@@ -56,17 +56,24 @@ class CatchUp:
                 for snapshot in page.tasks
                 if snapshot.task_id in self._unseen and _is_whole(snapshot)
             }
-            turns = await asyncio.gather(*(self._record(*each) for each in listed.values()))
-            await self._schedule(dict(zip(listed, turns, strict=True)))
+            changed = [each for each in listed.values() if not _is_unchanged(*each)]
+            moved = set(await asyncio.gather(*(self._record(*each) for each in changed)))
+            await self._schedule(
+                {
+                    task_id: self._next_turn(task, 0 if task_id in moved else self._quiet(task))
+                    for task_id, (_, task) in listed.items()
+                }
+            )
             for task_id in listed:
                 del self._unseen[task_id]
             token = page.next_token
             if token is None or not self._unseen:
                 return
 
-    async def _record(self, snapshot: Snapshot, task: FollowedTask) -> Turn:
+    async def _record(self, snapshot: Snapshot, task: FollowedTask) -> str | None:
+        """Returns the task's id if the snapshot has a new update."""
         found = await retry_during_outage(partial(self._agent.record, snapshot, task))
-        return self._next_turn(task, 0 if found.new_updates else self._quiet(task))
+        return task.task_id if found.new_updates else None
 
     def _quiet(self, task: FollowedTask) -> float:
         """The task's quiet time, including the time in which nobody asked for it."""
@@ -82,3 +89,16 @@ class CatchUp:
 def _is_whole(snapshot: Snapshot) -> bool:
     """An agent may leave artifacts out of a list, so an ending without any is asked for singly."""
     return snapshot.status.state not in TERMINAL or bool(snapshot.artifacts)
+
+
+def _is_unchanged(snapshot: Snapshot, task: FollowedTask) -> bool:
+    """Whether it is plain, without the cost of recording it, that the snapshot adds nothing."""
+    known, status = task.dedupe_state, snapshot.status
+    return (
+        known.current is not None
+        and status.timestamp is not None
+        and (status.state, status.timestamp) == (known.current.state, known.current.timestamp)
+        and len(snapshot.history) == known.history_length
+        and not (status.message or snapshot.artifacts or snapshot.metadata)
+        and task.gone_at is None
+    )

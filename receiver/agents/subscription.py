@@ -5,6 +5,7 @@ import asyncio
 from receiver.agents.agent import Agent
 from receiver.agents.bindings import Call
 from receiver.agents.client import Answer
+from receiver.agents.profile import can_subscribe
 from receiver.agents.sent import AgentError
 from receiver.ledger.following import FollowedTask
 from receiver.logs import log
@@ -30,8 +31,11 @@ class Subscription:
 
     async def run(self) -> bool:
         """Record events until the stream ends or the task asks a question. True: it has ended."""
+        agent = self._agent
+        if not can_subscribe(await agent.profile(), agent.settings, agent.source):
+            return False  # the card or the settings have changed since the task was sent
         call = Call(verb="subscribe", task_id=self._task.task_id)
-        async with self._agent.client.open(call) as answer:
+        async with agent.client.open(call) as answer:
             event: Event | None = answer.first
             while event is not None and not self._is_stopped:
                 if event.task_id not in (None, self._task.task_id):

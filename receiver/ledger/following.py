@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from receiver.clock import Clock
 from receiver.db.database import Database, Transaction
 from receiver.db.text import unescape
+from receiver.dedupe.state import TaskState
 from receiver.ledger.following_agents import AgentRecords, AgentStatus
 from receiver.ledger.store import Store
 from receiver.ledger.stored import read_task_state
@@ -36,13 +37,17 @@ class FollowedTask(Struct, frozen=True):
     memory: str
 
     @property
+    def dedupe_state(self) -> TaskState:
+        return read_task_state(self.memory)
+
+    @property
     def update_count(self) -> int:
-        return read_task_state(self.memory).seq
+        return self.dedupe_state.seq
 
     @property
     def status_seq(self) -> int | None:
         """The seq of its current status."""
-        current = read_task_state(self.memory).current
+        current = self.dedupe_state.current
         return current.seq if current else None
 
     @property

@@ -183,3 +183,27 @@ async def test_one_process_follows_and_another_takes_over_when_it_leaves(stand):
             assert not other.calls
         await until(lambda: other.asked("t1"))
         await waiting.__aexit__(None, None, None)
+
+
+async def test_only_the_tasks_that_the_list_does_not_settle_are_asked_for(stand):
+    ids = [f"task-{number}" for number in range(60)]
+    listed = {each: snapshot(each, "working", at=1) for each in ids[1:]}
+    listed["task-1"] = snapshot("task-1", at=2)  # its artifacts may have been left out
+    listed["task-2"] = snapshot("task-2", "working", at=1, artifacts={"a": "so far"})
+    listed["task-3"] = snapshot("task-3", "working", at=2, text="Halfway")
+
+    async def answer(params):
+        if stand.method == "ListTasks":
+            return result({"tasks": [each["task"] for each in listed.values()]})
+        return result(snapshot(params["id"], at=2))
+
+    stand.has_list, stand.answer = True, answer
+    async with stand.open() as agents:
+        await asyncio.gather(*(stand.push(status(each, "working", at=1)) for each in ids))
+        stand.components.clock.advance(1000)
+        async with agents.following():
+            await stand.ended("task-0")
+            await stand.ended("task-1")
+
+        assert [(await stand.task(each)).text for each in ids[2:4]] == ["so far", "Halfway"]
+        assert len(stand.calls) == 3
