@@ -36,7 +36,7 @@ async def check(agent: Agent) -> Checkup:
         await _ask_for_unknown_task(agent, profile)
     except AgentError as failure:
         error = str(failure)
-        await agent.health.note(error)
+    await agent.health.note(error)
     if profile is None:
         return Checkup(source=agent.source, reachable=False, error=error)
     profile = agent.discovery.known or profile  # the call may have corrected the card

@@ -207,3 +207,12 @@ async def test_only_the_tasks_that_the_list_does_not_settle_are_asked_for(stand)
 
         assert [(await stand.task(each)).text for each in ids[2:4]] == ["so far", "Halfway"]
         assert len(stand.calls) == 3
+
+
+async def test_a_checkup_that_succeeds_clears_the_last_error(quick):
+    async with quick.open() as agents:
+        for answer, is_reachable in [(httpx.Response(401), False), (error(-32001), True)]:
+            quick.always(answer)
+            [checkup] = await agents.check("default")
+            [found] = await quick.components.ledger.following.agents()
+            assert checkup.reachable == (found.last_error is None) == is_reachable
