@@ -149,7 +149,7 @@ def _processes_in(folder):
     return [each for each in psutil.process_iter(["cwd"]) if each.info["cwd"] == here]
 
 
-def _run(label, count, seed, cluster=None):
+async def _run(label, count, seed, cluster=None):
     faults = random.Random(seed).choices(list(WEIGHTS), list(WEIGHTS.values()), k=count)
     started = time.monotonic()
 
@@ -158,8 +158,16 @@ def _run(label, count, seed, cluster=None):
             print(f"{label}: {done} faults, {time.monotonic() - started:.0f} s", file=sys.stderr)
 
     with tempfile.TemporaryDirectory(prefix="receiver-crash-") as folder:
-        result = asyncio.run(crash(Path(folder), faults, seed, cluster, progress))
+        result = await crash(Path(folder), faults, seed, cluster, progress)
     return result + Counter(seconds=round(time.monotonic() - started))
+
+
+async def _run_both(faults, seed, cluster):
+    """Side by side, since each spends most of its time waiting for a process to start."""
+    return await asyncio.gather(
+        _run("SQLite", faults - faults // 2, seed),
+        _run("PostgreSQL", faults // 2, seed + 1, cluster),
+    )
 
 
 def main(faults=1000, seed=None):
@@ -167,9 +175,8 @@ def main(faults=1000, seed=None):
     if (programs := find_programs()) is None:
         sys.exit("PostgreSQL's server programs (initdb) are not installed")
     print(f"seed {seed}", file=sys.stderr)
-    on_sqlite = _run("SQLite", faults - faults // 2, seed)
     with Cluster(programs) as cluster:
-        on_postgres = _run("PostgreSQL", faults // 2, seed + 1, cluster)
+        on_sqlite, on_postgres = asyncio.run(_run_both(faults, seed, cluster))
     print(f"{'':34}{'SQLite':>12}{'PostgreSQL':>12}")
     for name in dict.fromkeys([*WEIGHTS, *on_sqlite, *on_postgres]):
         print(f"{name.replace('_', ' '):34}{on_sqlite[name]:>12,}{on_postgres[name]:>12,}")
