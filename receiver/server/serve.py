@@ -176,6 +176,6 @@ class Sidecar:
                 await asyncio.gather(private.drain(grace), public.drain(grace))
 
     def _configure_process(self, settings: Settings) -> None:
-        logs.configure(settings.log_level)
+        logs.configure(settings.log_level, direct=settings.workers > 0)
         tracing.configure()
         self._signals.grace = settings.request_grace + settings.shutdown_grace
