@@ -75,7 +75,9 @@ def is_older(changes: Changes, snapshot: Snapshot, version: StatusVersion, overt
     if current is None or _is_current(current, version):
         return overtaken and not snapshot.generation
     if (status.state is State.SUBMITTED) != (current.state is State.SUBMITTED):
-        return status.state is State.SUBMITTED or overtaken
+        # F1: only in the first ledger format can `submitted` have displaced this status.
+        is_known = changes.fact(version.base_key, Seen) is not None
+        return status.state is State.SUBMITTED or overtaken or is_known
     if (later := is_later(timestamp_of(snapshot), current.time)) is not None:
         return not later
     if snapshot.generation and state.generation:
