@@ -7,7 +7,7 @@ from receiver.db.text import unescape
 from receiver.dedupe.state import TaskState
 from receiver.ledger.stored import PayloadReader, read_history, read_task_state, reading
 from receiver.protocol.assembly import Assembly
-from receiver.protocol.copies import CopiedOnRead, copy_json, copy_message, copy_status
+from receiver.protocol.copies import GrowingSequence, copy_json, copy_message, copy_status
 from receiver.protocol.events import StatusEvent, timestamp_of
 from receiver.protocol.jsontext import parse
 from receiver.protocol.model import TERMINAL, Json, Message, State, Status, Task
@@ -51,14 +51,15 @@ class _Said(Struct, frozen=True, kw_only=True):
 
 class AssembledTask:
     def __init__(self, row: TaskRow) -> None:
-        self._number, self._pruned_at = row.number, row.pruned_at
+        self._number, self._row = row.number, row
         self.state = TaskState()  # as of the last `extend`
         self._assembly = Assembly()
         self._status_size = 0
         self._metadata: Json = {}
         self._metadata_size = 0
-        self._history: list[Message] = []
+        self._history = GrowingSequence(copy_message)
         self._history_size = 0
+        self._fallback: Message | None = None
         self._said: _Said | None = None
         self._said_seq = 0  # up to which the statuses were searched
 
@@ -69,29 +70,30 @@ class AssembledTask:
 
     def is_of(self, row: TaskRow) -> bool:
         """False once the task has been pruned, or removed and made again."""
-        return (self._number, self._pruned_at) == (row.number, row.pruned_at)
+        return (self._number, self._row.pruned_at) == (row.number, row.pruned_at)
 
-    async def extend(self, tx: Transaction, row: TaskRow) -> Task:
-        """Read what has come since the last call. The result shares nothing that can be changed."""
-        assert row.task_id is not None
+    async def extend(self, tx: Transaction, row: TaskRow) -> None:
+        """Read what has come since the last call."""
         state, payloads = read_task_state(row.memory), PayloadReader(tx, row.number)
         if state.seq > self.state.seq:
             await self._read_content(tx, payloads, state)
         await self._read_details(tx, state)
-        self.state = state
-
-        status, artifacts = self._status(), self._assembly.artifacts()
-        fallback = None
-        if not (status.text or any(artifact.text for artifact in artifacts)):
+        self._row, self.state, self._fallback = row, state, None
+        if not (self._assembly.has_artifact_text() or self._status().text):
             await self._search_statuses(tx, payloads)
-            fallback = self._last_agent_message()
+            self._fallback = self._last_agent_message()
+
+    def task(self) -> Task:
+        """The task as of the last `extend`. It shares nothing that can be changed."""
+        row, fallback = self._row, self._fallback
+        assert row.task_id is not None
         return Task(
             id=unescape(row.task_id),
             source=row.source,
             context_id=unescape(row.context_id),
-            status=copy_status(status),
-            artifacts=artifacts,
-            history=CopiedOnRead(self._history, copy_message) if self._history else (),
+            status=copy_status(self._status()),
+            artifacts=self._assembly.artifacts(),
+            history=self._history.for_reader() if self._history.items else (),
             metadata=copy_json(self._metadata),
             ref=unescape(row.ref),
             topic=unescape(row.topic),
@@ -120,12 +122,12 @@ class AssembledTask:
                 with reading(number, "the metadata"):
                     self._metadata, self._metadata_size = dict(parse(payload)), len(payload)
         if state.history_edits != self.state.history_edits:
-            self._history, self._history_size, known = [], 0, 0
+            self._history, self._history_size, known = GrowingSequence(copy_message), 0, 0
         if state.history_length > known:
             last = state.history_length
             payloads = await tx.values("task_details", task=number, first=known + 1, last=last)
             with reading(number, "the history"):
-                self._history += map(read_history, payloads)
+                self._history.items += map(read_history, payloads)
             self._history_size += sum(_ROW_BYTES + len(payload) for payload in payloads)
 
     def _status(self) -> Status:
@@ -173,10 +175,10 @@ class AssembledTask:
             said
             and said.seq >= self.state.resumed_seq
             and said.seq > self.state.history_seq
-            and not any(_is_same(said.message, message) for message in self._history)
+            and not any(_is_same(said.message, message) for message in self._history.items)
         ):
             return None if said.message.role == "user" else said.message
-        for message in reversed(self._history):
+        for message in reversed(self._history.items):
             if message.role == "user":
                 break
             if _has_content(message):

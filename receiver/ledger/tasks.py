@@ -36,10 +36,10 @@ class Tasks:
         # Loads of one task take turns, so that the second extends what the first has assembled.
         async with self._loading.setdefault(key, asyncio.Lock()):
             cached = self._cache.take(key)
-            result = await self._db.read(lambda tx: _read(tx, key, cached))
-            if result is None:
+            assembled = await self._db.read(lambda tx: _read(tx, key, cached))
+            if assembled is None:
                 return None
-            task, assembled = result
+            task = assembled.task()  # here, since the database's thread holds on to its results
             self._cache.put(key, assembled, size=assembled.size, ended=assembled.state.ended)
             return task
 
@@ -63,11 +63,10 @@ class Tasks:
         return read_task_state(rows[0].memory) if rows else TaskState()
 
 
-async def _read(
-    tx: Transaction, key: str, cached: AssembledTask | None
-) -> tuple[Task, AssembledTask] | None:
+async def _read(tx: Transaction, key: str, cached: AssembledTask | None) -> AssembledTask | None:
     for row in await tx.fetch(TaskRow, "task_by_key", key=key):
         if row.task_id is not None:
             assembled = cached if cached and cached.is_of(row) else AssembledTask(row)
-            return await assembled.extend(tx, row), assembled
+            await assembled.extend(tx, row)
+            return assembled
     return None

@@ -5,9 +5,9 @@ from typing import Generic, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from receiver.protocol.copies import AssembledParts, copy_json, copy_part
+from receiver.protocol.copies import GrowingSequence, copy_json, copy_part
 from receiver.protocol.events import ArtifactEvent, Single, StatusEvent
-from receiver.protocol.model import Artifact, Part, Status, join_text
+from receiver.protocol.model import Artifact, Status, join_text
 
 T = TypeVar("T")
 
@@ -48,19 +48,22 @@ class _ArtifactAssembly:
     def _start_over(self) -> None:
         self._joined = 0  # how many pieces the fields below include
         self._header = Artifact(id=self._id)  # everything but the parts
-        self._parts: list[Part] = []
-        self._text = ""
+        self._parts = GrowingSequence(copy_part)
+        self.text = ""
         self.size = 0
 
     def add(self, piece: Piece[Artifact]) -> None:
         if not place(self._pieces, piece):
             self._start_over()
 
-    def artifact(self) -> Artifact:
-        header, known_parts = self._header, len(self._parts)
+    def join(self) -> None:
+        """Take in the pieces that were added since the last call."""
+        if self._joined == len(self._pieces):
+            return
+        header, known_parts = self._header, len(self._parts.items)
         for piece in self._pieces[self._joined :]:
             chunk = piece.content
-            self._parts.extend(chunk.parts)
+            self._parts.items.extend(chunk.parts)
             self.size += piece.size
             if chunk.name or chunk.description or chunk.metadata or chunk.extensions:
                 header = replace(
@@ -71,10 +74,13 @@ class _ArtifactAssembly:
                     extensions=chunk.extensions or header.extensions,
                 )
         self._header, self._joined = header, len(self._pieces)
-        self._text = join_text(self._parts[known_parts:], self._text)
-        parts = AssembledParts(self._parts, copy_part)
-        parts.text = self._text
-        return replace(header, parts=parts, metadata=copy_json(header.metadata))
+        self.text = join_text(self._parts.items[known_parts:], self.text)
+
+    def artifact(self) -> Artifact:
+        self.join()
+        parts = self._parts.for_reader()
+        parts.text = self.text
+        return replace(self._header, parts=parts, metadata=copy_json(self._header.metadata))
 
 
 class Assembly:
@@ -99,6 +105,11 @@ class Assembly:
                 size=size,
             )
             self._artifacts[artifact.id].add(piece)
+
+    def has_artifact_text(self) -> bool:
+        for each in self._artifacts.values():
+            each.join()
+        return any(each.text for each in self._artifacts.values())
 
     def artifacts(self) -> tuple[Artifact, ...]:
         """New objects on each call, whose `data` and `metadata` the caller may change."""

@@ -4,6 +4,7 @@ import copy
 import json
 import pickle
 import sqlite3
+import weakref
 from contextlib import closing
 
 import msgspec
@@ -12,10 +13,10 @@ import pytest
 from receiver import Receiver
 from receiver.errors import LedgerDamaged
 from receiver.ledger.task_cache import TaskCache
-from tests.dedupe.story import bare, whole
+from tests.dedupe.story import bare, chunk, whole
 from tests.dedupe.test_recorded_traffic import listening
 from tests.opened import open_app
-from tests.support import message, snapshot, status
+from tests.support import artifact, message, snapshot, status
 
 
 def with_data():
@@ -63,6 +64,26 @@ async def test_a_task_can_be_encoded_copied_and_pickled(tmp_path):
     assert task.artifacts[0].parts == list(task.artifacts[0].parts)
 
 
+async def test_a_task_stays_as_it_was_loaded_and_one_that_was_let_go_is_extended(tmp_path):
+    async with open_app(Receiver(), str(tmp_path / "a.db"), dispatch=False) as r:
+
+        async def parts_after(payload):
+            await r.push(payload)
+            return (await r.ledger.tasks.load("default", "t1")).artifacts[0].parts
+
+        held = await parts_after(artifact(text="a"))
+        let_go = await parts_after(chunk("b"))
+        let_go[0].metadata["mine"] = True
+        with pytest.raises(TypeError, match="read-only"):
+            let_go.pop()
+        reused = weakref.ref(let_go)
+        del let_go
+        last = await parts_after(chunk("c"))
+    assert [part.text for part in held] == ["a"]
+    assert [part.to_dict() for part in last] == [{"text": text} for text in "abc"]
+    assert reused() is last
+
+
 def test_a_full_cache_still_serves_the_tasks_that_fit():
     cache, hits = TaskCache(max_bytes=90), 0
     for key in "0123456789" * 10:
@@ -80,6 +101,10 @@ def test_the_cache_lets_idle_and_ended_tasks_go():
     for number in range(1000):
         cache.put(str(number), 1, size=1, ended=True)
     assert [cache.take(key) for key in ("idle", "busy", "0", "999")] == [None, 1, None, 1]
+
+
+async def read_chains(tx, seqs):
+    return [await tx.run("payload_chain", task=1, seq=seq) for seq in seqs]
 
 
 def growing(count):
@@ -108,10 +133,7 @@ async def test_a_growing_text_is_stored_once_and_read_whole(ledger_url, build):
         assert (await app.get_task("t1")).text == texts[-1]
         exported = json.dumps([each async for each in r.ledger.export.recordings()])
         assert json.dumps(texts[70][25:])[1:-1] in exported
-        chains = [
-            await r.ledger.db.query("payload_chain", task=1, seq=seq)
-            for seq in range(1, len(texts))
-        ]
+        chains = await r.ledger.db.read(lambda tx: read_chains(tx, range(1, len(texts))))
     stored = {seq: payload for chain in chains for seq, payload in chain}
     assert sum(map(len, stored.values())) < sum(map(len, texts)) / 2
     assert max(map(len, chains)) < 40
@@ -155,7 +177,7 @@ async def test_a_damaged_row_fails_its_own_task_alone(tmp_path, damage):
     with closing(sqlite3.connect(path)) as connection, connection:
         connection.execute(damage)
     async with open_app(Receiver(), str(path), dispatch=False) as r:
-        with pytest.raises(LedgerDamaged, match="receiver check") as raised:
+        with pytest.raises(LedgerDamaged, match=r"cannot be read|not UTF-8") as raised:
             await r.ledger.tasks.load("default", "t1")
         assert "secret" not in str(raised.value)
         assert (await r.ledger.tasks.load("default", "healthy")).state == "completed"
