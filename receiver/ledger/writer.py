@@ -27,8 +27,8 @@ class _Queued(Struct):
 class Writer(Generic[Request, Answer]):
     """`commit` writes items and an optional attached request in one transaction.
 
-    It returns the items' results and the request's answer. Of risky items, it may write only the
-    first few. The others then go back into the queue.
+    It returns the items' results and the request's answer. Of the items that have users' SQL,
+    it may write only the first few. The others then go back into the queue.
     """
 
     def __init__(
@@ -41,8 +41,8 @@ class Writer(Generic[Request, Answer]):
         self._commit = commit
         self._ordinary: deque[_Queued] = deque()
         self._singles: deque[_Queued] = deque()  # from a batch that has failed
-        self._risky: deque[_Queued] = deque()
-        self._risky_singles: deque[_Queued] = deque()
+        self._user_sql: deque[_Queued] = deque()
+        self._user_sql_singles: deque[_Queued] = deque()
         self._attached: tuple[Request, asyncio.Future[Answer | None]] | None = None
         self._attached_is_urgent = False
         self._wake = asyncio.Event()
@@ -61,10 +61,10 @@ class Writer(Generic[Request, Answer]):
             self._timer = self._loop.call_later(_DELAY, self._wake.set)
         return future
 
-    def submit_risky(self, item: object) -> asyncio.Future[Any]:
+    def submit_user_sql(self, item: object) -> asyncio.Future[Any]:
         """Queue an item that runs a user's SQL. It shares no transaction with ordinary items."""
         future = self._new_future()
-        self._risky.append(_Queued(item, future))
+        self._user_sql.append(_Queued(item, future))
         self._wake.set()
         return future
 
@@ -95,7 +95,7 @@ class Writer(Generic[Request, Answer]):
         return self._loop.create_future()
 
     async def _work(self) -> None:
-        while not self._closing or self._ordinary or self._risky or self._risky_singles:
+        while not self._closing or self._ordinary or self._user_sql or self._user_sql_singles:
             await self._wake.wait()
             self._wake.clear()
             if self._timer:
@@ -107,16 +107,20 @@ class Writer(Generic[Request, Answer]):
                 self._singles += await self._write_shared(_take(self._ordinary))
                 while self._singles:
                     await self._write_alone(self._singles.popleft())
-            if self._risky:
-                self._risky_singles += await self._write_shared(_take(self._risky), risky=True)
-            if self._risky_singles:  # one in each round, so that deliveries are not kept waiting
-                await self._write_alone(self._risky_singles.popleft(), risky=True)
+            if self._user_sql:
+                self._user_sql_singles += await self._write_shared(
+                    _take(self._user_sql), has_user_sql=True
+                )
+            if self._user_sql_singles:  # one in each round, so that deliveries are not kept waiting
+                await self._write_alone(self._user_sql_singles.popleft(), has_user_sql=True)
 
             has_urgent = self._ordinary and not self._timer
-            if self._closing or has_urgent or self._risky or self._risky_singles:
+            if self._closing or has_urgent or self._user_sql or self._user_sql_singles:
                 self._wake.set()
 
-    async def _write_shared(self, batch: list[_Queued], *, risky: bool = False) -> list[_Queued]:
+    async def _write_shared(
+        self, batch: list[_Queued], *, has_user_sql: bool = False
+    ) -> list[_Queued]:
         """Commit a batch with the attached request. Returns the items to redo one by one."""
         (request, answered), self._attached = self._attached or (None, None), None
         try:
@@ -126,22 +130,22 @@ class Writer(Generic[Request, Answer]):
             if answered:
                 _resolve(answered, error if is_outage or not batch else None)
             is_alone = len(batch) == 1 and request is None
-            if not (is_alone or (is_outage and not risky)):
+            if not (is_alone or (is_outage and not has_user_sql)):
                 return batch  # any one of them, or the request, may be the cause
-            self._fail(batch, error, risky=risky)
+            self._fail(batch, error, has_user_sql=has_user_sql)
             return []
         if answered:
             _resolve(answered, answer)
             await asyncio.sleep(0)  # its maker can now attach the next one, in time for our commit
-        self._risky.extendleft(reversed(batch[len(results) :]))
+        self._user_sql.extendleft(reversed(batch[len(results) :]))
         self._settle(batch, results)
         return []
 
-    async def _write_alone(self, queued: _Queued, *, risky: bool = False) -> None:
+    async def _write_alone(self, queued: _Queued, *, has_user_sql: bool = False) -> None:
         try:
             results, _ = await self._commit([queued.item], None)
         except Exception as error:
-            self._fail([queued], error, risky=risky)
+            self._fail([queued], error, has_user_sql=has_user_sql)
         else:
             self._settle([queued], results)
 
@@ -151,10 +155,10 @@ class Writer(Generic[Request, Answer]):
         for queued, result in zip(batch, results, strict=False):
             _resolve(queued.future, result)
 
-    def _fail(self, batch: list[_Queued], error: Exception, *, risky: bool) -> None:
+    def _fail(self, batch: list[_Queued], error: Exception, *, has_user_sql: bool) -> None:
         if isinstance(error, LedgerUnavailable):
             self.last_error = str(error)
-        if _is_outage(error) and not risky:
+        if _is_outage(error) and not has_user_sql:
             # The items behind fail too. Otherwise a chunk could be recorded while the chunk
             # before it is in the spool.
             batch = [*batch, *self._singles, *self._ordinary]

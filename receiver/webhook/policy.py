@@ -5,14 +5,18 @@ from receiver.settings import Settings
 _TEXT = """\
 How this receiver treats repeated deliveries
 
-It is safe to send a push again. Each distinct update is recorded once, and a handler that has
-succeeded on it does not get it again. Values are compared, not bytes: key order, spacing and the
-A2A version make no difference. Each source is compared only with itself.
+It is safe to send a push again, except an appended chunk with neither a generation nor a sender
+key. Each distinct update is recorded once, and a handler that has succeeded on it does not get it
+again.
+
+Values are compared, not bytes: key order, spacing and the A2A version make no difference. Each
+source is compared only with itself.
 
 Answers
 - 202: something new is on disk.
 - 200: nothing was new. "outcome" says how the handlers fared: pending, succeeded or failed.
-- 503 with "spooled": true: the push is on disk and will be recorded. There is no need to repeat it.
+- 503 with "spooled": true: the push is on disk and will be recorded. Do not send it again
+  without a sender key.
 - 408, 409, 429, any other 503: send it again, after Retry-After if that is given.
 - Any other: sending the same again will not help.
 

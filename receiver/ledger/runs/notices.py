@@ -81,15 +81,15 @@ async def add_notices(
     """Store notices, count them in `totals`, and return their runs. The caller locks the tasks."""
     runs = []
     for notice in notices:
-        [task] = await tx.fetch(_TaskRow, "task_for_notice", key=notice.task_key)
-        route = Route(source=task.source, topic=unescape(task.topic), kind=notice.kind)
-        if not (handlers := subscribers.handlers_for(route)):
-            continue
         try:
+            [task] = await tx.fetch(_TaskRow, "task_for_notice", key=notice.task_key)
             state = read_task_state(task.memory)
         except (msgspec.DecodeError, LedgerDamaged) as error:
             # Raising would keep the outcome that has caused the notice from being stored.
             log.error("ledger.notice_skipped", kind=notice.kind, error=str(error))
+            continue
+        route = Route(source=task.source, topic=unescape(task.topic), kind=notice.kind)
+        if not (handlers := subscribers.handlers_for(route)):
             continue
         state.seq += 1
         await tx.run("count_notice", task=task.number, memory=dumps(state))

@@ -25,9 +25,9 @@ class OpenRun(Struct):
     deferred: int = 0  # 1: it is pending, but waits until `due_at`
     state: str = RunState.PENDING
     attempt: int = 0
-    used: int = 0
-    extra: int = 0
-    ready: int = 0
+    used: int = 0  # attempts that have counted against `max_attempts`
+    extra: int = 0  # 1: a redelivery has caused the next attempt, so it does not count
+    ready: int = 0  # 1: it is marked as the first of its queue
     interruptions: int = 0
     isolated: int = 0
 

@@ -59,7 +59,7 @@ class Runs(Store):
     def finish(self, outcome: Outcome, *, urgent: bool) -> asyncio.Future[bool]:
         """Store an outcome. The result is False if a recovery has taken over its run."""
         if outcome.writes:
-            return self._writer.submit_risky(outcome)
+            return self._writer.submit_user_sql(outcome)
         return self._writer.submit(outcome, urgent=urgent)
 
     async def follow_clock_back(self) -> None:
