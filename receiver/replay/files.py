@@ -103,7 +103,7 @@ class _FileReader:
             if count <= _MAX_HELD:
                 held.append(entry)
         if held:
-            found = "one entry" if count == 1 else f"{count:,} entries, of which the first"
+            found = "one entry, which" if count == 1 else f"{count:,} entries, of which the first"
             problem = f"no A2A update in the file: {_EXPECTED}, but found {found}"
             yield FileEntry(place=held[0].place, problem=f"{problem} is {held[0].problem}")
         elif self._lines_of_text:
@@ -144,7 +144,7 @@ def _why_no_update(entry: FileEntry) -> str | None:
         if entry.problem is None:
             decode(entry.body, max_id_length=sys.maxsize)
     except NotAnUpdate as error:
-        return f"not an A2A update, but {error.found}"
+        return f"not an A2A update but {error.found}"
     except InvalidPayload:
         pass
     return None

@@ -146,7 +146,10 @@ def test_gzip_is_read_whatever_the_name_and_its_damage_is_reported(read):
         ("id,state\n1,done\n2,done\n", "only 3 lines of other text"),
         ("<style>\nbody {\n  color: red\n}\np {\n}\n</style>", "2 entries"),
         ('{"level": "info"}\n' * 50, "50 entries, of which the first is not an A2A update"),
-        ('{"name": "app", "version": 1}', "an object with the fields 'name', 'version'"),
+        (
+            '{"name": "app", "version": 1}',
+            "which is not an A2A update but an object with the fields",
+        ),
         ("got {'taskId': 't'}\n" * 3, "json.dumps"),
         (bytes(range(128, 256)), "only 1 line of"),
     ],
