@@ -6,7 +6,8 @@ then nothing here imports OpenTelemetry, and each call returns at once.
 
 import os
 import sys
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Literal
@@ -35,13 +36,26 @@ def span(
     from opentelemetry import trace
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-    return _tracer(provider).start_as_current_span(
+    started = _tracer(provider).start_as_current_span(
         name,
         TraceContextTextMapPropagator().extract({"traceparent": parent}) if parent else None,
         trace.SpanKind[kind],
         {f"a2a.{key}": _attribute(value) for key, value in attributes.items() if value is not None},
-        record_exception=False,  # an exception's text may hold a payload
+        # Either would export the exception's text, which may hold a payload.
+        record_exception=False,
+        set_status_on_exception=False,
     )
+    return _marking_errors(started)
+
+
+@contextmanager
+def _marking_errors(started: AbstractContextManager[object]) -> Iterator[None]:
+    with started:
+        try:
+            yield
+        except Exception as error:
+            mark_failed(type(error).__name__)
+            raise
 
 
 def traceparent() -> str | None:

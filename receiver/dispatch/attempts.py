@@ -42,7 +42,7 @@ class Attempts:
         self._executor = executor
         self._observers = observers
         self._executing: dict[asyncio.Task[None], Attempt] = {}
-        self._storing: set[asyncio.Task[None]] = set()
+        self._storing: dict[asyncio.Task[None], Attempt] = {}
         # Cancelled attempts whose handlers have not stopped yet, by task number.
         self._abandoned: dict[int, set[asyncio.Task[None]]] = {}
 
@@ -50,9 +50,15 @@ class Attempts:
     def count(self) -> int:
         return len(self._executing) + len(self._storing)
 
-    def start(self, attempt: Attempt, policy: Policy) -> None:
+    @property
+    def runs(self) -> set[RunId]:
+        return {attempt.run for attempt in (*self._executing.values(), *self._storing.values())}
+
+    def start(self, attempt: Attempt, policy: Policy) -> asyncio.Task[None]:
+        """The task ends when the outcome is stored."""
         task = asyncio.create_task(self._run(attempt, policy), name="receiver.attempt")
         self._executing[task] = attempt
+        return task
 
     async def wait(self, timeout: float) -> None:
         """Wait until the attempts that are now under way have their outcomes stored."""
@@ -81,7 +87,8 @@ class Attempts:
         left = {task for tasks in self._abandoned.values() for task in tasks}
         if left:
             _, left = await asyncio.wait(left, timeout=1)
-        for task in (left := left | self._storing):
+        left.update(self._storing)
+        for task in left:
             task.cancel()
         await asyncio.gather(*left, return_exceptions=True)
 
@@ -95,11 +102,11 @@ class Attempts:
             is_abandoned = self._executing.pop(task, None) is None
         if is_abandoned:
             return
-        self._storing.add(task)
+        self._storing[task] = attempt
         try:
             outcome, result = await self._store(attempt, result)
         finally:
-            self._storing.remove(task)
+            del self._storing[task]
         if outcome is None:
             log.warning("run.abandoned", **log_fields(attempt))
         elif result.ending != "not started":
@@ -123,6 +130,7 @@ class Attempts:
     ) -> tuple[Outcome | None, AttemptResult]:
         """Commit the outcome, however long that takes. None: a recovery has taken over the run."""
         urgent = attempt.has_waiting_runs or attempt.isolated or self.slots_are_wanted
+        is_logged = False
         while True:
             now = self._ledger.clock.now()
             try:
@@ -136,9 +144,13 @@ class Attempts:
             except LedgerUnavailable:
                 await asyncio.sleep(_OUTAGE_PAUSE)
             except Exception as error:
-                if not result.writes:  # so it is not the fault of a user's statement
-                    log.error("run.not_stored", cause=error, **log_fields(attempt))
+                if not result.writes:  # else a user's statement has failed, and so the attempt
+                    if not is_logged:
+                        log.error("run.not_stored", cause=error, **log_fields(attempt))
+                    is_logged = True
                     await asyncio.sleep(_OUTAGE_PAUSE)
+                # A success is kept, so that its handler does not run again. Any other result is
+                # replaced, since its own values may be what cannot be stored.
                 if result.writes or result.ending != "succeeded":
                     result = result_of(error, result.seconds)
 

@@ -23,10 +23,11 @@ _DRAIN_POLL = 0.25
 
 
 class Dispatcher:
-    """A claim is always waiting for this process's next commit, and shares that commit's sync.
+    """A claim is a request to the ledger to start as many attempts as there is room for.
 
-    The claim also scans the ledger when there is a reason to: a retry has fallen due, runs are
-    waiting for a slot, or another process has announced runs.
+    One is always waiting for this process's next commit, and shares that commit's sync. It looks
+    only at the tasks that the commit changes, unless there is a reason to scan the whole ledger:
+    a retry has fallen due, runs are waiting for a slot, or another process has announced runs.
     """
 
     def __init__(
@@ -38,14 +39,14 @@ class Dispatcher:
         self._executor = executor
         self._attempts = Attempts(ledger, executor, observers)
         self._leadership = Leadership(ledger, executor, self._attempts)
-        self._started = 0
+        self._started = 0  # attempts so far
         self._turns: dict[str, int] = {}  # `_started` at each handler's last start
         self._scan_wanted = asyncio.Event()
         self._review_wanted = asyncio.Event()
         self._scan_waiters: list[asyncio.Future[Claim | None]] = []
-        self._timer: asyncio.TimerHandle | None = None
+        self._timer: asyncio.TimerHandle | None = None  # for the next scan
+        self._timer_at = math.inf  # by the event loop's clock
         self._stopping = False
-        self._last_error: str | None = None
 
     @property
     def leading(self) -> bool:
@@ -77,7 +78,7 @@ class Dispatcher:
         finally:
             claiming.cancel()
             reviewing.cancel()
-            self._scan_after(math.inf)
+            self._cancel_timer()
             await asyncio.gather(
                 claiming, reviewing, self._attempts.close(), return_exceptions=True
             )
@@ -85,7 +86,7 @@ class Dispatcher:
     def stop_claiming(self) -> None:
         """Start no further attempt."""
         self._stopping = True
-        self._request_scan()
+        self._request_scan()  # which wakes the loop, so that it ends
 
     async def drain(self, *, patience: float = math.inf) -> bool:
         """Return once nothing is running, and no run can start now.
@@ -95,9 +96,10 @@ class Dispatcher:
         waited = 0.0
         await self._leadership.refresh()
         while not self._stopping:
-            await self._attempts.wait(_DRAIN_POLL)
             if self._attempts.count:
-                waited = waited + _DRAIN_POLL if self._attempts.count == self._executor.stuck else 0
+                await self._attempts.wait(_DRAIN_POLL)
+                only_stuck = 0 < self._attempts.count == self._executor.stuck
+                waited = waited + _DRAIN_POLL if only_stuck else 0
                 if waited > patience:
                     return False
                 continue
@@ -107,35 +109,35 @@ class Dispatcher:
             claim = await scanned
             if not self._leadership.policies:
                 break
-            if claim and not claim.more and started == self._started:
+            if claim and not claim.more and started == self._started and not self._attempts.count:
                 break
         return True
 
     async def _claim_forever(self) -> None:
-        backlog = False
+        backlog = False  # due runs may be waiting for a slot, so every claim scans
+        has_failed = False
+        errors = _ErrorLog("ledger.claim_failed")
         while not self._stopping:
             waiters, self._scan_waiters = self._scan_waiters, []
             claim = None
             try:
+                if has_failed and (owner := self._leadership.owner) is not None:
+                    # The failed claim may have been committed, with attempts that nobody runs.
+                    await self._ledger.dispatchers.give_back(owner, self._attempts.runs)
+                has_failed = False
                 claim = await self._claim(backlog)
             except Exception as error:
-                if isinstance(error, LedgerUnavailable):
-                    self._log_once(error)
-                elif str(error) != self._last_error:
-                    log.error("ledger.claim_failed", cause=error)
-                    self._last_error = str(error)
+                has_failed = True
+                errors.add(error)
                 await asyncio.sleep(_ERROR_PAUSE)
                 self._scan_wanted.set()
-            for waiter in waiters:
-                if not waiter.done():
-                    waiter.set_result(claim)
+            _answer(waiters, claim)
             if claim:
-                self._last_error = None
+                errors.clear()
                 self._plan_scan(claim)
                 backlog = claim.backlog or (backlog and not claim.scanned)
                 self._attempts.slots_are_wanted = backlog
-        for waiter in self._scan_waiters:
-            waiter.cancel()
+        _answer(self._scan_waiters, None)
 
     async def _claim(self, backlog: bool) -> Claim | None:
         """Start what this process's next commit claims. None if the wait was cut short."""
@@ -162,25 +164,39 @@ class Dispatcher:
             for attempt in claim.attempts:
                 self._started += 1
                 self._turns[attempt.run.handler] = self._started
-                self._attempts.start(attempt, policies[attempt.run.handler])
+                task = self._attempts.start(attempt, policies[attempt.run.handler])
+                if attempt.isolated:  # `backlog` does not cover the runs that wait for its slot
+                    task.add_done_callback(lambda _: self._request_scan())
         return claim
 
     def _plan_scan(self, claim: Claim) -> None:
         if claim.scanned or claim.next_due_at < self.next_due_at:
             self.next_due_at = claim.next_due_at
-            self._scan_after(self.next_due_at - self._ledger.clock.now())
+            self._scan_within(self.next_due_at - self._ledger.clock.now())
         if claim.more and claim.attempts:
             self._scan_wanted.set()
         elif claim.more:
-            self._scan_after(_LOCKED_PAUSE)
+            self._scan_within(_LOCKED_PAUSE)
 
-    def _scan_after(self, seconds: float) -> None:
+    def _scan_within(self, seconds: float) -> None:
+        """Plan a scan, unless an earlier one is planned. That one will plan the next."""
+        loop = asyncio.get_running_loop()
+        delay = max(seconds, 0.001)
+        if loop.time() + delay < self._timer_at:
+            self._cancel_timer()
+            self._timer, self._timer_at = (
+                loop.call_later(delay, self._on_timer),
+                loop.time() + delay,
+            )
+
+    def _on_timer(self) -> None:
+        self._cancel_timer()
+        self._request_scan()
+
+    def _cancel_timer(self) -> None:
         if self._timer:
             self._timer.cancel()
-            self._timer = None
-        if seconds <= _REVIEW_INTERVAL:  # a later time is found again by the scan after a review
-            delay = max(seconds, 0.001)
-            self._timer = asyncio.get_running_loop().call_later(delay, self._request_scan)
+        self._timer, self._timer_at = None, math.inf
 
     def _request_scan(self) -> None:
         self._scan_wanted.set()
@@ -194,6 +210,7 @@ class Dispatcher:
         self._request_scan()
 
     async def _review_forever(self) -> None:
+        errors = _ErrorLog("dispatcher.waiting")
         while True:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_REVIEW_INTERVAL):
@@ -202,11 +219,33 @@ class Dispatcher:
             try:
                 await self._leadership.refresh()
             except Exception as error:
-                self._log_once(error)
+                errors.add(error)
+            else:
+                errors.clear()
             self._request_scan()
 
-    def _log_once(self, error: Exception) -> None:
-        if str(error) != self._last_error:
-            unexpected = None if isinstance(error, LedgerUnavailable) else error
-            log.error("dispatcher.waiting", error=str(error), cause=unexpected)
-        self._last_error = str(error)
+
+class _ErrorLog:
+    """Logs a loop's error once for as long as it repeats."""
+
+    def __init__(self, unexpected_event: str) -> None:
+        self._unexpected_event = unexpected_event
+        self._last: str | None = None
+
+    def add(self, error: Exception) -> None:
+        if str(error) == self._last:
+            return
+        self._last = str(error)
+        if isinstance(error, LedgerUnavailable):
+            log.error("dispatcher.waiting", error=str(error))
+        else:
+            log.error(self._unexpected_event, error=str(error), cause=error)
+
+    def clear(self) -> None:
+        self._last = None
+
+
+def _answer(waiters: list[asyncio.Future[Claim | None]], claim: Claim | None) -> None:
+    for waiter in waiters:
+        if not waiter.done():
+            waiter.set_result(claim)

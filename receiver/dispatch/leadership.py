@@ -5,6 +5,7 @@ dispatcher that has it, and the next oldest takes over when that one dies.
 """
 
 import asyncio
+import math
 from collections.abc import Mapping
 
 from receiver.dispatch.attempts import Attempts
@@ -23,8 +24,9 @@ class Leadership:
         self._owner: int | None = None
         self._former_owners: set[int] = set()
         self._stored: Mapping[str, Policy] = {}  # as the ledger has them
+        self._reviewed: Mapping[str, Policy] = {}  # those from which `_active` was chosen
         self._active: Mapping[str, Policy] = {}
-        self._checked_at = float("inf")  # by the wall clock
+        self._checked_at = math.inf  # by the wall clock, which may have gone back before this start
         self._refreshing = asyncio.Lock()
 
     @property
@@ -38,8 +40,8 @@ class Leadership:
 
     @property
     def is_current(self) -> bool:
-        """Whether the ledger has the executor's present handlers."""
-        return self._stored == self._executor.capacity.policies
+        """False from a change of the executor's handlers until a `refresh` has finished."""
+        return self._reviewed == self._executor.capacity.policies
 
     @property
     def policies(self) -> Mapping[str, Policy]:
@@ -66,6 +68,7 @@ class Leadership:
                 self._stored = {}  # our row is gone, as after restoring a backup
 
             was_running, self._active = self._active, self._share(policies, review.alive)
+            self._reviewed = policies
             if self._active and not was_running:
                 log.info("dispatcher.leading")
             if self._ledger.clock.now() < self._checked_at:
@@ -97,6 +100,7 @@ class Leadership:
     def _share(
         self, policies: Mapping[str, Policy], alive: list[DispatcherRow]
     ) -> Mapping[str, Policy]:
+        """Of our handlers, those that no older dispatcher runs for us."""
         if self._ledger.dispatchers.share_handlers:
             return policies
         joined = next((row.joined for row in alive if row.owner == self._owner), 0)

@@ -1,19 +1,16 @@
 """The executor that calls handlers in this process. A worker process uses it too."""
 
 import asyncio
-import contextvars
-import inspect
-import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any
 
 from receiver import tracing
+from receiver.dispatch.calling import Call
 from receiver.dispatch.executor import AttemptResult, Capacity
 from receiver.dispatch.outcomes import result_of, timeout_error
 from receiver.dispatch.registry import Handler
-from receiver.dispatch.run import Replier, Run, log_fields, require_replies_sent, take_writes
+from receiver.dispatch.run import Replier, Run, log_fields, take_writes
 from receiver.errors import LedgerDamaged, LedgerUnavailable
 from receiver.ledger.runs.model import Attempt
 from receiver.ledger.runs.notices import Failure
@@ -39,7 +36,7 @@ class LocalExecutor:
     ) -> None:
         self.on_change: Callable[[], None] = lambda: None
         self.on_stuck: Callable[[Attempt], None] = lambda attempt: None
-        self.stuck = 0
+        self._stuck: list[Attempt] = []
         self._handlers = handlers
         self._policies = {name: handler.policy for name, handler in handlers.items()}
         self._tasks = tasks
@@ -48,10 +45,18 @@ class LocalExecutor:
         self._concurrency = concurrency
 
     @property
+    def stuck(self) -> int:
+        return len(self._stuck)
+
+    @property
     def capacity(self) -> Capacity:
         # Stuck attempts give up their slots, or enough of them would stop all others.
-        slots = self._concurrency + self.stuck
-        return Capacity(policies=self._policies, slots=slots, isolated_slots=1)
+        isolated = sum(attempt.isolated for attempt in self._stuck)
+        return Capacity(
+            policies=self._policies,
+            slots=self._concurrency + self.stuck - isolated,
+            isolated_slots=1 + isolated,
+        )
 
     async def execute(self, attempt: Attempt) -> AttemptResult:
         handler = self._handlers[attempt.run.handler]
@@ -64,7 +69,9 @@ class LocalExecutor:
         with tracing.span(
             f"handle {handler.name}", "CONSUMER", attempt.traceparent, **log_fields(attempt)
         ):
-            failure = await self._supervise(handler, attempt, arguments, run)
+            failure = await self._supervise(
+                attempt, Call(handler, arguments, run), handler.policy.timeout
+            )
             seconds = time.perf_counter() - started
             writes = take_writes(run) if run else ()
             if failure is None:
@@ -96,96 +103,31 @@ class LocalExecutor:
         return {name: offered.get(name) for name in wanted}
 
     async def _supervise(
-        self, handler: Handler, attempt: Attempt, arguments: dict[str, Any], run: Run | None
+        self, attempt: Attempt, call: Call, timeout: float
     ) -> BaseException | None:
-        """Call the handler as a child task, and return its exception once it has ended."""
-        child = asyncio.create_task(_call(handler, arguments, run))
-        timeout = handler.policy.timeout
+        """Enforce the timeout, and return the handler's exception once it has ended."""
         try:
-            await asyncio.wait([child], timeout=timeout)
-            if child.done():
-                return _error_of(child)
-            child.cancel()
-            await asyncio.wait([child], timeout=_TIME_TO_STOP)
-            if not child.done():
-                await self._wait_for_stuck(attempt, child)
+            if await call.wait(timeout):
+                return call.error
+            call.cancel()
+            if not await call.wait(_TIME_TO_STOP):
+                await self._wait_for_stuck(attempt, call)
         except asyncio.CancelledError:
-            child.cancel()
-            await asyncio.wait([child])
+            call.cancel()
+            await call.wait()
             raise
-        if isinstance(error := _error_of(child), asyncio.CancelledError):
+        if isinstance(error := call.error, asyncio.CancelledError):
             cancelled, error = error, timeout_error(timeout)
             error.__cause__ = cancelled  # whose traceback shows where the handler was waiting
         return error
 
-    async def _wait_for_stuck(self, attempt: Attempt, child: asyncio.Task[Any]) -> None:
+    async def _wait_for_stuck(self, attempt: Attempt, call: Call) -> None:
         log.warning("run.stuck", **log_fields(attempt))
-        self.stuck += 1
+        self._stuck.append(attempt)
         try:
             self.on_stuck(attempt)
             self.on_change()
-            await asyncio.wait([child])
+            await call.wait()
         finally:
-            self.stuck -= 1
+            self._stuck.remove(attempt)
             self.on_change()
-
-
-def _error_of(child: asyncio.Task[BaseException | None]) -> BaseException | None:
-    return asyncio.CancelledError() if child.cancelled() else child.result()
-
-
-async def _call(
-    handler: Handler, arguments: dict[str, Any], run: Run | None
-) -> BaseException | None:
-    """Returns the handler's exception. Raised, a `SystemExit` would stop the event loop."""
-    try:
-        if handler.is_async:
-            await handler.function(**arguments)
-        else:
-            returned = await _in_thread(handler.name, lambda: handler.function(**arguments))
-            if isinstance(returned, _Raised):
-                return returned.error
-            if inspect.isawaitable(returned):  # an async function behind a plain decorator
-                await returned
-        if run is not None:
-            require_replies_sent(run)
-    except BaseException as error:
-        return error
-    return None
-
-
-class _Raised:
-    """A thread's exception as a value, since a coroutine cannot pass on `StopIteration`."""
-
-    def __init__(self, error: BaseException) -> None:
-        self.error = error
-
-
-async def _in_thread(name: str, function: Callable[[], Any]) -> Any:
-    """Call `function` in a daemon thread, which unlike a pool's lets the process exit.
-
-    A thread cannot be stopped. So a cancellation takes effect only when it has returned.
-    """
-    loop = asyncio.get_running_loop()
-    future: asyncio.Future[Any] = loop.create_future()
-    context = contextvars.copy_context()
-
-    def work() -> None:
-        try:
-            returned = context.run(function)
-        except BaseException as error:
-            returned = _Raised(error)
-        with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(future.set_result, returned)
-
-    thread = threading.Thread(target=work, name=f"receiver.handler.{name}", daemon=True)
-    thread.start()
-    try:
-        await asyncio.wait([future])
-    except asyncio.CancelledError:
-        while not future.done():
-            with suppress(asyncio.CancelledError):
-                await asyncio.wait([future])
-        raise
-    thread.join()
-    return future.result()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from receiver.dispatch.executor import AttemptResult, Ending
 from receiver.errors import ReceiverError, Reject, RetryLater
-from receiver.ledger.runs.model import Attempt, Outcome, RunState, interrupted
+from receiver.ledger.runs.model import Attempt, Outcome, RunState, interrupted, not_started
 
 _MAX_ERROR, _MAX_TRACEBACK = 2_000, 20_000
 _UNSUBSCRIBED = (
@@ -62,14 +62,7 @@ def outcome_of(attempt: Attempt, result: AttemptResult, now: float) -> Outcome:
             state, due_at = RunState.RETRYING, now + result.delay
             return Outcome(attempt=attempt, state=state, used=budget.used, due_at=due_at)
         case "not started":
-            return Outcome(
-                attempt=attempt,
-                state=RunState.RETRYING,
-                used=budget.used,
-                due_at=now + result.delay,
-                interruptions=budget.interruptions,
-                isolated=attempt.isolated,
-            )
+            return not_started(attempt, now + result.delay)
         case "interrupted":
             return interrupted(attempt, result.error or "Interrupted", now, handler_process=True)
         case "rejected":

@@ -1,6 +1,7 @@
 """Entering and leaving `app.running()` in a host."""
 
 import asyncio
+import threading
 
 import httpx
 import pytest
@@ -8,7 +9,8 @@ from fastapi import FastAPI
 from starlette.routing import Mount
 
 from receiver import LedgerUnavailable, Receiver, ReceiverError, SetupError
-from tests.support import TOKEN, status
+from tests.opened import open_app
+from tests.support import TOKEN, status, until
 
 
 @pytest.fixture(autouse=True)
@@ -57,3 +59,24 @@ async def test_calls_under_way_at_the_end_are_told_that_the_ledger_is_closed(led
         await asyncio.sleep(0)
     results = await asyncio.gather(*calls, return_exceptions=True)
     assert {type(each) for each in results if each is not None} == {LedgerUnavailable}
+
+
+def test_a_plain_handler_that_never_returns_lets_the_event_loop_close(tmp_path):
+    app, started, go = Receiver(), threading.Event(), threading.Event()
+
+    @app.on_status()
+    def work():
+        started.set()
+        go.wait()
+
+    async def host():
+        async with open_app(app, str(tmp_path / "a.db"), shutdown_grace=0) as r:
+            await r.push(status())
+            await until(started.is_set)
+
+    program = threading.Thread(target=asyncio.run, args=(host(),))
+    program.start()
+    program.join(20)
+    has_ended = not program.is_alive()
+    go.set()
+    assert has_ended

@@ -8,7 +8,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
+from receiver import tracing
 from tests.docs.pages import examples
 from tests.support import ROOT, cli, environment, eventually, free_port, status
 
@@ -118,3 +122,14 @@ def test_an_exporter_that_is_not_installed_is_named(tmp_path):
         "status", cwd=tmp_path, env={"OTEL_TRACES_EXPORTER": "zipkn", "OTEL_SDK_DISABLED": None}
     )
     assert (done.returncode, "exporter zipkn" in done.stderr) == (2, True)
+
+
+def test_a_failed_span_has_the_errors_type_and_not_its_text(monkeypatch):
+    provider, exporter = TracerProvider(shutdown_on_exit=False), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    monkeypatch.setattr(tracing, "_provider", lambda: provider)
+    with pytest.raises(ValueError), tracing.span("call", "CLIENT"):
+        raise ValueError("private words")
+    [span] = exporter.get_finished_spans()
+    assert (span.status.is_ok, span.attributes["error.type"]) == (False, "ValueError")
+    assert "private words" not in span.to_json()

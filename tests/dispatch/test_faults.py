@@ -101,20 +101,6 @@ def test_the_errors_of_handlers_can_cross_a_process_pool():
     assert (later.seconds, str(later), str(reject)) == (7, "postponed for 7 s", "no")
 
 
-@pytest.mark.parametrize("wants", ["update", "task"])
-async def test_an_unreadable_payload_fails_only_its_own_run(tmp_path, wants):
-    app, path = Receiver(), tmp_path / "a.db"
-    function = {"update": lambda update: None, "task": lambda task: None}[wants]
-    app.on_status(name="read", max_attempts=1)(function)
-    async with open_app(app, str(path), dispatch=False) as r:
-        await asyncio.gather(*(r.push(status(f"t{n}")) for n in range(5)))
-    with closing(sqlite3.connect(path)) as connection, connection:
-        connection.execute("UPDATE ledger_updates SET payload = '{broken' WHERE task = 3")
-    async with open_app(app, str(path)) as r:
-        await r.drain()
-        assert await r.counts() == {"succeeded": 4, "failed": 1}
-
-
 async def test_a_damaged_page_fails_the_same_pushes_in_a_batch_as_alone(tmp_path):
     path, tasks = tmp_path / "a.db", [f"t{n}" for n in range(1000)]
     async with open_app(Receiver(), str(path), dispatch=False) as r:

@@ -89,6 +89,22 @@ async def test_a_rate_is_spread_evenly_over_processes(ledger_url):
     assert [later - earlier for earlier, later in pairwise(starts)] == [0.25] * 5
 
 
+async def test_a_rate_holds_when_the_replicas_clocks_differ(postgres_url):
+    starts = []
+
+    def replica():
+        app = Receiver()
+        app.on_status(name="work", rate="1/s")(lambda: starts.append(1))
+        return open_app(app, postgres_url)
+
+    async with replica() as behind, replica() as ahead:
+        await ahead.advance(5)
+        for n in range(3):
+            await ahead.handle(status(f"a{n}"))
+            await behind.handle(status(f"b{n}"))
+    assert len(starts) == 1
+
+
 async def test_an_idle_time_saves_up_no_burst(ledger_url):
     app = Receiver()
     app.on_status(name="work", rate="60/m")(lambda: None)

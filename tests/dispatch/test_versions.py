@@ -113,3 +113,16 @@ async def test_interrupted_runs_resume_together_and_alone_only_the_second_time(l
         go.set()
         await r.drain()
         assert await r.counts() == {"succeeded": 21}
+
+
+async def test_one_versions_backlog_does_not_hold_back_the_other(ledger_url):
+    old, seen = Receiver(), []
+    old.on_status("working", name="work")(asyncio.Event().wait)
+    async with (
+        open_app(old, ledger_url, concurrency=1, shutdown_grace=0) as a,
+        open_app(version("new", seen, work=["completed"]), ledger_url, concurrency=2) as b,
+    ):
+        await asyncio.gather(*(a.push(status(f"w{n}", "working")) for n in range(10)))
+        b.components.clock.advance(1)
+        await asyncio.gather(*(b.push(status(f"c{n}")) for n in range(10)))
+        await until(lambda: a.has_runs(succeeded=10, running=1, pending=9))
