@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontext
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from receiver.background import Job, in_background, prune_forever
+from receiver.background import in_background, prune_forever
 from receiver.clock import Clock
 from receiver.dispatch.attempts import AttemptObserver
 from receiver.dispatch.dispatcher import Dispatcher
@@ -93,7 +93,7 @@ class Components:
         )
 
     def deadlines(self) -> Deadlines:
-        return Deadlines(self.settings, self.ledger, lambda: self.agents)
+        return Deadlines(self.settings, self.ledger, lambda: self.agents, self.intake)
 
     async def reload(self, settings: Settings) -> None:
         """Use new settings from now on. Those of the listeners and the ledger stay as they are."""
@@ -121,11 +121,9 @@ class Components:
                 self._background = None
 
     async def _start_background(self, stack: AsyncExitStack) -> None:
-        jobs: list[Job] = [
-            partial(prune_forever, self.ledger, self.settings),
-            self.deadlines().run_forever,
-        ]
-        await stack.enter_async_context(in_background(self.ledger.roles, "maintenance", jobs))
+        prune = partial(prune_forever, self.ledger, self.settings)
+        await stack.enter_async_context(in_background(self.ledger.roles, "maintenance", [prune]))
+        await stack.enter_async_context(self.deadlines().running())
         if any(source.agent for source in self.settings.sources.values()):
             await stack.enter_async_context(self.agents.following())
 
