@@ -28,7 +28,7 @@ class Deadlines:
         settings: Settings,
         ledger: Ledger,
         agents: Callable[[], "Agents"],
-        intake: Intake | None = None,
+        intake: Intake,
     ) -> None:
         self._settings = settings
         self._ledger = ledger
@@ -47,10 +47,6 @@ class Deadlines:
                 role, job = f"deadlines-{source}", partial(self._watch, source)
                 await stack.enter_async_context(in_background(self._ledger.roles, role, [job]))
             yield
-
-    async def run_forever(self) -> None:
-        async with self.running():
-            await asyncio.Event().wait()
 
     async def next_due_at(self) -> float:
         """When the earliest deadline that has not fired is due, or infinity."""
@@ -108,8 +104,7 @@ class Deadlines:
     async def _fire(self, source: str, deadline: Deadline) -> None:
         if self._settings.sources[source].agent:
             await self._ask_agent(source, deadline.task_id)
-        if self._intake:
-            await self._intake.record_spooled(deadline.key)  # its ending may be in the spool
+        await self._intake.record_spooled(deadline.key)  # its ending may be in the spool
         mark = partial(self._ledger.deadlines.mark_overdue, deadline.key)
         if await self._ledger.runs.add_overdue(deadline.key, mark):
             log.warning("task.overdue", source=source, task=deadline.task_id)

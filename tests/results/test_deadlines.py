@@ -10,7 +10,10 @@ import pytest
 
 from receiver import Receiver
 from receiver.clock import Clock
+from receiver.intake.push import Push
+from receiver.intake.spool import Spool
 from receiver.ledger.deliveries.entries import TaskLabels
+from receiver.protocol.digest import task_key
 from receiver.settings import Settings, Source
 from tests.opened import StillClock, open_app
 from tests.ports import free_port
@@ -155,3 +158,27 @@ async def test_a_damaged_task_stops_no_other_deadline(app, overdue, tmp_path):
     async with with_job(app, ledger, reconcile_concurrency=2):
         await until(lambda: len(overdue) == 2)
     assert sorted(overdue) == ["t1", "t2"]
+
+
+async def test_a_process_that_lacks_a_source_does_not_block_its_deadlines(app, overdue, ledger_url):
+    sources = {"default": Source(), "billing": Source()}
+    async with with_job(Receiver(), ledger_url) as script:
+        assert await script.ledger.roles.hold("maintenance")
+        async with with_job(app, ledger_url, sources=sources) as opened:
+            body, labels = encode(status("t1", "working")), TaskLabels(deadline_at=time.time())
+            await opened.intake.receive(body, source="billing", labels=labels)
+            await until(lambda: overdue)
+    assert overdue == ["t1"]
+
+
+async def test_a_task_whose_ending_is_in_the_spool_is_not_overdue(app, overdue, tmp_path):
+    sources = {"default": Source(agent=f"http://127.0.0.1:{free_port()}")}
+    async with open_app(app, str(tmp_path / "receiver.db"), sources=sources) as opened:
+        await working(opened, "t1", 0)
+        ending = Push(id="p", source="default", body=encode(status(text="Done", at=2)))
+        await Spool(opened.components.settings.spool_path, 2**20).add(
+            ending, task_key("default", "t1")
+        )
+        await deadlines_of(opened).fire_due()
+        await opened.drain()
+        assert (overdue, (await app.get_task("t1")).state) == ([], "completed")
