@@ -21,7 +21,10 @@ class Counters:
 
     def __init__(self) -> None:
         deliveries = Counter(
-            "receiver_deliveries", "Authenticated deliveries.", ["source", "result"], registry=None
+            "receiver_deliveries",
+            "Authenticated pushes and replayed entries, without streams and polls.",
+            ["source", "result"],
+            registry=None,
         )
         answers = Counter(
             "receiver_answers", "Answers to pushes, by HTTP status.", ["status"], registry=None
