@@ -35,7 +35,8 @@ class Receiver(Router):
     `lifespan` yields is the handlers' `resources`. `schema` is SQL that is run at every start,
     for the tables of `run.write_on_success`.
 
-    The calls work in any process. Outside `running`, they open the ledger for as long as they last.
+    The calls work in any process. Outside `running`, each opens the ledger for itself, so a
+    program that calls often should hold `running(dispatch=False)`.
     """
 
     def __init__(
@@ -204,7 +205,7 @@ class Receiver(Router):
     ) -> AsyncIterator[Update]:
         """The task's stored updates, then new ones as they come, until the task has ended.
 
-        `after` is the id of the last update that the caller has, for going on after a break.
+        `after` is the id of the last update that the caller has, to resume from.
         """
         return in_own_task(self._updates(task, source, after))
 

@@ -30,7 +30,7 @@ class StatementFailed(ReceiverError):
 
 
 class KeyConflict(ReceiverError):
-    """A send key was used before, with different content."""
+    """A send or reply key was used before, with different content."""
 
 
 class Reject(ReceiverError):

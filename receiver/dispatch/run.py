@@ -57,7 +57,7 @@ class Run:
         self._writes.append((sql, deepcopy(values)))
 
     def reply(self, content: Content, /) -> Coroutine[Any, Any, bool]:
-        """Answer the question that this run is for, once however often the run is retried.
+        """Answer the question that this run is for. It is sent once, even if the run is retried.
 
         Await the result. It is False, and nothing is sent, if the task has moved on.
         """

@@ -158,7 +158,7 @@ class Harness:
         return [receipt for _, receipt in results]
 
     async def drain(self) -> None:
-        """Wait until no deadline has passed unnoticed, and no run is due or running."""
+        """Wait until every passed deadline is handled, and no run is due or running."""
         components, deadlines = self._components, self._components.deadlines()
         assert components.dispatcher
         while True:

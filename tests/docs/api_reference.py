@@ -85,7 +85,7 @@ def describe(name, value):
     elif "__init__" in vars(value) and name not in ("Run", "Router"):
         blocks.append(f"`{signature(name, value.__init__)}`")
     text = inspect.cleandoc(value.__doc__).replace("Attributes:\n", "")
-    blocks.append(re.sub(r"(?m)^    (\w+): ", r"- `\1`: ", text))
+    blocks.append(re.sub(r"(?m)^    (\w+): ", r"- `\1`: ", text).replace("\n        ", "\n  "))
     listed = [
         f"- `{member if is_property else signature(member, function)}`: {one_paragraph(function)}"
         for member, function, is_property in members(value)

@@ -15,6 +15,8 @@ def in_source():
             match node:
                 case ast.Call(ast.Attribute(ast.Name("log"), level), [name, *_]) if level in LEVELS:
                     pass
+                case ast.Call(ast.Name("_ErrorLog"), [name]):
+                    pass
                 case ast.Assign([ast.Name("event")], name):
                     pass
                 case _:

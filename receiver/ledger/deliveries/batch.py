@@ -194,7 +194,7 @@ class Recording:
             await tx.run("wake_runs", runs=woken, now=self._now)
             self.queues.update((run.task, run.handler) for run in woken)
         if reopened := [(run.task, run.handler) for run in woken if run.state == RunState.FAILED]:
-            await tx.run("unready_pending", lines=reopened)
+            await tx.run("unready_pending", queues=reopened)
 
 
 def _admits(token: TokenRow | None, entry: Entry) -> bool:

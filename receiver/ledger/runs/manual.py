@@ -189,7 +189,7 @@ class ManualChanges(Store):
             await tx.lock(task_keys)
             rows = await tx.run(statement, runs=runs, now=now, unchanged_since=since)
             queues = {(task, handler) for task, handler in rows}
-            await tx.run("unready_pending", lines=list(queues))
+            await tx.run("unready_pending", queues=list(queues))
             await reorder(tx, queues, now, totals=Counter(runs=len(rows) if adds_runs else 0))
             tx.announce(*task_keys)
             return len(rows)

@@ -32,7 +32,7 @@ WHERE ledger_runs.task = n.task AND ledger_runs.seq = n.seq AND ledger_runs.hand
 -- An earlier run is open again, so the pending ones behind it are no longer first in the queue.
 UPDATE ledger_runs SET ready = 0
 WHERE state <> 'succeeded' AND state = 'pending' AND ready = 1
-  AND (task, handler) IN (SELECT l.task, l.handler FROM rows(:lines, task BIGINT, handler TEXT) l);
+  AND (task, handler) IN (SELECT l.task, l.handler FROM rows(:queues, task BIGINT, handler TEXT) l);
 
 -- name: start_attempts
 -- pending, retrying -> running
