@@ -98,7 +98,7 @@ def unavailable(reason):
 def environment(env=None):
     """For a child process: no RECEIVER_* but those in `env`, where None removes a variable."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("RECEIVER_")}
-    merged = inherited | {"PYTHONPATH": str(ROOT)} | (env or {})
+    merged = inherited | {"PYTHONPATH": str(ROOT), "PYTHONDONTWRITEBYTECODE": None} | (env or {})
     return {name: str(value) for name, value in merged.items() if value is not None}
 
 

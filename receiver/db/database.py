@@ -105,9 +105,6 @@ class Database(ABC):
     async def read(self, work: Work[T]) -> T:
         """Run `work` on one snapshot of the ledger."""
 
-    async def query(self, name: str, /, **parameters: Any) -> list[Row]:
-        return await self.read(lambda tx: tx.run(name, **parameters))
-
     async def fetch(self, row_type: type[R], name: str, /, **parameters: Any) -> list[R]:
         return await self.read(lambda tx: tx.fetch(row_type, name, **parameters))
 

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 from collections import Counter
 from contextlib import AsyncExitStack
+from operator import itemgetter
 
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
@@ -128,7 +129,9 @@ class Machine(RuleBasedStateMachine):
         for name, task in self.model.items():
             while run := task.next_run():
                 task.attempt(run, self.behaviours[name, run.handler])
-            assert self.calls[name] == task.calls
+            # The order between handlers also depends on how long each run has waited, with jitter.
+            by_handler = itemgetter(1)
+            assert sorted(self.calls[name], key=by_handler) == sorted(task.calls, key=by_handler)
             runs += [(name, run.seq, run.handler, run.state, run.attempts) for run in task.runs]
             effects.update({(name, *effect): count for effect, count in task.effects.items()})
         stored = rows(

@@ -256,7 +256,7 @@ def test_several_workers_share_the_attempts_and_sigterm_replaces_one_gently(fork
     (tmp_path / "go").touch()
     eventually(lambda: not is_alive(leaving))
     eventually(lambda: set(outcomes(tmp_path / "receiver.db").values()) == {("succeeded", 1)})
-    assert len(worker_pids(sidecar)) == 2
+    eventually(lambda: len(worker_pids(sidecar)) == 2)
     assert not sidecar.events("worker.died")
 
 
