@@ -7,17 +7,17 @@ from collections.abc import AsyncIterator, Collection, Sequence
 from msgspec import Struct
 
 from receiver.db.database import Row, Transaction
-from receiver.db.text import escape, unescape
+from receiver.db.text import escape
 from receiver.ledger.runs.model import (
     DISCARDABLE,
     RETRIABLE,
     RUNS_TOPIC,
-    Route,
     RunId,
     RunState,
     Subscription,
 )
 from receiver.ledger.runs.scheduling import reorder
+from receiver.ledger.runs.starting import RoutedRow
 from receiver.ledger.store import Store
 
 _PAGE = 250
@@ -57,27 +57,6 @@ class _SelectedRow(Struct):
         return RunId(self.task_number, self.seq, self.handler)
 
 
-class _UpdateRow(Struct):
-    task_number: int
-    seq: int
-    task_key: str
-    source: str
-    topic: str | None
-    kind: str
-    state: str | None
-    stale: int
-
-    @property
-    def route(self) -> Route:
-        return Route(
-            source=self.source,
-            topic=unescape(self.topic),
-            kind=self.kind,
-            state=self.state,
-            stale=bool(self.stale),
-        )
-
-
 class ManualChanges(Store):
     """Retries, discards and backfills runs, and pauses handlers."""
 
@@ -99,7 +78,7 @@ class ManualChanges(Store):
         """Give a handler runs for the stored updates that it has none for."""
         added, task, seq, since = 0, 0, 0, since or 0.0
         while rows := await self._db.fetch(
-            _UpdateRow, "stored_updates", after_task=task, after_seq=seq, since=since, limit=_PAGE
+            RoutedRow, "stored_updates", after_task=task, after_seq=seq, since=since, limit=_PAGE
         ):
             task, seq = rows[-1].task_number, rows[-1].seq
             if wanted := [row for row in rows if subscription.wants(row.route)]:

@@ -12,21 +12,17 @@ from receiver.ledger.runs.queues import OpenRun
 from receiver.ledger.stored import StoredUpdate
 
 
-class _UpdateRow(Struct):
+class RoutedRow(Struct):
+    """The first columns of a row about a stored update."""
+
     task_number: int
     seq: int
     task_key: str
     source: str
-    task_id: str | None
     topic: str | None
-    traceparent: str | None
-    id: str
     kind: str
     state: str | None
     stale: int
-    ambiguous: int
-    payload: str | None
-    last_seq: int
 
     @property
     def route(self) -> Route:
@@ -37,6 +33,15 @@ class _UpdateRow(Struct):
             state=self.state,
             stale=bool(self.stale),
         )
+
+
+class _UpdateRow(RoutedRow):
+    task_id: str | None
+    traceparent: str | None
+    id: str
+    ambiguous: int
+    payload: str | None
+    last_seq: int
 
 
 async def read_routes(tx: Transaction, runs: Sequence[OpenRun]) -> dict[tuple[int, int], Route]:
