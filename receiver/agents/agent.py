@@ -110,7 +110,7 @@ class Agent:
                 await self.expect_updates(task_id, "push")
 
     async def expect_updates(self, task_id: str, follow: Mode) -> None:
-        """The task was set in motion. `follow` applies unless the task is followed already."""
+        """Ask for the task soon. `follow` is stored only if the task has no such mode yet."""
         within = 0.0 if follow == "stream" else QUICKEST_POLL
         await self.ledger.following.expect_updates(
             self.source, task_id, within=within, follow=follow
@@ -134,7 +134,7 @@ class Agent:
         self, call: Call, known: FollowedTask | None, labels: TaskLabels = NO_LABELS
     ) -> Refreshed:
         call = replace(call, context_id=known.context_id if known else None)
-        async with self.health.watching(excuse=(UNSUPPORTED,) if call.verb == "cancel" else ()):
+        async with self.health.watching(ignore=(UNSUPPORTED,) if call.verb == "cancel" else ()):
             snapshot = await self.client.fetch_task(call)
         return await self.record(snapshot, known, labels)
 

@@ -119,8 +119,8 @@ class Agents:
             _check_content(
                 await _create_key(agent, stored, message, identity, **row), identity, key
             )
-        reply = Reply(agent, stored, message, task_id=task_id, only_first=question is not None)
-        return await reply.deliver()
+        named = None if question is None else seq
+        return await Reply(agent, stored, message, task_id=task_id, question=named).deliver()
 
     async def cancel(self, task_id: str, *, source: str = DEFAULT_SOURCE) -> None:
         """Ask the agent to stop. A task that has ended, or that it does not know, is no error."""

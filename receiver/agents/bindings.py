@@ -19,7 +19,7 @@ from receiver.protocol.model import Json, present
 Verb = Literal["send", "stream", "get", "list", "cancel", "subscribe"]
 
 PAGE_SIZE = 100  # the most that ListTasks allows
-# Unasked, some servers leave out the history, where a reply is looked for.
+# Without `historyLength`, some servers leave out the history, which shows whether a reply arrived.
 _WHOLE_HISTORY = 2**31 - 1
 
 
@@ -49,6 +49,7 @@ class Call(Struct, frozen=True, kw_only=True):
     message: Json | None = None  # in A2A 1.0 JSON
     push_config: dict[str, Json] | None = None  # for each version
     page_token: str | None = None
+    lists_artifacts: bool = False
     adopts: bool = False  # a get for `track`. The fake agent of the harness knows any such task.
 
 
@@ -106,12 +107,14 @@ def read_result(route: Route, document: Any) -> Any:
 
 def _params(route: Route, call: Call) -> Json:
     if call.message is not None:
-        return _send_params(route, call.message, (call.push_config or {}).get(route.version))
+        # With a push config beside the stream, each chunk would come twice.
+        configs = {} if route.streams_sends else call.push_config or {}
+        return _send_params(route, call.message, configs.get(route.version))
     if call.verb == "list":
         return present(
             pageSize=PAGE_SIZE,
             pageToken=call.page_token,
-            includeArtifacts=True,
+            includeArtifacts=call.lists_artifacts,
             historyLength=_WHOLE_HISTORY,
         )
     if call.verb == "get" and route.version == "0.3":

@@ -1,11 +1,11 @@
 """Where to look for an agent's card, and what a card says about calling the agent."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Annotated, Any
 
 import httpx
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from receiver.agents.profile import Binding, Profile, Route, Version
@@ -23,13 +23,15 @@ _MAX_INTERFACES = 4  # each may cost a few calls while the right one is sought
 _MAX_NAME = 200
 STREAMING_PATH = "/message:stream"
 
+_Url = Annotated[str, Meta(max_length=2000)]
+
 
 class NoUsableInterface(InvalidPayload):
     """A card is valid, but offers only bindings that the receiver does not speak."""
 
 
 class _Interface(Struct, rename="camel"):
-    url: str
+    url: _Url
     protocol_binding: str | None = None
     transport: str | None = None  # A2A 0.3's name for the binding
     protocol_version: str | None = None
@@ -55,7 +57,7 @@ class Card(Struct, rename="camel"):
     name: str | None = None
     capabilities: _Capabilities | None = None
     supported_interfaces: list[_Interface] | None = None
-    url: str | None = None
+    url: _Url | None = None
     preferred_transport: str | None = None
     protocol_version: str | None = None
     additional_interfaces: list[_Interface] | None = None
@@ -135,7 +137,7 @@ def profile_from_card(card: Card, found_at: httpx.URL, source: Source) -> Profil
     )
     named = [
         Route(
-            url=str(url),
+            url=str(_without_query_of(source, url)),
             binding=_BINDINGS[each.binding],
             version=each.version,
             tenant=each.tenant or None,
@@ -176,6 +178,14 @@ def _allowed_urls(
         if agent.path.endswith(path):
             yield httpx.URL(str(agent).removesuffix(path))
     yield agent.copy_with(raw_path=named.raw_path if named.raw_path.startswith(b"/") else b"/")
+
+
+def _without_query_of(source: Source, url: httpx.URL) -> httpx.URL:
+    """A card may repeat the query of `agent`, which can hold a credential. Calls add it anyway."""
+    for name, value in httpx.URL(source.agent or "").params.multi_items():
+        if value in url.params.get_list(name):
+            url = url.copy_remove_param(name)
+    return url
 
 
 def _with_fallbacks(named: list[Route], source: Source, *, may_stream: bool) -> tuple[Route, ...]:

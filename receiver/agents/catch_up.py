@@ -14,30 +14,42 @@ from receiver.protocol.events import Snapshot
 from receiver.protocol.model import TERMINAL
 
 WORTH_LISTING = 50  # with fewer tasks, a call for each is as cheap as ListTasks
-_STEP, _BETWEEN_STEPS = 100, 0.05  # so that a large backlog does not slow deliveries
+# Tasks are made due 100 at a time, 50 ms apart, so that a large backlog does not slow deliveries.
+_STEP, _BETWEEN_STEPS = 100, 0.05
 
 
 class CatchUp:
-    """`next_turn` gives the turn that follows a poll, for a task and its quiet time."""
+    """Brings `tasks` up to date, by ListTasks where there are many.
+
+    The tasks in `to_stream` are only made due, since a stream begins with a snapshot. `next_turn`
+    gives the turn that follows a poll, for a task and its quiet time.
+    """
 
     def __init__(
         self,
         agent: Agent,
         tasks: list[FollowedTask],
+        to_stream: list[FollowedTask],
         next_turn: Callable[[FollowedTask, float], Turn],
     ) -> None:
         self._agent = agent
         self._unseen = {task.task_id: task for task in tasks}
+        for task in to_stream:
+            del self._unseen[task.task_id]
+        self._to_stream = to_stream
         self._next_turn = next_turn
 
     async def run(self) -> None:
         """Record the tasks that the agent lists, and make the others due."""
+        await self._make_due(self._to_stream)
         if len(self._unseen) >= WORTH_LISTING:
             try:
                 await self._list()
             except AgentError as error:
                 log.info("reconcile.not_listed", source=self._agent.source, error=str(error))
-        tasks = list(self._unseen.values())
+        await self._make_due(list(self._unseen.values()))
+
+    async def _make_due(self, tasks: list[FollowedTask]) -> None:
         for start in range(0, len(tasks), _STEP):
             if start:
                 await asyncio.sleep(_BETWEEN_STEPS)
@@ -50,7 +62,7 @@ class CatchUp:
         token = None
         # The agent may have far more tasks than these, so the search is limited.
         for _ in range(3 * (len(self._unseen) // PAGE_SIZE + 1)):
-            page = await self._agent.client.list_tasks(token)
+            page = await self._agent.client.list_tasks(token, with_artifacts=True)
             listed = {
                 snapshot.task_id: (snapshot, self._unseen[snapshot.task_id])
                 for snapshot in page.tasks
@@ -92,7 +104,7 @@ def _is_whole(snapshot: Snapshot) -> bool:
 
 
 def _is_unchanged(snapshot: Snapshot, task: FollowedTask) -> bool:
-    """Whether it is plain, without the cost of recording it, that the snapshot adds nothing."""
+    """A cheap test that the snapshot adds nothing. False if only recording it would tell."""
     known, status = task.dedupe_state, snapshot.status
     return (
         known.current is not None

@@ -62,8 +62,14 @@ async def _ask_for_unknown_task(agent: Agent, profile: Profile) -> None:
             pass
     except Refusal as refusal:
         # An agent that only streams need not keep its tasks, so any answer of its own will do.
-        is_excused = profile.route.streams_sends and refusal.status not in (401, 403, 502, 503, 504)
-        if refusal.code != TASK_NOT_FOUND and not is_excused:
+        is_acceptable = profile.route.streams_sends and refusal.status not in (
+            401,
+            403,
+            502,
+            503,
+            504,
+        )
+        if refusal.code != TASK_NOT_FOUND and not is_acceptable:
             raise
 
 

@@ -4,7 +4,7 @@ The SDK's client is not used: it drops `generation`, and calls whatever URL a ca
 """
 
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from typing import Any
 
 import httpx
@@ -89,12 +89,17 @@ class Client:
             raise AgentError(f"{answer.who} answered with something other than that task")
         return task
 
-    async def list_tasks(self, page_token: str | None) -> Page:
-        async with self.open(Call(verb="list", page_token=page_token)) as answer:
+    async def list_tasks(self, page_token: str | None, *, with_artifacts: bool) -> Page:
+        """One page of the agent's tasks, without those that are not valid."""
+        call = Call(verb="list", page_token=page_token, lists_artifacts=with_artifacts)
+        async with self.open(call) as answer:
             page = answer.result
         if not isinstance(page, dict) or not isinstance(page.get("tasks", []), list):
             raise AgentError(f"{answer.who} answered with something other than a list of tasks")
-        tasks = [answer.decode({"task": task}) for task in page.get("tasks", [])]
+        tasks = []
+        for task in page.get("tasks", []):
+            with suppress(AgentError):
+                tasks.append(answer.decode({"task": task}))
         token = page.get("nextPageToken")
         return Page(
             tasks=[task for task in tasks if isinstance(task, Snapshot)],
@@ -117,7 +122,7 @@ class Client:
                     if first_refusal and refusal.code is not None:
                         await self._discovery.prefer(route)
                     if refusal.status in (401, 403) and profile.card_url is None:
-                        await self._discovery.distrust()  # the right credential may show a card
+                        await self._discovery.expire_card()  # the right credential may show a card
                     raise
                 if first_refusal:
                     await self._discovery.prefer(route)
@@ -125,7 +130,7 @@ class Client:
                 return
         assert first_refusal
         if first_refusal.is_wrong_route and call.verb not in ("list", "subscribe"):
-            await self._discovery.distrust()  # the agent may have moved
+            await self._discovery.expire_card()  # the agent may have moved
         raise first_refusal
 
     @asynccontextmanager

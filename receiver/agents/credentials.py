@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from receiver.agents.refusals import read_error
-from receiver.agents.sent import AgentError
+from receiver.agents.sent import AgentUnreachable
 from receiver.clock import Clock
 from receiver.errors import InvalidPayload, SetupError
 from receiver.masking import credentials_in, masked
@@ -79,7 +79,9 @@ class Credentials:
             problem = f"cannot be read: {error.strerror}"
         except ValueError:
             problem = "must hold one line of ASCII text"
-        raise AgentError(f"sources.{self._name}.agent_headers.{header}: the file {path} {problem}")
+        raise AgentUnreachable(
+            f"sources.{self._name}.agent_headers.{header}: the file {path} {problem}"
+        )
 
     async def _valid_token(self, oauth: OAuth) -> str:
         async with self._renewing:
@@ -109,12 +111,12 @@ class Credentials:
             document = None
         if status != 200:
             words = masked(read_error(document, status)[1], self.secrets())[:300]
-            raise AgentError(f"{who} answered with HTTP {status}: {words!r}")
+            raise AgentUnreachable(f"{who} answered with HTTP {status}: {words!r}")
         try:
             token = msgspec.convert(document, _Token, strict=False)
             values.header_value(token.access_token)
         except ValueError:
-            raise AgentError(f"{who} gave no usable access_token") from None
+            raise AgentUnreachable(f"{who} gave no usable access_token") from None
         return token
 
 

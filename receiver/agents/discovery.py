@@ -24,7 +24,8 @@ from receiver.protocol import jsontext
 from receiver.protocol.digest import digest
 from receiver.settings import Settings
 
-_SHORT_LIFE = 30.0  # of this process's copy, and of a profile whose card could not be read
+# Seconds until the stored profile is loaded again, and until an unreadable card is tried again.
+_RECHECK_AFTER = 30.0
 
 
 class Discovery:
@@ -41,7 +42,7 @@ class Discovery:
         self._finding = asyncio.Lock()
         self._reload_at = 0.0
         self._failure: tuple[float, AgentError] | None = None
-        self.known: Profile | None = None  # the latest profile, for those who cannot wait
+        self.known: Profile | None = None  # the latest profile, for code that cannot await
 
     async def profile(self, *, fresh: bool = False) -> Profile:
         """With `fresh`, the card is read again however recent the stored profile is."""
@@ -50,11 +51,11 @@ class Discovery:
             if self.known and not fresh and time.monotonic() < self._reload_at:
                 return self.known
             if self._failure and self._failure[0] > asked_at:
-                raise self._failure[1]  # those who waited for one search share its failure
+                raise self._failure[1]  # it failed while this caller waited for the lock
             profile = await self._load()
             now = self._ledger.clock.now()
             if fresh or profile is None or abs(now - profile.found_at) >= profile.valid_for:
-                if profile and not fresh:  # the agent may have come to accept it
+                if profile and not fresh:  # the agent may accept the push URL by now
                     profile = replace(profile, refused_push_url=None)
                 try:
                     profile = await self._find(earlier=profile)
@@ -62,10 +63,10 @@ class Discovery:
                     if fresh or profile is None:
                         self._failure = (time.monotonic(), error)
                         raise
-                    profile = replace(profile, valid_for=_SHORT_LIFE)
+                    profile = replace(profile, valid_for=_RECHECK_AFTER)
                 profile = replace(profile, basis=self._basis, found_at=now)
                 await self._save(profile)
-            self.known, self._reload_at = profile, time.monotonic() + _SHORT_LIFE
+            self.known, self._reload_at = profile, time.monotonic() + _RECHECK_AFTER
             return profile
 
     async def learn(self, **facts: Any) -> None:
@@ -81,7 +82,7 @@ class Discovery:
             )
             await self.learn(routes=tuple(dict.fromkeys([route, *self.known.routes])))
 
-    async def distrust(self) -> None:
+    async def expire_card(self) -> None:
         """A call has failed in a way that the card may explain, so read it again soon."""
         await self.learn(valid_for=0)
 
@@ -137,9 +138,11 @@ class Discovery:
                 raise AgentError(f"{who} cannot be called, because its {problem}")
             log.warning("agent.card_ignored", source=self._name, error=f"its {problem}")
         if earlier and earlier.card_url and (is_outage or is_forbidden):
-            return replace(earlier, valid_for=_SHORT_LIFE)
+            return replace(earlier, valid_for=_RECHECK_AFTER)
         profile = replace(card.profile_without_card(self._source), card_problem=problem)
-        return _merged(replace(profile, valid_for=_SHORT_LIFE) if is_outage else profile, earlier)
+        return _merged(
+            replace(profile, valid_for=_RECHECK_AFTER) if is_outage else profile, earlier
+        )
 
     async def _get(self, who: str, url: httpx.URL) -> tuple[int, bytes]:
         request = Request(

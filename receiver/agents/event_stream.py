@@ -14,7 +14,7 @@ from receiver.bounded_read import TooLarge
 
 _UP_TO_LAST_BLANK_LINE = re.compile(rb".*(?:\n\r?\n|\r\r)", re.DOTALL)
 _KEEP_ALIVES = ("ping", "keepalive", "keep-alive", "heartbeat")
-_SEAM = len("data:")  # bytes kept from the last piece, for what is split between two
+_OVERLAP = len("data:")  # bytes kept from the last piece, for what is split between two
 
 
 def is_event_stream(response: httpx.Response) -> bool:
@@ -46,14 +46,14 @@ async def _bounded(
     pieces: AsyncIterator[bytes], max_bytes: int, max_seconds: float
 ) -> AsyncGenerator[bytes, None]:
     """Pass pieces on while the unfinished event stays within the limits. The parser has none."""
-    seam, size = b"", 0
+    overlap, size = b"", 0
     give_up_at: float | None = None
     while True:
         async with asyncio.timeout(give_up_at and give_up_at - time.monotonic()):
             piece = await anext(pieces, None)
         if piece is None:
             return
-        unfinished = seam + piece
+        unfinished = overlap + piece
         size += len(piece)
         if finished := _UP_TO_LAST_BLANK_LINE.match(unfinished):
             unfinished = unfinished[finished.end() :]
@@ -62,5 +62,5 @@ async def _bounded(
             raise TooLarge(max_bytes)
         if give_up_at is None and b"data:" in unfinished:
             give_up_at = time.monotonic() + max_seconds
-        yield piece if seam else piece.removeprefix(codecs.BOM_UTF8)
-        seam = (seam + piece)[-_SEAM:] if unfinished else b"\n"
+        yield piece if overlap else piece.removeprefix(codecs.BOM_UTF8)
+        overlap = (overlap + piece)[-_OVERLAP:] if unfinished else b"\n"

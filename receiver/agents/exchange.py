@@ -61,7 +61,7 @@ class Exchange:
     async def run(self, push: PushOffer | None) -> Sent:
         """Send the message. If the agent refuses the push config, send it again without."""
         # An agent may refuse a message for its content, and that says nothing about its health.
-        async with self._agent.health.watching(excuse=(INVALID_PARAMS, UNSUPPORTED)):
+        async with self._agent.health.watching(ignore=(INVALID_PARAMS, UNSUPPORTED)):
             try:
                 return await self._call(push)
             except Refusal as refusal:
@@ -111,9 +111,9 @@ class Exchange:
     def _follow_mode(self, *, pushes: bool) -> Mode:
         if self._task:
             return self._task.follow or "push"
-        if pushes:
-            return "push"
         profile = self._agent.discovery.known
+        if pushes and not (profile and profile.route.streams_sends):
+            return "push"
         streams = profile and can_subscribe(profile, self._settings, self._source)
         return "stream" if streams else "poll"
 

@@ -1,7 +1,8 @@
 """Following the unfinished tasks of one source.
 
-The ledger holds each task's next turn. At its turn a task gets a stream if it is followed that way
-and has none, and is polled otherwise.
+A task's "turn" is the time at which its agent is next asked about it, and the ledger stores it.
+When the turn comes, a stream is opened if the task should have one and has none. Otherwise the task
+is polled.
 """
 
 import asyncio
@@ -9,6 +10,7 @@ import time
 from collections.abc import Coroutine
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from receiver.agents import pace
@@ -30,9 +32,9 @@ from receiver.protocol.model import TERMINAL, StatusUpdate
 
 _LONGEST_SLEEP = 1.0  # how soon a change of the clock is noticed
 _CLOCK_SET_BACK = 2.0  # seconds by which the clock must fall behind to count as set back
-_REST = 1.0  # after a call that failed on the way, so that a dead agent costs next to nothing
-_STREAM_CHECK = 1.5  # a new stream that stays silent this long may have missed the ending
-_TOO_NEW_TO_BE_GONE = 2.0  # an agent may answer a send before it has stored the task
+_PAUSE_AFTER_FAILURE = 1.0  # of all calls to a source, so that an agent that is down costs little
+_STREAM_CHECK = 1.5  # seconds until a new stream's task is polled, in case it has missed the ending
+_TOO_NEW_TO_BE_GONE = 2.0  # seconds. An agent may answer a send before it has stored the task.
 
 
 class Follower:
@@ -93,22 +95,23 @@ class Follower:
 
     async def _catch_up(self) -> None:
         tasks = await self._schedule.unfinished(self._source)
-        catch_up = CatchUp(self._agent, tasks, self._turn_after_poll)
+        to_stream = list(islice(filter(self._wants_stream, tasks), self._settings.max_streams))
+        catch_up = CatchUp(self._agent, tasks, to_stream, self._turn_after_poll)
         if len(tasks) < WORTH_LISTING:
             await catch_up.run()
             return
 
-        async def beside_the_loop() -> None:
+        async def run_in_background() -> None:
             try:
                 await catch_up.run()
             finally:
                 self._catching_up_since = 0.0
 
         self._catching_up_since = self._clock.now() - _LONGEST_SLEEP
-        self._spawn(beside_the_loop())
+        self._spawn(run_in_background())
 
     async def _start_due_turns(self, latest_first: bool) -> float:
-        """Returns the seconds until more may be due."""
+        """Start a stream or a poll for each due task. Returns the seconds until more may be due."""
         now = self._clock.now()
         room = self._settings.reconcile_concurrency - len(self._polling)
         if now < self._poller.paused_until:
@@ -147,6 +150,7 @@ class Follower:
         )
 
     def _next_turn(self, task: FollowedTask) -> Turn:
+        """The turn to follow the one that is beginning."""
         quiet = pace.quiet_so_far(task)
         if task.has_ended:  # its runs are waiting for the answer
             return Turn(wait=pace.QUICKEST_POLL, quiet_for=0)
@@ -156,7 +160,7 @@ class Follower:
         return self._turn_after_poll(task, quiet)
 
     def _turn_after_poll(self, task: FollowedTask, quiet: float) -> Turn:
-        if self._hears_without_asking(task):
+        if self._gets_pushes_or_stream(task):
             return pace.slow_turn(quiet, self._settings)
         profile = self._agent.discovery.known
         in_place_of_stream = (
@@ -166,7 +170,7 @@ class Follower:
         )
         return pace.quick_turn(task, quiet, self._settings, in_place_of_stream=in_place_of_stream)
 
-    def _hears_without_asking(self, task: FollowedTask) -> bool:
+    def _gets_pushes_or_stream(self, task: FollowedTask) -> bool:
         if stream := self._streams.get(self._source, task.task_id):
             return stream.events > 0
         return task.follow is None or (task.follow == "push" and self._pushes_arrive)
@@ -179,7 +183,7 @@ class Follower:
         except (AgentError, LedgerUnavailable) as error:
             log.warning("reconcile.failed", source=source, task=task_id, error=str(error))
             if _concerns_every_task(error):
-                self._poller.pause(_REST)  # also so that "Retry-After: 0" cannot make this spin
+                self._poller.pause(_PAUSE_AFTER_FAILURE)  # also after "Retry-After: 0"
             if isinstance(error, AgentError) and error.retry_after is not None:
                 await self._schedule.postpone(source, task_id, self._poller.paused_until)
         finally:
@@ -187,7 +191,7 @@ class Follower:
             self._poll_next.discard(task_id)
 
     async def _is_being_sent(self, task: FollowedTask) -> bool:
-        """Whether a caller still holds the stream of its send. The agent may know no more."""
+        """Whether a caller still holds the stream of its send, which brings all updates."""
         if not (await self._agent.profile()).route.streams_sends:
             return False
         send = await self._agent.ledger.sends.that_started(task_key(self._source, task.task_id))
@@ -197,7 +201,7 @@ class Follower:
         found = await self._poller.poll(task)
         if found is None:
             is_new = pace.quiet_so_far(task) < _TOO_NEW_TO_BE_GONE and task.gone_at is None
-            if not task.has_ended and (self._hears_without_asking(task) or not is_new):
+            if not task.has_ended and (self._gets_pushes_or_stream(task) or not is_new):
                 await self._agent.mark_gone(task.task_id)
             return
         stream = self._streams.get(self._source, task.task_id)
@@ -207,7 +211,7 @@ class Follower:
         if found.new_updates and not task.has_ended:
             if task.follow == "push" and self._pushes_arrive and task.reconciles == 0:
                 self._note_pushes(arrive=False)  # this update should have been pushed
-            if not has_ended and not self._hears_without_asking(task):
+            if not has_ended and not self._gets_pushes_or_stream(task):
                 await self._schedule.expect_updates(
                     self._source, task.task_id, within=pace.QUICKEST_POLL
                 )
@@ -240,6 +244,7 @@ class Follower:
             self._poll_next.discard(task.task_id)
 
     def _on_delivery(self, source: str, receipt: Receipt) -> None:
+        """Called for each push that this process receives."""
         if source != self._source or receipt.reason is not None or receipt.task_id is None:
             return
         if not self._pushes_arrive:

@@ -26,13 +26,13 @@ class Health:
         self._next_note_at = 0.0
 
     @asynccontextmanager
-    async def watching(self, *, excuse: tuple[int, ...] = ()) -> AsyncIterator[None]:
-        """Note whether the call in the block fails. Errors with a code in `excuse` do not count."""
+    async def watching(self, *, ignore: tuple[int, ...] = ()) -> AsyncIterator[None]:
+        """Note whether the call in the block fails. Errors with a code in `ignore` do not count."""
         try:
             yield
         except AgentError as error:
-            is_excused = error.code in (*_NOT_THE_SOURCES_FAULT, *excuse)
-            await self.note(None if is_excused else str(error))
+            is_ignored = error.code in (*_NOT_THE_SOURCES_FAULT, *ignore)
+            await self.note(None if is_ignored else str(error))
             raise
         await self.note(None)
 

@@ -1,7 +1,8 @@
 """What sends and replies share: each reaches the agent once for its key.
 
-Agents take a repeated message for a new one. So one caller at a time tries, and only when the try
-before has surely failed, or has left no trace for `send_wait`.
+Agents take a repeated message for a new one. So only the caller who has claimed the key may try.
+Another try follows only if the last one was refused, or if its answer was lost and nothing has
+shown within `send_wait` that the agent has the message.
 """
 
 import asyncio
@@ -39,43 +40,48 @@ class Outgoing(ABC):
         self._message = message
 
     @abstractmethod
-    async def _find_trace(self, send: Send) -> Sent | None:
+    async def _find_earlier_try(self, send: Send) -> Sent | None:
         """Look for a sign that an earlier try has reached the agent."""
 
     @abstractmethod
     async def _try(self, send: Send) -> Sent | None:
         """Call the agent and record its answer. None: the message is no longer wanted."""
 
-    def _time_to_show(self, silent_for: float) -> float:
-        """The seconds in which a try without an answer may yet leave a trace."""
+    async def _claim(self, send: Send) -> bool:
+        """Take the right to make the next try. False: another caller has it."""
+        return await self._key.claim(send.tries, self._claim_seconds)
+
+    def _wait_before_resending(self, silent_for: float) -> float:
+        """Seconds to wait, after a try without an answer, for a sign that it has arrived."""
         return self._settings.send_wait
 
     async def deliver(self) -> Sent | None:
+        """Return the stored answer, wait for another caller's try, or make one try."""
         pause, lost_try = _FIRST_PAUSE, None
         while True:
             send = await self._key.read()
             if send.answer is not None:
                 return self._read_answer(send.answer)
-            # Decided before looking, so that a trace is sought after the wait has run out.
+            # Read the clock first, so that the last search comes after the wait has run out.
             busy = send.busy_until - self._ledger.clock.now()
             try:
-                if sent := await self._find_trace(send):
+                if sent := await self._find_earlier_try(send):
                     return await self._settle(sent)
             except AgentError:
                 if lost_try is None:
                     raise
-            if busy > 0:
-                await asyncio.sleep(min(pause, busy))
-                pause = min(2 * pause, _LONGEST_PAUSE)
-            elif lost_try is not None:
+            if busy <= 0 and lost_try is not None:
                 raise lost_try
-            elif await self._key.claim(send.tries, self._claim_seconds):
+            if busy <= 0 and await self._claim(send):
                 try:
                     return await self._try_claimed(send)
                 except AgentError as error:
                     if not error.lost:
                         raise
                     pause, lost_try = _FIRST_PAUSE, error
+            else:
+                await asyncio.sleep(min(pause, busy) if busy > 0 else pause)
+                pause = min(2 * pause, _LONGEST_PAUSE)
 
     @property
     def _claim_seconds(self) -> float:
@@ -91,7 +97,7 @@ class Outgoing(ABC):
             event = "send.unanswered" if error.lost else "send.failed"
             log.warning(event, source=self._source, tries=tries, error=str(error))
             if error.lost:
-                await key.keep_busy(tries, self._time_to_show(time.monotonic() - began))
+                await key.keep_busy(tries, self._wait_before_resending(time.monotonic() - began))
             else:
                 await self._store(lambda: key.refuse(tries))
             raise
@@ -100,7 +106,7 @@ class Outgoing(ABC):
             raise
         except asyncio.CancelledError:
             with suppress(LedgerUnavailable):
-                await key.keep_busy(tries, self._time_to_show(time.monotonic() - began))
+                await key.keep_busy(tries, self._wait_before_resending(time.monotonic() - began))
             raise
         if sent is None:
             await key.keep_busy(tries, 0)

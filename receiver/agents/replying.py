@@ -13,32 +13,35 @@ from receiver.logs import log
 from receiver.protocol.digest import task_key
 from receiver.protocol.model import QUESTIONS, Json, present
 
-_THINKING_TIME = 8  # agent timeouts: by default 4 minutes, which ends within a handler's timeout
+# After a reply times out, wait 8 times `agent_timeout` for it to appear in the history. By default
+# that is 4 minutes, which is less than a handler's timeout.
+_TIMEOUTS_FOR_SLOW_REPLY = 8
 
 
 class Reply(Outgoing):
-    """Its trace is its message id in the task's history.
+    """A reply has arrived if its message id is in the task's history.
 
-    With `only_first`, it is not sent if another reply to its question has arrived.
+    `question` is the seq of the status that the caller has named, if any. Only the first reply to a
+    named question is sent: this one waits for another that is under way.
     """
 
     def __init__(
-        self, agent: Agent, key: SendKey, message: Json, *, task_id: str, only_first: bool
+        self, agent: Agent, key: SendKey, message: Json, *, task_id: str, question: int | None
     ) -> None:
         super().__init__(agent, key, message)
         self._task_id = task_id
         self._task_key = task_key(agent.source, task_id)
-        self._only_first = only_first
+        self._question = question
         self._is_gone = False
         self._history: set[str] = set()  # the ids of the messages that the agent has
 
-    def _time_to_show(self, silent_for: float) -> float:
+    def _wait_before_resending(self, silent_for: float) -> float:
         # Until its executor's first event, the Python SDK 1.4 neither answers nor shows a reply.
         timeout = self._settings.agent_timeout
-        is_thinking = silent_for >= min(timeout, self._settings.send_limit)
-        return self._settings.send_wait + (_THINKING_TIME * timeout if is_thinking else 0)
+        timed_out = silent_for >= min(timeout, self._settings.send_limit)
+        return self._settings.send_wait + (_TIMEOUTS_FOR_SLOW_REPLY * timeout if timed_out else 0)
 
-    async def _find_trace(self, send: Send) -> Sent | None:
+    async def _find_earlier_try(self, send: Send) -> Sent | None:
         # Asked before the first try too: the update that ended the question may never have come.
         found = await self._agent.refresh(self._task_id)
         self._is_gone = found is None
@@ -46,6 +49,13 @@ class Reply(Outgoing):
         if found and self._is_in_history(send):
             return Sent(task_id=self._task_id, context_id=found.snapshot.context_id)
         return None
+
+    async def _claim(self, send: Send) -> bool:
+        task = await self._ledger.following.task(self._source, self._task_id)
+        # Once the question is no longer current, nothing will be sent, so there is no need to wait.
+        is_current = task and self._question is not None and task.status_seq == self._question
+        alone_for = self._task_key if is_current else None
+        return await self._key.claim(send.tries, self._claim_seconds, alone_for=alone_for)
 
     async def _try(self, send: Send) -> Sent | None:
         task = await self._ledger.following.task(self._source, self._task_id)
@@ -65,7 +75,7 @@ class Reply(Outgoing):
         current = task.status_seq
         if current is None or await self._key.pin_question(current) != current:
             return False
-        if task.state not in QUESTIONS or not self._only_first:
+        if task.state not in QUESTIONS or self._question is None:
             return task.state in QUESTIONS
         # An agent can take a while to withdraw a question that another caller has answered.
         replies = await self._ledger.sends.tried_replies(self._task_key, current)

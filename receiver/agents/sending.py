@@ -4,7 +4,8 @@ from receiver.agents import messages
 from receiver.agents.agent import Agent
 from receiver.agents.exchange import Exchange, PushOffer, takes_push
 from receiver.agents.outgoing import Outgoing
-from receiver.agents.sent import AgentError, Sent
+from receiver.agents.refusals import Refusal
+from receiver.agents.sent import AgentError, AgentUnreachable, Sent
 from receiver.ledger.deliveries.entries import TaskLabels
 from receiver.ledger.sends import Send, SendKey, TaskIds
 from receiver.protocol.events import Snapshot
@@ -14,7 +15,8 @@ from receiver.protocol.model import Json
 class FirstMessage(Outgoing):
     """Each try has a one-task token, which carries the labels.
 
-    Its trace is a task that has arrived with such a token, or one that the agent lists with it.
+    A try has arrived if an update has come with its token, or if the agent lists a task that has
+    the message in its history.
     """
 
     def __init__(
@@ -24,7 +26,7 @@ class FirstMessage(Outgoing):
         self._labels = labels
         self._may_push = may_push
 
-    async def _find_trace(self, send: Send) -> Sent | None:
+    async def _find_earlier_try(self, send: Send) -> Sent | None:
         if not send.tries:
             return None
         task: TaskIds | Snapshot | None = await self._key.task_heard_of()
@@ -42,8 +44,10 @@ class FirstMessage(Outgoing):
         if (await self._agent.profile()).route.version != "1.0":
             return None
         try:
-            page = await self._agent.client.list_tasks(None)
-        except AgentError:
+            page = await self._agent.client.list_tasks(None, with_artifacts=False)
+        except AgentError as error:
+            if _is_temporary(error):
+                raise  # the task may exist, so the message must not be sent again yet
             return None  # ListTasks is optional
         for task in page.tasks:
             if any(message.id == self._message["messageId"] for message in task.history):
@@ -56,3 +60,10 @@ class FirstMessage(Outgoing):
         push = PushOffer(config_id=messages.message_id(send.key), token=token) if pushes else None
         exchange = Exchange(self._agent, self._message, token=token, labels=self._labels)
         return await exchange.run(push)
+
+
+def _is_temporary(error: AgentError) -> bool:
+    """A call that broke off or timed out does not count, as ListTasks may always end that way."""
+    if isinstance(error, Refusal):
+        return error.is_outage
+    return isinstance(error, AgentUnreachable) and not error.lost

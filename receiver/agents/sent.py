@@ -52,7 +52,7 @@ class AgentError(ReceiverError):
 
 
 class AgentUnreachable(AgentError):
-    """No connection could be made, or it broke."""
+    """No connection or no credential could be had, or the connection broke."""
 
 
 class AgentSilent(AgentUnreachable):

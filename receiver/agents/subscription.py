@@ -13,7 +13,7 @@ from receiver.protocol.events import ArtifactEvent, Event, Snapshot, StatusEvent
 from receiver.protocol.model import QUESTIONS, TERMINAL
 
 _IDLE_LIMIT = 5  # times `reconcile_after` without an event, after which the stream is opened anew
-_CATCH_UP = 2.0  # seconds in which a sound stream brings what polling has found
+_CATCH_UP = 2.0  # seconds within which a working stream delivers what a poll has found
 
 
 class Subscription:

@@ -153,8 +153,7 @@ async def send(
     if agent is not None:
         source, target.settings = _with_agent(configured, source, agent)
     is_configured = target.settings is configured
-    if wait and configured.log_level == "info":
-        logs.configure("warning")  # the progress lines say the same
+    _log_only_problems(configured)
     async with target.open(create=True) as components:
         sent = await components.agents.send(
             text,
@@ -172,6 +171,12 @@ async def send(
     _print_sent(sent, as_json)
     if not is_configured and sent.message is None:
         output.note("No sidecar knows this agent. Repeat the command with --wait for the answer.")
+
+
+def _log_only_problems(settings: Settings) -> None:
+    """For a command whose own output says what its info lines would."""
+    if settings.log_level == "info":
+        logs.configure("warning")
 
 
 def _with_agent(settings: Settings, source: str, url: str) -> tuple[str, Settings]:
@@ -212,6 +217,7 @@ async def track(
 ) -> None:
     """Adopt a task that was started elsewhere, running or ended."""
     target.settings.source(source)
+    _log_only_problems(target.settings)
     async with target.open(create=True) as components:
         sent = await components.agents.track(
             task_id, source=source, ref=ref, topic=topic, deadline=deadline

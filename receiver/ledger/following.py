@@ -129,7 +129,7 @@ class Following(Store):
     async def expect_updates(
         self, source: str, task_id: str, *, within: float, follow: Mode | None = None
     ) -> None:
-        """The task was set in motion, so ask soon and often, unless pushes will tell.
+        """Updates are likely now, so ask within `within` seconds, unless pushes will bring them.
 
         `follow` is stored if the task has no such value yet.
         """

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from receiver.clock import Clock
-from receiver.db.database import Database
+from receiver.db.database import Database, Transaction
 from receiver.db.text import escape, unescape
 from receiver.ledger.store import Store
 
@@ -51,10 +51,23 @@ class SendKey:
         )
         return await self.read()
 
-    async def claim(self, tries: int, seconds: float) -> bool:
-        """Begin the try that follows `tries`, and keep other callers waiting for `seconds`."""
-        now = self._clock.now()
-        return bool(await self._change("claim_send", tries=tries, now=now, until=now + seconds))
+    async def claim(self, tries: int, seconds: float, *, alone_for: str | None = None) -> bool:
+        """Begin the try that follows `tries`, and keep other callers waiting for `seconds`.
+
+        A reply may pass its task's key as `alone_for`. Then it does not begin while another reply
+        to its question is under way.
+        """
+        key, now = self.key, self._clock.now()
+
+        async def work(tx: Transaction) -> bool:
+            if alone_for is not None:
+                await tx.lock([alone_for])
+                if await tx.values("other_reply_under_way", key=key, now=now):
+                    return False
+            until = now + seconds
+            return bool(await tx.values("claim_send", key=key, tries=tries, now=now, until=until))
+
+        return await self._db.write(work)
 
     async def keep_busy(self, tries: int, seconds: float) -> None:
         """Let the try after `tries` begin in `seconds`, and no sooner."""

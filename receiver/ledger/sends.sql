@@ -14,6 +14,13 @@ UPDATE ledger_sends SET tries = tries + 1, busy_until = :until, changed_at = :no
 WHERE key = :key AND tries = :tries AND answer IS NULL AND busy_until <= :now
 RETURNING tries;
 
+-- name: other_reply_under_way
+-- Whether another key's reply to the same question may be on its way to the agent.
+SELECT 1 FROM ledger_sends mine
+JOIN ledger_sends other ON other.task_key = mine.task_key AND other.question = mine.question
+WHERE mine.key = :key AND other.key <> :key AND other.answer IS NULL AND other.busy_until > :now
+LIMIT 1;
+
 -- name: keep_send_busy
 -- Say when the try after this one may begin.
 UPDATE ledger_sends SET busy_until = :until WHERE key = :key AND tries = :tries;

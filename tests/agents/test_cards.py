@@ -218,3 +218,11 @@ async def test_a_known_card_stays_in_use_while_it_cannot_be_read(quick, agent):
             await agents.send("go", key=key)
         assert quick.request.url.path == "/rpc"
         quick.pages[URL + WELL_KNOWN] = lambda _: httpx.Response(503)
+
+
+async def test_a_card_with_an_overlong_url_is_ignored(quick):
+    quick.serve_card(card(url="a" * 65530))
+    async with quick.open() as agents:
+        [checkup] = await agents.check("default")
+
+    assert (checkup.url, "length <= 2000" in checkup.notes[0]) == (URL, True)

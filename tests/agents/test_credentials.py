@@ -14,8 +14,8 @@ import trustme
 from receiver import AgentError, SetupError
 from receiver.agents.push_config import push_config
 from receiver.settings import Jwt, OAuth
-from tests.agents.scripted import error, result
-from tests.support import snapshot
+from tests.agents.scripted import URL, card, error, result
+from tests.support import snapshot, status, until
 
 TOKEN_URL = "http://127.0.0.1:81/token"
 OAUTH = {
@@ -213,3 +213,31 @@ async def test_a_push_config_has_authentication_on_request(quick, protocol, sour
         )
 
     assert config.get("authentication") == (scheme and scheme | {"credentials": config["token"]})
+
+
+async def test_a_key_in_the_url_is_not_stored_when_the_card_repeats_it(quick):
+    url = f"{URL}?key=t0psecret"
+    quick.serve_card(card(url=f"{url}&team=a"))
+    async with quick.open(url=url) as agents:
+        await agents.send("go", key="k")
+        assert dict(quick.request.url.params) == {"key": "t0psecret", "team": "a"}
+
+        stored = await quick.components.ledger.following.records.profile("default")
+        assert "t0psecret" not in f"{stored} {await agents.check('default')}"
+
+
+async def test_a_refusing_token_endpoint_pauses_the_polling_of_its_source(quick):
+    asked_at = []
+
+    def refuse(request):
+        asked_at.append(quick.components.clock.now())
+        return httpx.Response(403)
+
+    async with quick.open(source=OAUTH, reconcile_concurrency=1) as agents:
+        quick.pages[TOKEN_URL] = refuse
+        for task_id in "ab":
+            await quick.push(status(task_id, "working", at=1))
+        async with agents.following():
+            await until(lambda: len(asked_at) > 1)
+
+    assert asked_at[1] - asked_at[0] > 0.9

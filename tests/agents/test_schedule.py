@@ -9,7 +9,7 @@ from receiver.agents import pace
 from receiver.ledger.following import FollowedTask
 from receiver.protocol.digest import task_key
 from receiver.settings import Settings
-from tests.agents.scripted import card, error, result
+from tests.agents.scripted import card, error, forever, result, stream
 from tests.support import artifact, snapshot, status, until
 
 
@@ -216,3 +216,24 @@ async def test_a_checkup_that_succeeds_clears_the_last_error(quick):
             [checkup] = await agents.check("default")
             [found] = await quick.components.ledger.following.agents()
             assert checkup.reachable == (found.last_error is None) == is_reachable
+
+
+async def test_streams_are_opened_at_once_after_a_restart_with_many_quiet_tasks(quick):
+    ids, subscribed = [f"task-{number}" for number in range(60)], set()
+    tasks = {each: snapshot(each, "working", at=1) for each in ids}
+
+    async def answer(params):
+        if quick.method == "ListTasks":
+            return result({"tasks": [each["task"] for each in tasks.values()]})
+        if quick.method == "SubscribeToTask":
+            subscribed.add(params["id"])
+            return stream(tasks[params["id"]], forever)
+        return result(tasks[params["id"]])
+
+    quick.serve_card(card("streaming"))
+    quick.has_list, quick.answer = True, answer
+    async with quick.open(max_streams=5) as agents:
+        await asyncio.gather(*map(agents.track, ids))
+        quick.components.clock.advance(1000)
+        async with agents.following():
+            await until(lambda: len(subscribed) == 5)

@@ -54,14 +54,14 @@ async def test_pings_and_odd_line_ends_are_no_events(quick):
         b"\n: ping\r\n\r\n" * 50,
         b"event: ping\ndata: 12:00\n\nid: 1\n\n" * 20,
         b"data: %s\r\r"
-        % result(artifact("t", "é\u2028")).content.decode("unicode_escape").encode(),
+        % result(artifact("t", "Å\u2028")).content.decode("unicode_escape").encode(),
         status("t", at=2),
     ]
     streaming_agent(quick, lambda: stream(*events), task=WORKING)
     async with quick.open(max_body_bytes=500) as agents, agents.following():
         await agents.send("go", key="k")
 
-        assert (await quick.ended("t")).text == "é\u2028"
+        assert (await quick.ended("t")).text == "Å\u2028"
         assert quick.subscriptions == 1
 
 

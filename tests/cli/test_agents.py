@@ -39,7 +39,8 @@ def test_reconcile_finds_the_ending_of_a_sent_task_and_runs_its_handler(either, 
     assert f"succeeded    ended on {task_id}" in either.run("reconcile").stdout
     assert either.json("reconcile")["tasks"] == 0
     assert either.notes == [task_id]
-    assert "Message  Hello." in either.run("send", "chat", "--key", "other").stdout
+    chat = either.run("send", "chat", "--key", "other")
+    assert ("Message  Hello." in chat.stdout, chat.stderr) == (True, "")
 
 
 def test_an_agent_that_is_not_there_is_a_failure(project):
