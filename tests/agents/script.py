@@ -148,6 +148,8 @@ class Front:
         fault = self.faults[verb].pop(0) if self.faults.get(verb) else None
         if fault == "refuse":
             return Response(status_code=503)
+        if fault == "lack":
+            return Response(status_code=501)
         if fault == "lose request":
             return Response(status_code=504)
         if verb in ("stream", "subscribe"):

@@ -102,7 +102,7 @@ async def test_a_caller_that_gave_up_finds_its_task_on_the_next_call(shop, agent
 
 async def test_a_first_task_that_stayed_silent_for_too_long_is_still_heard(shop, agent):
     async with shop.open(send_wait="0.2s") as app:
-        agent.steer(faults={"send": ["lose answer"], "list": ["refuse"] * 2}, pushes="drop")
+        agent.steer(faults={"send": ["lose answer"], "list": ["lack"] * 2}, pushes="drop")
         with pytest.raises(AgentError) as failure:
             await app.send("wait", key="k", ref="order-1")
         assert failure.value.lost
