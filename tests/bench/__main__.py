@@ -36,7 +36,6 @@ SECTIONS = {
 PACKAGES = (
     "litestar",
     "uvicorn",
-    "granian",
     "a2a-sdk",
     "aiosqlite",
     "asyncpg",
