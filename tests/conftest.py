@@ -65,7 +65,8 @@ def postgres():
         unavailable("PostgreSQL's server programs (initdb) are not installed")
     if importlib.util.find_spec("asyncpg") is None:
         unavailable("the extra a2a-receiver[postgres] is not installed")
-    with Cluster(programs) as cluster:
+    # After a crash, a cluster with fsync would sync the databases of all earlier tests.
+    with Cluster(programs, fsync=False) as cluster:
         yield cluster
 
 

@@ -20,7 +20,10 @@ def find_programs():
 
 
 class Cluster:
-    def __init__(self, programs):
+    """Without `fsync`, it still survives a crash of its processes, and recovers much sooner."""
+
+    def __init__(self, programs, *, fsync=True):
+        self._fsync = "on" if fsync else "off"
         self._programs = programs
         self._folder = Path(tempfile.mkdtemp(prefix="receiver-postgres-"))
         self._data = self._folder / "data"
@@ -39,6 +42,7 @@ class Cluster:
             with (self._data / "postgresql.conf").open("a") as conf:
                 conf.write(f"port = {self.port}\nlisten_addresses = '127.0.0.1'\n")
                 conf.write("unix_socket_directories = ''\n")
+                conf.write(f"fsync = {self._fsync}\n")
             self.start()
         except BaseException:
             self.__exit__()

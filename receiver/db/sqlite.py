@@ -36,6 +36,7 @@ _WRITER_PRAGMAS = (
     "foreign_keys = ON",
     "temp_store = MEMORY",
     "cache_size = -16000",
+    "wal_autocheckpoint = 4000",  # pages. A page that many commits change is copied less often
     "journal_size_limit = 33554432",
 )
 _OWNER_ROLE = "dispatcher-"  # followed by the owner's number

@@ -27,7 +27,7 @@ OUTAGE_CODES = {
 }
 # At start these mean a wrong path or permission. Later they are an outage like the others.
 _NO_ACCESS_CODES = {sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY}
-_UNDECODABLE = re.compile(r"Could not decode to UTF-8 column '(.*?)' with text", re.DOTALL)
+_UNDECODABLE = re.compile(r"Could not decode to UTF-8 column '(\w*)")
 _NOT_FOR_USERS = {
     sqlite3.SQLITE_ATTACH,
     sqlite3.SQLITE_DETACH,
@@ -86,11 +86,6 @@ class SqliteTransaction(Transaction):
             execute("COMMIT" + _OURS)
         except sqlite3.Error as error:
             code = error_code(error)
-            if undecodable := _UNDECODABLE.match(str(error)):  # the rest quotes the stored text
-                raise LedgerDamaged(
-                    f"the ledger is damaged: a value of {undecodable[1]} is not UTF-8. "
-                    "Run `receiver check`"
-                ) from None
             # Deferred constraints and full-text indexes do their work later than their statement.
             if self._has_users_work and code not in OUTAGE_CODES | _NO_ACCESS_CODES:
                 raise StatementFailed(f"the commit failed: {error}") from None
@@ -107,11 +102,13 @@ class SqliteTransaction(Transaction):
         try:
             rows = self.connection.execute(query.sql, query.arguments(parameters)).fetchall()
         except sqlite3.DatabaseError as error:
-            if error_code(error) in DAMAGE_CODES:
+            if error_code(error) in DAMAGE_CODES and not self._has_users_work:
                 raise LedgerDamaged(f"SQLite: {error}") from error
-            if isinstance(error, sqlite3.OperationalError) and not error_code(error):
-                # Python's own error, whose text would quote the payload.
-                raise LedgerDamaged(f"SQLite: {name} has read text that is not UTF-8") from None
+            if undecodable := _UNDECODABLE.match(str(error)):  # the rest quotes the stored text
+                raise LedgerDamaged(
+                    f"the ledger is damaged: a value of {undecodable[1]} is not UTF-8. "
+                    "Run `receiver check`"
+                ) from None
             raise
         return [row for (packed,) in rows for row in parse(packed)] if query.packed else rows
 

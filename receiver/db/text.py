@@ -22,7 +22,9 @@ def escape(text: Text) -> Text:
 
 
 def unescape(text: Text) -> Text:
-    return text and _ESCAPED.sub(lambda match: chr(int(match[1], 16)), text)
+    if text is None or "\\" not in text:
+        return text
+    return _ESCAPED.sub(lambda match: chr(int(match[1], 16)), text)
 
 
 def unescape_fields(row: R, *names: str) -> R:

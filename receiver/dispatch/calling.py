@@ -37,11 +37,9 @@ class Call:
 
     async def wait(self, timeout: float | None = None) -> bool:
         """Whether the call has ended within `timeout` seconds."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
-                await asyncio.wait([self._task])
-                if self._thread_ended and not self._thread_ended.done():
-                    await asyncio.wait([self._thread_ended])
+        await asyncio.wait([self._task], timeout=timeout)
+        if self._task.done() and self._thread_ended and not self._thread_ended.done():
+            await asyncio.wait([self._thread_ended], timeout=timeout)  # the task was cancelled
         return self._task.done() and (self._thread_ended is None or self._thread_ended.done())
 
     async def _call(

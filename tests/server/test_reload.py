@@ -33,6 +33,7 @@ def test_old_workers_finish_their_attempts_while_new_ones_take_over(forked, ledg
     sidecar.push(status("slow", "working"))
     (old,) = eventually(lambda: sidecar.lines("ran"))
     with Sender(sidecar.port) as sender:
+        eventually(lambda: versions(ledger_url))
         write_handlers(sidecar, effects("v2") + slow)
         assert reload(sidecar) is None
         sender.goes_on()

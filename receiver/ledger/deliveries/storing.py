@@ -3,6 +3,7 @@
 from typing import Any
 
 from receiver.db.database import Transaction
+from receiver.db.text import escape
 from receiver.dedupe.state import LastText
 from receiver.ledger.deliveries.facts import load_facts
 from receiver.ledger.deliveries.growing_text import long_text, shorten
@@ -10,6 +11,7 @@ from receiver.ledger.deliveries.rows import FactRow, RouteRow, TaskNumberRow, Up
 from receiver.ledger.deliveries.task_draft import TaskDraft
 from receiver.ledger.runs.model import Route
 from receiver.ledger.runs.queues import NewRun, Queue
+from receiver.ledger.runs.rows import AttemptRow
 from receiver.ledger.runs.subscribers import Subscribers
 from receiver.protocol.events import to_wire
 from receiver.protocol.jsontext import dumps
@@ -80,6 +82,7 @@ async def _update_rows(tx: Transaction, drafts: list[TaskDraft]) -> list[UpdateV
             body, base_seq, last = shorten(body, new.seq, text, last)
             if last:
                 draft.facts[key] = last
+        update.payload = dumps(body)
         rows.append(
             UpdateValues(
                 task=draft.number,
@@ -91,7 +94,7 @@ async def _update_rows(tx: Transaction, drafts: list[TaskDraft]) -> list[UpdateV
                 ambiguous=int(new.ambiguous),
                 replaces=int(new.replaces),
                 base_seq=base_seq,
-                payload=dumps(body),
+                payload=update.payload,
             )
         )
     return rows
@@ -131,15 +134,25 @@ def runs_for_new_updates(draft: TaskDraft, subscribers: Subscribers, now: float)
     assert draft.source
     runs = []
     for update in draft.updates:
-        route = Route(
+        row = AttemptRow(
+            task_number=draft.number,
+            seq=update.new.seq,
+            task_key=draft.key,
             source=draft.source,
-            topic=draft.labels.topic,
+            topic=escape(draft.labels.topic),
             kind=update.kind,
             state=update.state,
             stale=update.new.stale,
+            task_id=escape(draft.task_id),
+            traceparent=escape(draft.labels.traceparent),
+            id=update.new.id,
+            ambiguous=update.new.ambiguous,
+            payload=update.payload,
+            last_seq=draft.known.state.seq,
         )
-        for handler in subscribers.handlers_for(route):
-            runs.append(_new_run(draft, update.new.seq, handler, update.is_held, now))
+        for handler in subscribers.handlers_for(row.route):
+            runs.append(run := _new_run(draft, row.seq, handler, update.is_held, now))
+            run.update = row
     return runs
 
 

@@ -28,11 +28,12 @@ _ROUNDING = 0.0001  # of a time that was read in a packed row
 _METADATA_POSITION = 0  # in ledger_details, where the history begins at 1
 
 
-class DraftUpdate(Struct, frozen=True, kw_only=True):
+class DraftUpdate(Struct, kw_only=True):
     new: NewUpdate
     kind: str
     state: str | None
     is_held: bool  # its runs wait until the task's `held_until`
+    payload: str | None = None  # once it is stored
 
 
 class TaskDraft:

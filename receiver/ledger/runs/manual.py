@@ -16,8 +16,8 @@ from receiver.ledger.runs.model import (
     RunState,
     Subscription,
 )
+from receiver.ledger.runs.rows import RoutedRow
 from receiver.ledger.runs.scheduling import reorder
-from receiver.ledger.runs.starting import RoutedRow
 from receiver.ledger.store import Store
 
 _PAGE = 250

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from receiver.db.database import Row, Transaction
 from receiver.ledger.runs.model import Policy, RunState
+from receiver.ledger.runs.rows import AttemptRow
 
 Queue = tuple[int, str]  # a task's number and a handler
 
@@ -38,6 +39,8 @@ class OpenRun(Struct):
 
 class NewRun(OpenRun):
     """A run that has no row yet. If it can start at once, its row is written as `running`."""
+
+    update: AttemptRow | None = None  # if given, its attempt need not read this back
 
 
 class Queues:

@@ -2,52 +2,19 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from msgspec import Struct
-
 from receiver.db.database import Transaction
 from receiver.db.text import unescape
 from receiver.errors import LedgerDamaged
 from receiver.ledger.runs.model import Attempt, Policy, RetryBudget, Route, RunId
-from receiver.ledger.runs.queues import OpenRun
+from receiver.ledger.runs.queues import NewRun, OpenRun
+from receiver.ledger.runs.rows import AttemptRow
 from receiver.ledger.stored import StoredUpdate
-
-
-class RoutedRow(Struct):
-    """The first columns of a row about a stored update."""
-
-    task_number: int
-    seq: int
-    task_key: str
-    source: str
-    topic: str | None
-    kind: str
-    state: str | None
-    stale: int
-
-    @property
-    def route(self) -> Route:
-        return Route(
-            source=self.source,
-            topic=unescape(self.topic),
-            kind=self.kind,
-            state=self.state,
-            stale=bool(self.stale),
-        )
-
-
-class _UpdateRow(RoutedRow):
-    task_id: str | None
-    traceparent: str | None
-    id: str
-    ambiguous: int
-    payload: str | None
-    last_seq: int
 
 
 async def read_routes(tx: Transaction, runs: Sequence[OpenRun]) -> dict[tuple[int, int], Route]:
     """The route of each run's update, by task number and seq."""
     wanted = [(run.task_number, run.seq, 0) for run in runs]
-    rows = await tx.fetch(_UpdateRow, "attempt_updates", runs=wanted)
+    rows = await tx.fetch(AttemptRow, "attempt_updates", runs=wanted)
     return {(row.task_number, row.seq): row.route for row in rows}
 
 
@@ -59,14 +26,16 @@ async def read_attempts(
     waiting_tasks: Collection[int],
 ) -> list[Attempt]:
     """An attempt for each chosen run. `waiting_tasks` are those that have further open runs."""
-    wanted = [
-        (run.task_number, run.seq, int(policies[run.handler].needs_update))
-        for run in chosen.values()
-    ]
+    rows, wanted = [], []
+    for run in chosen.values():
+        if isinstance(run, NewRun) and run.update:
+            rows.append(run.update)
+        else:
+            wanted.append((run.task_number, run.seq, int(policies[run.handler].needs_update)))
     try:
-        rows = await tx.fetch(_UpdateRow, "attempt_updates", runs=wanted)
+        rows += await tx.fetch(AttemptRow, "attempt_updates", runs=wanted) if wanted else ()
     except LedgerDamaged:  # one of the payloads, so read each by itself
-        rows = await tx.fetch(_UpdateRow, "attempt_updates", runs=[(*r[:2], 0) for r in wanted])
+        rows += await tx.fetch(AttemptRow, "attempt_updates", runs=[(*r[:2], 0) for r in wanted])
     attempts = []
     for row in rows:
         run = chosen[row.task_number]
@@ -99,7 +68,7 @@ async def read_attempts(
     return attempts
 
 
-async def _stored_update(tx: Transaction, row: _UpdateRow) -> StoredUpdate:
+async def _stored_update(tx: Transaction, row: AttemptRow) -> StoredUpdate:
     payload = row.payload
     if payload is None:
         try:
