@@ -6,6 +6,7 @@ import threading
 from contextlib import ExitStack
 
 import pytest
+import structlog
 
 from tests.cli.project import Project
 from tests.postgres import Cluster, find_programs
@@ -18,6 +19,12 @@ def clean_environment(monkeypatch):
     for name in list(os.environ):
         if name.startswith("RECEIVER_") and not name.startswith("RECEIVER_TEST_"):
             monkeypatch.delenv(name)
+
+
+@pytest.fixture(autouse=True)
+def unconfigured_logging():
+    """`capture_logs` leaves structlog marked as configured, which moves our events to stdout."""
+    structlog.reset_defaults()
 
 
 @pytest.fixture(autouse=True)
