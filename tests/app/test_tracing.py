@@ -110,11 +110,12 @@ def test_one_trace_leads_from_the_caller_of_send_to_the_handler(sidecar, collect
 def test_without_the_variables_opentelemetry_is_not_imported(tmp_path):
     (tmp_path / "handlers.py").write_text(
         "import sys\nfrom receiver import Receiver\napp = Receiver()\n"
-        "app.on_status(name='look')(lambda: print('imported:', 'opentelemetry' in sys.modules))"
+        "app.on_status(name='look')("
+        "lambda: open(str('opentelemetry' in sys.modules), 'a').close())"
     )
     done = cli("replay", ROOT / "samples" / "1-lifecycle.jsonl", cwd=tmp_path)
-    assert "imported: False" in done.stdout
-    assert "imported: True" not in done.stdout
+    assert done.returncode == 0, done.stderr
+    assert [(tmp_path / name).exists() for name in ("False", "True")] == [True, False]
 
 
 def test_an_exporter_that_is_not_installed_is_named(tmp_path):
