@@ -1,10 +1,11 @@
 """A durable receiver for A2A push notifications."""
 
-from receiver.agents.sent import AgentError, Sent
+from receiver.agents.sent import Sent
 from receiver.app import Receiver
 from receiver.dispatch.registry import Router
 from receiver.dispatch.run import Run
 from receiver.errors import (
+    AgentError,
     InvalidPayload,
     KeyConflict,
     LedgerUnavailable,
@@ -13,8 +14,8 @@ from receiver.errors import (
     RetryLater,
     SetupError,
 )
-from receiver.ledger.erase import Erased
 from receiver.ledger.runs.notices import Failure
+from receiver.ledger.upkeep.erase import Erased
 from receiver.protocol.model import (
     Artifact,
     ArtifactUpdate,

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from receiver.agents.push_config import push_config
 from receiver.agents.sent import Sent
-from receiver.clock import Clock
 from receiver.dispatch.local import LocalExecutor
 from receiver.dispatch.registry import Handler, Router
 from receiver.errors import ReceiverError, SetupError
-from receiver.ledger.erase import Erased
+from receiver.ledger.upkeep.erase import Erased
 from receiver.protocol.model import Content, Task, Update
 from receiver.results.own_task import in_own_task
 from receiver.settings import DEFAULT_SOURCE, Settings, load_settings
-from receiver.shared_context import SharedContext
+from receiver.util.clock import Clock
+from receiver.util.shared_context import SharedContext
 from receiver.wiring import Components, Lifespan, dispatching, local_executor, open_components
 
 if TYPE_CHECKING:

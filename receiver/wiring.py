@@ -8,7 +8,6 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from receiver.background import in_background, prune_forever
-from receiver.clock import Clock
 from receiver.dispatch.attempts import AttemptObserver
 from receiver.dispatch.dispatcher import Dispatcher
 from receiver.dispatch.executor import Executor
@@ -23,6 +22,7 @@ from receiver.protocol.model import Content
 from receiver.results.deadlines import Deadlines
 from receiver.results.results import Results
 from receiver.settings import Settings
+from receiver.util.clock import Clock
 
 if TYPE_CHECKING:  # httpx and Litestar are slow to import, and many processes need neither
     import httpx

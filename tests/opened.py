@@ -3,8 +3,8 @@
 import json
 from contextlib import asynccontextmanager
 
-from receiver.clock import Clock
 from receiver.settings import Settings
+from receiver.util.clock import Clock
 from tests.support import DATA, encode
 
 

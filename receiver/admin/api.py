@@ -17,9 +17,9 @@ from litestar.params import FromQuery, JSONBody, QueryParameter
 from msgspec import Meta, Struct
 
 from receiver.agents.agents import Agents
-from receiver.agents.refusals import TASK_NOT_FOUND
-from receiver.agents.sent import AgentError, Sent
-from receiver.errors import InvalidPayload, KeyConflict, SetupError
+from receiver.agents.sent import Sent
+from receiver.client.refusals import TASK_NOT_FOUND
+from receiver.errors import AgentError, InvalidPayload, KeyConflict, SetupError
 from receiver.protocol.jsontext import dumps
 from receiver.results.documents import TaskDocument, task_document
 from receiver.results.results import Results

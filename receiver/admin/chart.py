@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from receiver.ledger.report_rows import Traffic
+from receiver.ledger.reports.rows import Traffic
 
 
 class Span(Struct, frozen=True, kw_only=True):

@@ -9,7 +9,7 @@ import re
 from msgspec import Struct
 
 from receiver.admin.requests import NUMBER, AnyRequest, context_of, run_id_field
-from receiver.ledger.report_rows import RunRow
+from receiver.ledger.reports.rows import RunRow
 
 _DID = re.compile(rf"(retry|discard|dismiss)\.({NUMBER})")
 

@@ -13,10 +13,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from receiver import logs
 from receiver.admin.context import AdminContext, WorkersStatus, WorkerState
 from receiver.errors import LedgerUnavailable
-from receiver.ledger.following import AgentStatus
-from receiver.ledger.report_rows import Summary
+from receiver.ledger.reports.rows import Summary
 from receiver.ledger.runs.model import UNFINISHED
 from receiver.ledger.runs.store import HandlerStatus
+from receiver.ledger.tasks.following import AgentStatus
 
 LEDGER_TIMEOUT = 8.0  # seconds. Prometheus gives up on a scrape after 10 by default.
 

@@ -4,20 +4,20 @@ import httpx
 from msgspec import Struct
 from msgspec.structs import replace
 
-from receiver.agents.bindings import Call
-from receiver.agents.client import Client
-from receiver.agents.connection import Connection
-from receiver.agents.discovery import Discovery
 from receiver.agents.health import Health
 from receiver.agents.pace import QUICKEST_POLL
-from receiver.agents.profile import Profile, can_subscribe
-from receiver.agents.refusals import TASK_NOT_FOUND, UNSUPPORTED, Refusal
-from receiver.agents.sent import AgentError, Sent
-from receiver.errors import SetupError
+from receiver.agents.sent import Sent
+from receiver.client.bindings import Call
+from receiver.client.client import Client
+from receiver.client.connection import Connection
+from receiver.client.discovery import Discovery
+from receiver.client.profile import Profile, can_subscribe
+from receiver.client.refusals import TASK_NOT_FOUND, UNSUPPORTED, Refusal
+from receiver.errors import AgentError, SetupError
 from receiver.intake.intake import Intake
-from receiver.ledger.deliveries.entries import NO_LABELS, TaskLabels
-from receiver.ledger.following import FollowedTask, Mode
 from receiver.ledger.ledger import Ledger
+from receiver.ledger.tasks.following import FollowedTask, Mode
+from receiver.ledger.tasks.labels import NO_LABELS, TaskLabels
 from receiver.logs import log
 from receiver.protocol.events import Snapshot
 from receiver.protocol.model import TERMINAL

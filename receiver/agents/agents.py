@@ -7,7 +7,7 @@ from typing import Any
 
 import httpx
 
-from receiver.agents import checkup, messages
+from receiver.agents import checkup
 from receiver.agents.agent import Agent
 from receiver.agents.checkup import Checkup
 from receiver.agents.follower import Follower
@@ -18,10 +18,11 @@ from receiver.agents.roles import FollowingRole
 from receiver.agents.sending import FirstMessage
 from receiver.agents.sent import Reconciled, Sent
 from receiver.agents.streams import Streams
+from receiver.client import messages
 from receiver.errors import InvalidPayload, KeyConflict, SetupError
 from receiver.intake.intake import Intake
 from receiver.ledger.ledger import Ledger
-from receiver.ledger.sends import Send, SendKey
+from receiver.ledger.sends.keys import Send, SendKey
 from receiver.logs import log
 from receiver.protocol.digest import digest, task_key
 from receiver.protocol.model import QUESTIONS, Content, Json

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from functools import partial
 
 from receiver.agents.agent import Agent
-from receiver.agents.bindings import PAGE_SIZE
 from receiver.agents.outage import retry_during_outage
-from receiver.agents.sent import AgentError
-from receiver.ledger.following import FollowedTask, Turn
+from receiver.client.bindings import PAGE_SIZE
+from receiver.errors import AgentError
+from receiver.ledger.tasks.following import FollowedTask, Turn
 from receiver.logs import log
 from receiver.protocol.events import Snapshot
 from receiver.protocol.model import TERMINAL

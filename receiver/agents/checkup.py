@@ -5,10 +5,10 @@ import uuid
 from msgspec import Struct
 
 from receiver.agents.agent import Agent
-from receiver.agents.bindings import Call
-from receiver.agents.profile import Profile, update_mode
-from receiver.agents.refusals import TASK_NOT_FOUND, Refusal
-from receiver.agents.sent import AgentError
+from receiver.client.bindings import Call
+from receiver.client.profile import Profile, update_mode
+from receiver.client.refusals import TASK_NOT_FOUND, Refusal
+from receiver.errors import AgentError
 from receiver.protocol.digest import digest
 
 

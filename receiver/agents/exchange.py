@@ -7,17 +7,18 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from receiver.agents.agent import Agent
-from receiver.agents.bindings import Call
-from receiver.agents.client import Answer
-from receiver.agents.connection import within
 from receiver.agents.outage import retry_during_outage
-from receiver.agents.profile import can_subscribe, update_mode
 from receiver.agents.push_config import with_authentication
-from receiver.agents.refusals import INVALID_PARAMS, UNSUPPORTED, Refusal
-from receiver.agents.sent import AgentError, Sent
-from receiver.ledger.deliveries.entries import NO_LABELS, TaskLabels
-from receiver.ledger.following import FollowedTask, Mode
-from receiver.ledger.tokens import token_hash
+from receiver.agents.sent import Sent
+from receiver.client.bindings import Call
+from receiver.client.client import Answer
+from receiver.client.connection import within
+from receiver.client.profile import can_subscribe, update_mode
+from receiver.client.refusals import INVALID_PARAMS, UNSUPPORTED, Refusal
+from receiver.errors import AgentError
+from receiver.ledger.sends.tokens import token_hash
+from receiver.ledger.tasks.following import FollowedTask, Mode
+from receiver.ledger.tasks.labels import NO_LABELS, TaskLabels
 from receiver.logs import log
 from receiver.protocol.digest import digest
 from receiver.protocol.events import Event, MessageEvent, Snapshot, StatusEvent

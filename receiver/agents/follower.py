@@ -18,14 +18,13 @@ from receiver.agents.agent import Agent
 from receiver.agents.catch_up import WORTH_LISTING, CatchUp
 from receiver.agents.outage import retry_during_outage
 from receiver.agents.polling import Poller
-from receiver.agents.profile import can_subscribe
-from receiver.agents.refusals import Refusal
-from receiver.agents.sent import AgentError, AgentUnreachable
 from receiver.agents.streams import Streams
 from receiver.agents.subscription import Subscription
-from receiver.errors import LedgerUnavailable
+from receiver.client.profile import can_subscribe
+from receiver.client.refusals import Refusal
+from receiver.errors import AgentError, AgentUnreachable, LedgerUnavailable
 from receiver.intake.intake import Receipt
-from receiver.ledger.following import FOLLOW, FollowedTask, Turn
+from receiver.ledger.tasks.following import FOLLOW, FollowedTask, Turn
 from receiver.logs import log
 from receiver.protocol.digest import task_key
 from receiver.protocol.model import TERMINAL, StatusUpdate

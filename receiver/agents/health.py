@@ -4,10 +4,9 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
-from receiver.agents import refusals
-from receiver.agents.sent import AgentError
-from receiver.errors import LedgerUnavailable
-from receiver.ledger.following_agents import AgentRecords
+from receiver.client import refusals
+from receiver.errors import AgentError, LedgerUnavailable
+from receiver.ledger.tasks.following_agents import AgentRecords
 
 _INTERVAL = 5.0  # calls that keep failing, or keep succeeding, touch the ledger this seldom
 # These concern one task or one message, and show that the agent itself is well.

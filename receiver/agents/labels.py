@@ -2,9 +2,9 @@
 
 import math
 
-from receiver import tracing
 from receiver.errors import InvalidPayload
-from receiver.ledger.deliveries.entries import TaskLabels
+from receiver.ledger.tasks.labels import TaskLabels
+from receiver.util import tracing
 
 _CENTURY = 100 * 365 * 86400.0  # a later time might not fit a date
 

@@ -14,10 +14,10 @@ from typing import TypeVar
 
 from receiver.agents.agent import Agent
 from receiver.agents.outage import retry_during_outage
-from receiver.agents.sent import AgentError, Sent
+from receiver.agents.sent import Sent
 from receiver.dedupe.keys import identify
-from receiver.errors import InvalidPayload, LedgerUnavailable
-from receiver.ledger.sends import Send, SendKey
+from receiver.errors import AgentError, InvalidPayload, LedgerUnavailable
+from receiver.ledger.sends.keys import Send, SendKey
 from receiver.logs import log
 from receiver.protocol import jsontext
 from receiver.protocol.decode import decode_value

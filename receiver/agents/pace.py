@@ -4,7 +4,7 @@ A task's quiet time is the sum of the waits since its last new update. No clock 
 setting the clock changes no task's pace.
 """
 
-from receiver.ledger.following import FollowedTask, Turn
+from receiver.ledger.tasks.following import FollowedTask, Turn
 from receiver.settings import Settings
 
 QUICKEST_POLL = 0.25

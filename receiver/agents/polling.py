@@ -3,9 +3,9 @@
 import asyncio
 
 from receiver.agents.agent import Agent, Refreshed
-from receiver.agents.sent import AgentError, Reconciled
-from receiver.errors import LedgerUnavailable
-from receiver.ledger.following import FollowedTask
+from receiver.agents.sent import Reconciled
+from receiver.errors import AgentError, LedgerUnavailable
+from receiver.ledger.tasks.following import FollowedTask
 from receiver.logs import log
 
 _MAX_REASONS = 5

@@ -4,11 +4,11 @@ from msgspec.structs import replace
 
 from receiver.agents.agent import Agent
 from receiver.agents.exchange import Exchange, PushOffer, takes_push
-from receiver.agents.messages import message_id
 from receiver.agents.outgoing import Outgoing
 from receiver.agents.sent import Sent
-from receiver.ledger.following import FollowedTask
-from receiver.ledger.sends import Send, SendKey
+from receiver.client.messages import message_id
+from receiver.ledger.sends.keys import Send, SendKey
+from receiver.ledger.tasks.following import FollowedTask
 from receiver.logs import log
 from receiver.protocol.digest import task_key
 from receiver.protocol.model import QUESTIONS, Json, present

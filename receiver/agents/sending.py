@@ -1,13 +1,14 @@
 """A message that starts a task."""
 
-from receiver.agents import messages
 from receiver.agents.agent import Agent
 from receiver.agents.exchange import Exchange, PushOffer, takes_push
 from receiver.agents.outgoing import Outgoing
-from receiver.agents.refusals import Refusal
-from receiver.agents.sent import AgentError, AgentUnreachable, Sent
-from receiver.ledger.deliveries.entries import TaskLabels
-from receiver.ledger.sends import Send, SendKey, TaskIds
+from receiver.agents.sent import Sent
+from receiver.client import messages
+from receiver.client.refusals import Refusal
+from receiver.errors import AgentError, AgentUnreachable
+from receiver.ledger.sends.keys import Send, SendKey, TaskIds
+from receiver.ledger.tasks.labels import TaskLabels
 from receiver.protocol.events import Snapshot
 from receiver.protocol.model import Json
 

@@ -4,7 +4,7 @@ import resource
 
 from receiver.agents.agent import Agent
 from receiver.agents.subscription import Subscription
-from receiver.ledger.following import FollowedTask
+from receiver.ledger.tasks.following import FollowedTask
 
 
 class Streams:

@@ -3,11 +3,11 @@
 import asyncio
 
 from receiver.agents.agent import Agent
-from receiver.agents.bindings import Call
-from receiver.agents.client import Answer
-from receiver.agents.profile import can_subscribe
-from receiver.agents.sent import AgentError
-from receiver.ledger.following import FollowedTask
+from receiver.client.bindings import Call
+from receiver.client.client import Answer
+from receiver.client.profile import can_subscribe
+from receiver.errors import AgentError
+from receiver.ledger.tasks.following import FollowedTask
 from receiver.logs import log
 from receiver.protocol.events import ArtifactEvent, Event, Snapshot, StatusEvent
 from receiver.protocol.model import QUESTIONS, TERMINAL

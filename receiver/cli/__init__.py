@@ -2,9 +2,9 @@
 
 import click
 
-from receiver import tracing
 from receiver.cli import agents, init, inspect, maintenance, replay, results, runs, serve, show
 from receiver.cli.process import run_to_exit
+from receiver.util import tracing
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})

@@ -18,7 +18,7 @@ from receiver.cli.narration import Narrator
 from receiver.cli.process import fail_if
 from receiver.cli.results import watch_task
 from receiver.cli.target import Target, always_json, json_option, with_target
-from receiver.ledger.following import AgentStatus
+from receiver.ledger.tasks.following import AgentStatus
 from receiver.protocol.digest import digest
 from receiver.settings import (
     DEFAULT_SOURCE,

@@ -22,10 +22,10 @@ from receiver.cli.process import fail_if
 from receiver.cli.show import load_task
 from receiver.cli.target import Target, json_option, with_target
 from receiver.intake import spool_file
-from receiver.ledger.following import AgentStatus
-from receiver.ledger.refused import file_name
-from receiver.ledger.report_rows import Page, RefusedRow, RunRow, Summary
+from receiver.ledger.reports.refused import file_name
+from receiver.ledger.reports.rows import Page, RefusedRow, RunRow, Summary
 from receiver.ledger.runs.model import NEEDS_OPERATOR
+from receiver.ledger.tasks.following import AgentStatus
 from receiver.protocol.model import State
 
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 import click
 
 from receiver.cli import output
-from receiver.ledger.report_rows import Page
+from receiver.ledger.reports.rows import Page
 
 T = TypeVar("T")
 Fetch = Callable[..., Awaitable[Page[T]]]

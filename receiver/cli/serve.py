@@ -16,10 +16,10 @@ from receiver import logs
 from receiver.cli import output, process
 from receiver.cli.target import Target, target_options
 from receiver.errors import ReceiverError, SetupError
-from receiver.server.activation import inherited_sockets
+from receiver.server.http.activation import inherited_sockets
 from receiver.server.loading import is_outage
 from receiver.server.signals import Stopped
-from receiver.server.spawning import Spawner, allow_many_files
+from receiver.server.workers.spawning import Spawner, allow_many_files
 from receiver.settings import DEFAULT_SOURCE, Settings, load_settings, source_tokens, token_path
 from receiver.settings.model import http_url
 

@@ -11,7 +11,7 @@ from receiver.cli.output import printable
 from receiver.cli.target import Target, json_option, with_target
 from receiver.errors import LedgerDamaged
 from receiver.ledger.ledger import Ledger
-from receiver.ledger.report_rows import TaskRow, Timeline, TimelineRun, TimelineUpdate
+from receiver.ledger.reports.rows import TaskRow, Timeline, TimelineRun, TimelineUpdate
 from receiver.ledger.runs.model import NOTICE_KINDS, RunState
 from receiver.protocol.model import Task
 from receiver.wiring import Components

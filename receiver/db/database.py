@@ -8,7 +8,8 @@ from typing import Any, ClassVar, Protocol, TypeVar
 from msgspec import Struct
 
 from receiver.db.changes import Changes
-from receiver.db.statements import Dialect, migrations, require_columns
+from receiver.db.statements import migrations, require_columns
+from receiver.db.text import Dialect
 from receiver.errors import LedgerUnavailable, SetupError
 
 T = TypeVar("T")

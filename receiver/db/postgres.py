@@ -22,7 +22,7 @@ from receiver.db.postgres_transaction import (
 )
 from receiver.db.postgres_wakeups import listen_on
 from receiver.errors import LedgerUnavailable, SetupError
-from receiver.forks import keep_from_children
+from receiver.util.forks import keep_from_children
 
 T = TypeVar("T")
 

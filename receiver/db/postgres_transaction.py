@@ -11,6 +11,7 @@ import asyncpg
 from receiver.db.database import LOCK_TIMEOUT, Parameters, Row, Transaction, Work
 from receiver.db.postgres_wakeups import notify_statement
 from receiver.db.statements import statement
+from receiver.db.text import from_stored
 from receiver.errors import LedgerDamaged, LedgerUnavailable, StatementFailed
 
 T = TypeVar("T")
@@ -57,9 +58,8 @@ class PostgresTransaction(Transaction):
 
     async def run(self, name: str, /, **parameters: Any) -> list[Row]:
         query = statement(name, "postgresql")
-        return list(
-            map(tuple, await self.connection.fetch(query.sql, *query.arguments(parameters)))
-        )
+        records = await self.connection.fetch(query.sql, *query.arguments(parameters))
+        return from_stored(list(records[0].keys()), list(map(tuple, records))) if records else []
 
     async def change(self, name: str, /, **parameters: Any) -> int:
         query = statement(name, "postgresql")

@@ -12,8 +12,8 @@ import aiosqlite
 
 from receiver.db.database import LOCK_TIMEOUT, Parameters, Row, Transaction, Work
 from receiver.db.statements import statement
+from receiver.db.text import from_stored
 from receiver.errors import LedgerDamaged, LedgerUnavailable, StatementFailed
-from receiver.protocol.jsontext import parse
 
 T = TypeVar("T")
 
@@ -100,7 +100,8 @@ class SqliteTransaction(Transaction):
     async def run(self, name: str, /, **parameters: Any) -> list[Row]:
         query = statement(name, "sqlite")
         try:
-            rows = self.connection.execute(query.sql, query.arguments(parameters)).fetchall()
+            cursor = self.connection.execute(query.sql, query.arguments(parameters))
+            rows = cursor.fetchall()
         except sqlite3.DatabaseError as error:
             if error_code(error) in DAMAGE_CODES and not self._has_users_work:
                 raise LedgerDamaged(f"SQLite: {error}") from error
@@ -110,7 +111,7 @@ class SqliteTransaction(Transaction):
                     "Run `receiver check`"
                 ) from None
             raise
-        return [row for (packed,) in rows for row in parse(packed)] if query.packed else rows
+        return rows and from_stored([column[0] for column in cursor.description], rows)
 
     async def change(self, name: str, /, **parameters: Any) -> int:
         query = statement(name, "sqlite")

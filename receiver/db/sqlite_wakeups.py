@@ -14,8 +14,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from receiver.db.changes import Changes, decode_topics, encode_topics
-from receiver.forks import keep_from_children
 from receiver.logs import log
+from receiver.util.forks import keep_from_children
 
 # A writer can die between its commit and its announcement. This is how often a listener looks
 # whether the ledger has changed at all, and calls every subscriber if it has.

@@ -4,30 +4,24 @@ A statement has one text for both databases unless its name carries a dialect. A
 as one JSON parameter, which `rows(:name, column TYPE, ...)` turns into a table. So a batch of any
 size is one call of one prepared statement.
 
-`SELECT packed(a, b) FROM` is the same on the way back. SQLite then gives all rows as one JSON
-value, since Python gives up and retakes the GIL for each row. Floats keep only 15 digits, so a
-time that must compare exactly, such as `due_at`, cannot go this way.
-
 `column MATCHES :pattern` takes a pattern from `text.search_pattern`.
 """
 
 import re
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, to_builtins
 
+from receiver.db.text import Dialect, to_stored
 from receiver.protocol.jsontext import dumps
-
-Dialect = Literal["sqlite", "postgresql"]
 
 _MIGRATIONS = Path(__file__).with_name("migrations")
 _PACKAGE = Path(__file__).parents[1]
 _HEADING = re.compile(r"^-- name: (\w+)(?: \[(\w+)\])?\s*$", re.MULTILINE)
 _COMMENT = re.compile(r"--.*")
 _ROWS = re.compile(r"\brows\(\s*:(\w+),([^()]+)\)")
-_PACKED = re.compile(r"SELECT packed\(([^()]*)\)\s+FROM")
 _PARENTHESES = re.compile(r"\([^()]*\)")
 _PARAMETER = re.compile(r"(?<![:\w]):([a-z_]\w*)")
 _SQLITE_ONLY = re.compile(r" WITHOUT ROWID| INDEXED BY \w+")
@@ -43,28 +37,40 @@ _TYPES = {
 class Statement(Struct, frozen=True):
     sql: str
     parameters: tuple[str, ...]
-    lists: frozenset[str]
-    packed: bool
+    lists: dict[str, list[str]]  # the column names of each parameter that `rows` takes
 
     def arguments(self, given: dict[str, Any]) -> list[Any]:
         return [
-            dumps(given[name]) if name in self.lists else given[name] for name in self.parameters
+            _encode_rows(self.lists[name], given[name])
+            if name in self.lists
+            else to_stored(name, given[name])
+            for name in self.parameters
         ]
+
+
+def _encode_rows(columns: list[str], rows: Any) -> str:
+    encoded = dumps(rows)
+    if "\\\\" not in encoded and "\\u" not in encoded:  # so no text needs converting
+        return encoded
+    if len(columns) == 1:
+        return dumps([to_stored(columns[0], value) for value in rows])
+    return dumps([list(map(to_stored, columns, row)) for row in to_builtins(rows)])
 
 
 @cache
 def statement(name: str, dialect: Dialect) -> Statement:
     texts = _texts()
     sql = _COMMENT.sub("", texts.get((name, dialect)) or texts[name, None]).strip().rstrip(";")
-    lists = frozenset(match[1] for match in _ROWS.finditer(sql))
+    lists = {
+        parameter: [column.split()[0] for column in columns.split(",")]
+        for parameter, columns in _ROWS.findall(sql)
+    }
     sql = _ROWS.sub(lambda match: _table(match[1], match[2], dialect), sql)
-    columns = r"json_group_array(json_array(\1))" if dialect == "sqlite" else r"\1"
     sql = sql.replace(" MATCHES ", " GLOB " if dialect == "sqlite" else " ~ ")
-    sql, packed = _PACKED.subn(f"SELECT {columns} FROM", sql)
     parameters = tuple(dict.fromkeys(_PARAMETER.findall(sql)))
     sign = "?" if dialect == "sqlite" else "$"
     sql = _PARAMETER.sub(lambda match: f"{sign}{parameters.index(match[1]) + 1}", sql)
-    return Statement(_for(dialect, sql), parameters, lists, bool(packed))
+    return Statement(_for(dialect, sql), parameters, lists)
 
 
 @cache
@@ -72,7 +78,6 @@ def require_columns(name: str, fields: tuple[str, ...]) -> None:
     """Raise unless the statement returns columns of these names, in this order."""
     texts = _texts()
     sql = _COMMENT.sub("", texts.get((name, None)) or texts[name, "postgresql"])
-    sql = _PACKED.sub(r"SELECT \1 FROM", sql)
     while _PARENTHESES.search(sql):
         sql = _PARENTHESES.sub(" ", sql)
     listed = re.search(r"RETURNING\b([^;]*)", sql) or re.search(r"SELECT\b(.*?)(FROM|;)", sql, re.S)

@@ -1,34 +1,44 @@
-"""Text in a form that every database takes. PostgreSQL refuses NUL, and both lone surrogates."""
+"""Text in a form that every database takes. PostgreSQL refuses NUL, and both lone surrogates.
+
+Those characters, and the backslash, are stored as \\uXXXX. A transaction converts each parameter
+and each column, so no other code sees that form.
+"""
 
 import glob
 import re
-from typing import TypeVar
+from collections.abc import Sequence
+from typing import Any, Literal
 
-from msgspec import Struct
-from msgspec.structs import replace
+Dialect = Literal["sqlite", "postgresql"]
 
-from receiver.db.statements import Dialect
-
-Text = TypeVar("Text", str, str | None)
-R = TypeVar("R", bound=Struct)
+# Parameters and columns with these names are not converted. They hold JSON, which has escapes of
+# its own, or a search pattern.
+VERBATIM = frozenset(
+    {"answer", "memory", "pattern", "payload", "profile", "request", "subscriptions", "value"}
+)
 
 _UNSAFE = re.compile("[\x00\ud800-\udfff\\\\]")
 _ESCAPED = re.compile(r"\\u([0-9a-f]{4})")
 _LONGEST_SEARCH = 2048  # characters. SQLite refuses a pattern of more than 50,000 bytes
 
 
-def escape(text: Text) -> Text:
-    return text and _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+def to_stored(name: str, value: Any) -> Any:
+    """A parameter's value as the database gets it."""
+    if isinstance(value, str) and name not in VERBATIM:
+        return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", value)
+    return value
 
 
-def unescape(text: Text) -> Text:
-    if text is None or "\\" not in text:
-        return text
-    return _ESCAPED.sub(lambda match: chr(int(match[1], 16)), text)
-
-
-def unescape_fields(row: R, *names: str) -> R:
-    return replace(row, **{name: unescape(getattr(row, name)) for name in names})
+def from_stored(names: Sequence[str], rows: list[Any]) -> list[Any]:
+    """Rows as they were before they were stored. It changes the list."""
+    for position, name in enumerate(names):
+        if name in VERBATIM:
+            continue
+        for index, row in enumerate(rows):
+            if type(value := row[position]) is str and "\\" in value:
+                text = _ESCAPED.sub(lambda match: chr(int(match[1], 16)), value)
+                rows[index] = (*row[:position], text, *row[position + 1 :])
+    return rows
 
 
 def search_pattern(text: str, dialect: Dialect) -> str:
@@ -38,7 +48,7 @@ def search_pattern(text: str, dialect: Dialect) -> str:
     and PostgreSQL's depends on the database's locale.
     """
     pieces = []
-    for character in escape(text)[:_LONGEST_SEARCH]:
+    for character in to_stored("text", text)[:_LONGEST_SEARCH]:
         upper = character.upper()
         # The last two find both forms of the Greek sigma.
         forms = {character, upper, character.lower(), upper.lower(), f"a{upper}".lower()[1:]}

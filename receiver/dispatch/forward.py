@@ -8,18 +8,18 @@ from functools import partial
 
 import httpx
 
-from receiver import tracing
-from receiver.bounded_read import TooLarge, read_bounded
 from receiver.dispatch.outcomes import RetryAfter
 from receiver.dispatch.registry import UPDATE_KINDS, Handler, make_handler
 from receiver.dispatch.run import Run
 from receiver.errors import ReceiverError, Reject
 from receiver.ledger.runs.notices import Failure
-from receiver.masking import credentials_in, masked
 from receiver.protocol.jsontext import dumps
 from receiver.protocol.model import Json, StatusUpdate, Task, Update, present
-from receiver.retry_after import seconds_to_wait
 from receiver.settings import Forward, Settings
+from receiver.util import tracing
+from receiver.util.bounded_read import TooLarge, read_bounded
+from receiver.util.masking import credentials_in, masked
+from receiver.util.retry_after import seconds_to_wait
 
 _TIMEOUT = 30.0
 _LONGEST_WAIT = 86400.0

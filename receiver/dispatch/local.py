@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from receiver import tracing
 from receiver.dispatch.calling import Call
 from receiver.dispatch.executor import AttemptResult, Capacity
 from receiver.dispatch.outcomes import result_of, timeout_error
@@ -14,9 +13,10 @@ from receiver.dispatch.run import Replier, Run, log_fields, take_writes
 from receiver.errors import LedgerDamaged, LedgerUnavailable
 from receiver.ledger.runs.model import Attempt
 from receiver.ledger.runs.notices import Failure
-from receiver.ledger.tasks import Tasks
+from receiver.ledger.tasks.loading import Tasks
 from receiver.logs import log
 from receiver.protocol.jsontext import parse
+from receiver.util import tracing
 
 _OUTAGE_PAUSE = 0.25
 _TIME_TO_STOP = 1.0  # seconds that a handler has after its timeout, before it counts as stuck

@@ -11,7 +11,7 @@ from receiver.errors import LedgerUnavailable
 from receiver.intake.push import Push
 from receiver.intake.spool import Spool
 from receiver.intake.spool_file import SpoolError
-from receiver.ledger.health import Health
+from receiver.ledger.upkeep.health import Health
 from receiver.logs import log
 
 T = TypeVar("T")

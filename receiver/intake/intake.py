@@ -13,16 +13,9 @@ from receiver.intake.backlog import Backlog
 from receiver.intake.pending import PendingPushes, Submit
 from receiver.intake.push import Push, PushIds, UnknownToken, sender_key, sender_keys
 from receiver.intake.spool import Spool, SpoolStatus
-from receiver.ledger.deliveries.entries import (
-    NO_LABELS,
-    Body,
-    Entry,
-    Invalid,
-    Receipt,
-    Reconciling,
-    TaskLabels,
-)
+from receiver.ledger.deliveries.entries import Body, Entry, Invalid, Receipt, Reconciling
 from receiver.ledger.ledger import Ledger
+from receiver.ledger.tasks.labels import NO_LABELS, TaskLabels
 from receiver.logs import log
 from receiver.protocol.decode import decode
 from receiver.protocol.events import Event

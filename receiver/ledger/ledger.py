@@ -5,31 +5,31 @@ from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
-from receiver.clock import Clock
 from receiver.db.database import Database, Transaction
 from receiver.db.opening import open_database
 from receiver.errors import SetupError, StatementFailed
 from receiver.ledger.commit import Item, write_batch
 from receiver.ledger.deliveries.entries import Entry, Invalid, Receipt
-from receiver.ledger.erase import Eraser
-from receiver.ledger.export import Export
-from receiver.ledger.following import Following
-from receiver.ledger.health import Health
-from receiver.ledger.integrity import Integrity
-from receiver.ledger.refused import Refused
-from receiver.ledger.reports import Reports
-from receiver.ledger.results.deadlines import DeadlineStore
-from receiver.ledger.results.reading import TaskResults
-from receiver.ledger.retention import Retention
+from receiver.ledger.reports.export import Export
+from receiver.ledger.reports.refused import Refused
+from receiver.ledger.reports.reports import Reports
 from receiver.ledger.runs.dispatchers import Dispatchers
 from receiver.ledger.runs.manual import ManualChanges
 from receiver.ledger.runs.model import Policy
 from receiver.ledger.runs.scheduling import Claim, ClaimRequest
 from receiver.ledger.runs.store import Runs
-from receiver.ledger.sends import Sends
-from receiver.ledger.tasks import Tasks
-from receiver.ledger.tokens import Tokens
+from receiver.ledger.sends.keys import Sends
+from receiver.ledger.sends.tokens import Tokens
+from receiver.ledger.tasks.deadlines import DeadlineStore
+from receiver.ledger.tasks.following import Following
+from receiver.ledger.tasks.loading import Tasks
+from receiver.ledger.tasks.reading import TaskResults
+from receiver.ledger.upkeep.erase import Eraser
+from receiver.ledger.upkeep.health import Health
+from receiver.ledger.upkeep.integrity import Integrity
+from receiver.ledger.upkeep.retention import Retention
 from receiver.ledger.writer import Writer
+from receiver.util.clock import Clock
 
 
 class Ledger:

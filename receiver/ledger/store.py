@@ -1,7 +1,7 @@
 """The base of the ledger's parts, each of which reads and changes one kind of row."""
 
-from receiver.clock import Clock
 from receiver.db.database import Database
+from receiver.util.clock import Clock
 
 
 class Store:

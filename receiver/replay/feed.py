@@ -9,7 +9,7 @@ from contextlib import aclosing
 from receiver.errors import SetupError
 from receiver.intake.intake import Intake, Receipt
 from receiver.intake.push import sender_keys
-from receiver.ledger.deliveries.entries import TaskLabels
+from receiver.ledger.tasks.labels import TaskLabels
 from receiver.replay.entries import FileEntry
 from receiver.settings import DEFAULT_SOURCE, Settings
 

@@ -11,7 +11,7 @@ from receiver.background import in_background
 from receiver.errors import LedgerDamaged, LedgerUnavailable, ReceiverError
 from receiver.intake.intake import Intake
 from receiver.ledger.ledger import Ledger
-from receiver.ledger.results.deadlines import Deadline
+from receiver.ledger.tasks.deadlines import Deadline
 from receiver.logs import log
 from receiver.settings import Settings
 

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from receiver.agents.sent import Sent
 from receiver.errors import InvalidPayload, LedgerDamaged, LedgerUnavailable, SetupError
 from receiver.ledger.ledger import Ledger
-from receiver.ledger.results.reading import Progress
+from receiver.ledger.tasks.reading import Progress
 from receiver.logs import log
 from receiver.protocol.model import QUESTIONS, TERMINAL, State, Task, Update
 from receiver.results.watched import Watched

@@ -12,9 +12,9 @@ from receiver.admin.context import Reload
 from receiver.errors import ReceiverError, SetupError
 from receiver.logs import log
 from receiver.server.checks import check_credentials, check_settings
-from receiver.server.ports import Ports
-from receiver.server.supervisor import Supervisor
-from receiver.server.worker_handle import WorkerHandle
+from receiver.server.http.ports import Ports
+from receiver.server.workers.supervisor import Supervisor
+from receiver.server.workers.worker_handle import WorkerHandle
 from receiver.settings import Settings
 
 # The listeners, the ledger and the spool are opened once, with these.

@@ -10,22 +10,23 @@ import socket
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 
-from receiver import admin, logs, tracing
+from receiver import admin, logs
 from receiver.admin.context import AdminContext, Reload, WorkersStatus
 from receiver.app import Receiver
-from receiver.clock import Clock
 from receiver.dispatch.executor import Executor
 from receiver.errors import ReceiverError
 from receiver.logs import log
 from receiver.server.checks import check_credentials
-from receiver.server.listener import listening
-from receiver.server.ports import Ports, open_ports
+from receiver.server.http.listener import listening
+from receiver.server.http.ports import Ports, open_ports
 from receiver.server.reloading import Reloader, watching_files
 from receiver.server.signals import Signals
-from receiver.server.spawning import Spawner, WorkerProcess
-from receiver.server.supervisor import Supervisor
-from receiver.server.worker_handle import WorkerHandle
+from receiver.server.workers.spawning import Spawner, WorkerProcess
+from receiver.server.workers.supervisor import Supervisor
+from receiver.server.workers.worker_handle import WorkerHandle
 from receiver.settings import Settings
+from receiver.util import tracing
+from receiver.util.clock import Clock
 from receiver.webhook import app as webhook
 from receiver.wiring import Components, dispatching, open_components
 

@@ -6,7 +6,7 @@ from typing import Literal
 import httpx
 from msgspec import Struct
 
-from receiver.agents.refusals import METHOD_NOT_FOUND, TASK_NOT_FOUND
+from receiver.client.refusals import METHOD_NOT_FOUND, TASK_NOT_FOUND
 from receiver.protocol.decode import decode
 from receiver.protocol.events import MessageEvent
 from receiver.protocol.jsontext import dumps, parse

@@ -13,19 +13,19 @@ from typing import Any, Self
 import httpx
 
 from receiver.app import FROM_LIFESPAN, Receiver
-from receiver.clock import Clock
 from receiver.dispatch.attempts import Finished
 from receiver.errors import InvalidPayload, Reject, RetryLater, SetupError
 from receiver.intake.intake import Receipt
-from receiver.ledger.deliveries.entries import TaskLabels
-from receiver.ledger.report_rows import RunRow
+from receiver.ledger.reports.rows import RunRow
 from receiver.ledger.runs.model import RunId, RunState, Subscription
+from receiver.ledger.tasks.labels import TaskLabels
 from receiver.protocol.jsontext import dumps
 from receiver.protocol.model import StatusUpdate, Task, Update
 from receiver.replay.feed import replay
 from receiver.replay.files import read_paths
 from receiver.settings import DEFAULT_SOURCE, Settings, Source
 from receiver.testing.agent import Agent, AgentCall, agent_url
+from receiver.util.clock import Clock
 from receiver.wiring import Components
 
 _NO_LIMIT = 2**31

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 
 from receiver.errors import LedgerUnavailable
-from receiver.ledger.tokens import Tokens, is_one_task, token_hash
+from receiver.ledger.sends.tokens import Tokens, is_one_task, token_hash
 from receiver.protocol.events import Event
 from receiver.settings import Settings, source_tokens
 from receiver.webhook.responses import Headers, HttpError

@@ -2,8 +2,8 @@
 
 import asyncio
 
-from receiver.bounded_read import TooLarge, gunzip_bounded
 from receiver.settings import Settings
+from receiver.util.bounded_read import TooLarge, gunzip_bounded
 from receiver.webhook.responses import BODY_ARRIVED, Headers, HttpError, Receive, Scope
 
 _PLAIN = (b"", b"identity")

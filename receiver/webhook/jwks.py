@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import httpx
 import jwt
 
-from receiver.bounded_read import TooLarge, read_bounded
 from receiver.logs import log
 from receiver.settings import Jwt
+from receiver.util.bounded_read import TooLarge, read_bounded
 from receiver.webhook.limits import Rate
 from receiver.webhook.responses import HttpError
 

@@ -11,13 +11,13 @@ from functools import partial
 import msgspec
 from msgspec import Struct
 
-from receiver import tracing
 from receiver.intake.intake import Intake, Receipt
 from receiver.intake.pending import NotCommitted
 from receiver.intake.push import Push, UnknownToken, sender_keys
 from receiver.ledger.ledger import Ledger
 from receiver.logs import log
 from receiver.settings import Settings
+from receiver.util import tracing
 from receiver.webhook.auth import Credentials, OneTaskTokens, Sender
 from receiver.webhook.bodies import BodyReader
 from receiver.webhook.limits import Rate, log_denial

@@ -8,7 +8,7 @@ from fastapi import FastAPI
 from playwright.sync_api import expect, sync_playwright
 
 from receiver.admin import create_app
-from receiver.server.listener import bind, listening
+from receiver.server.http.listener import bind, listening
 from tests.admin.client import open_admin
 from tests.ports import free_port
 from tests.support import unavailable

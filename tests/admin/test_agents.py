@@ -4,7 +4,7 @@ from contextlib import asynccontextmanager
 
 from fastapi import FastAPI, Request
 
-from receiver.server.listener import bind, listening
+from receiver.server.http.listener import bind, listening
 from receiver.settings import Settings, Source
 from tests.admin.client import open_admin
 from tests.support import snapshot, until

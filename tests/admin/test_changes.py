@@ -5,8 +5,8 @@ import json
 import pytest
 
 from receiver import Receiver, RetryLater
-from receiver.ledger.deliveries.entries import TaskLabels
-from receiver.ledger.tokens import token_hash
+from receiver.ledger.sends.tokens import token_hash
+from receiver.ledger.tasks.labels import TaskLabels
 from tests.admin.client import open_admin
 from tests.support import NO_HANDLERS, cli, status
 

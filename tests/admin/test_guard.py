@@ -1,6 +1,6 @@
 import pytest
 
-from receiver.ledger.tokens import token_hash
+from receiver.ledger.sends.tokens import token_hash
 from tests.admin.client import ORIGIN, open_admin
 from tests.support import status
 

@@ -4,8 +4,8 @@ import pytest
 
 from receiver import Receiver
 from receiver.admin import chart
-from receiver.ledger.deliveries.entries import TaskLabels
-from receiver.ledger.report_rows import Traffic
+from receiver.ledger.reports.rows import Traffic
+from receiver.ledger.tasks.labels import TaskLabels
 from receiver.replay.feed import replay
 from receiver.replay.files import read_paths
 from tests.admin.client import AS_BROWSER, ORIGIN, open_admin

@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from receiver import AgentError
-from receiver.ledger.sends import SendKey
+from receiver.ledger.sends.keys import SendKey
 from tests.agents.scripted import card, error, result, stream
 from tests.support import artifact, snapshot, until
 

@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from receiver.agents import pace
-from receiver.ledger.following import FollowedTask
+from receiver.ledger.tasks.following import FollowedTask
 from receiver.protocol.digest import task_key
 from receiver.settings import Settings
 from tests.agents.scripted import card, error, forever, result, stream

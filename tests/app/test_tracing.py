@@ -12,7 +12,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from receiver import tracing
+from receiver.util import tracing
 from tests.docs.pages import examples
 from tests.support import ROOT, cli, environment, eventually, free_port, status
 

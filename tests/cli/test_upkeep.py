@@ -9,8 +9,8 @@ from contextlib import closing
 import pytest
 
 from receiver import AgentError, Receiver
-from receiver.ledger.deliveries.entries import TaskLabels
-from receiver.ledger.tokens import token_hash
+from receiver.ledger.sends.tokens import token_hash
+from receiver.ledger.tasks.labels import TaskLabels
 from receiver.replay.feed import replay
 from receiver.replay.files import read_paths
 from tests.agents.scripted import URL, ScriptedAgent, error

@@ -10,7 +10,7 @@ import pytest
 from receiver import Receiver
 from receiver.db.copy_to_postgres import migrate
 from receiver.errors import ReceiverError, SetupError
-from receiver.ledger import tokens
+from receiver.ledger.sends import tokens
 from tests.opened import open_app, recorded
 from tests.server.audit import rows, run_states
 from tests.support import cli, eventually, status

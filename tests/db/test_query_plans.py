@@ -12,15 +12,16 @@ from receiver.db import statements
 LEDGER = Path(statements.__file__).parents[1] / "ledger"
 PATTERNS = (
     "deliveries/*",
-    "results/*",
+    "tasks/deadlines",
+    "tasks/reading",
     "runs/*",
     "counts",
-    "export",
-    "health",
-    "integrity",
-    "retention",
-    "tasks",
-    "tokens",
+    "reports/export",
+    "upkeep/health",
+    "upkeep/integrity",
+    "upkeep/retention",
+    "tasks/loading",
+    "sends/tokens",
 )
 FILES = sorted(file for pattern in PATTERNS for file in LEDGER.glob(f"{pattern}.sql"))
 NAMES = [

@@ -9,7 +9,7 @@ import pytest
 
 from receiver import Receiver, Reject, RetryLater, SetupError
 from receiver.dispatch import local
-from receiver.masking import credentials_in, masked
+from receiver.util.masking import credentials_in, masked
 from tests.opened import open_app
 from tests.support import status, until
 

@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from receiver import Receiver
-from receiver.ledger.deliveries.entries import TaskLabels
+from receiver.ledger.tasks.labels import TaskLabels
 from receiver.settings import Forward, Settings, Source
 from tests.docs.pages import examples
 from tests.opened import StillClock, open_app

@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 
 from receiver import Receiver, ReceiverError, Router
-from receiver.ledger import tokens
+from receiver.ledger.sends import tokens
 from receiver.settings import Source
 from tests.opened import open_app
 from tests.support import artifact, message, snapshot, status, until

@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from receiver import Failure, Receiver, Reject, SetupError
-from receiver.ledger.deliveries.entries import TaskLabels
 from receiver.ledger.runs.manual import Selection
+from receiver.ledger.tasks.labels import TaskLabels
 from tests.opened import open_app
 from tests.support import message, status, until
 

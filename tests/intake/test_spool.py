@@ -13,7 +13,8 @@ from receiver import Receiver
 from receiver.errors import LedgerUnavailable
 from receiver.intake import pending
 from receiver.intake.push import Push
-from receiver.ledger.deliveries.entries import Entry, Receipt, TaskLabels
+from receiver.ledger.deliveries.entries import Entry, Receipt
+from receiver.ledger.tasks.labels import TaskLabels
 from receiver.protocol.decode import decode_value
 from receiver.settings import Settings, Source
 from tests.support import TOKEN, artifact, encode, snapshot, status, until

@@ -15,8 +15,8 @@ from receiver.db import sqlite_upkeep
 from receiver.errors import LedgerUnavailable, ReceiverError, SetupError
 from receiver.intake.push import Push
 from receiver.intake.spool import Spool
-from receiver.ledger.deliveries.entries import TaskLabels
-from receiver.ledger.tokens import token_hash
+from receiver.ledger.sends.tokens import token_hash
+from receiver.ledger.tasks.labels import TaskLabels
 from receiver.protocol.digest import task_key
 from receiver.settings import Source
 from tests.agents.scripted import ScriptedAgent, result

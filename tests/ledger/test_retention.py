@@ -3,8 +3,8 @@
 import asyncio
 
 from receiver import Receiver, Reject, RetryLater
-from receiver.ledger.retention import Pruned
 from receiver.ledger.runs import manual
+from receiver.ledger.upkeep.retention import Pruned
 from tests.ledger.model import DAY
 from tests.opened import open_app
 from tests.server.audit import rows

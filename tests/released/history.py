@@ -6,7 +6,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 
 from receiver import AgentError
-from receiver.clock import Clock
+from receiver.util.clock import Clock
 from tests.released.project import push, send, summary
 from tests.released.traffic import chunk, delivery
 from tests.support import artifact, eventually, snapshot, status
@@ -20,7 +20,7 @@ import asyncio
 import os
 
 from receiver import Receiver, Reject, RetryLater
-from receiver.clock import Clock
+from receiver.util.clock import Clock
 
 real_now = Clock.now
 Clock.now = lambda self: real_now(self) - float(os.environ["SECONDS_AGO"])

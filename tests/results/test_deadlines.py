@@ -9,12 +9,12 @@ from contextlib import asynccontextmanager, closing
 import pytest
 
 from receiver import Receiver
-from receiver.clock import Clock
 from receiver.intake.push import Push
 from receiver.intake.spool import Spool
-from receiver.ledger.deliveries.entries import TaskLabels
+from receiver.ledger.tasks.labels import TaskLabels
 from receiver.protocol.digest import task_key
 from receiver.settings import Settings, Source
+from receiver.util.clock import Clock
 from tests.opened import StillClock, open_app
 from tests.ports import free_port
 from tests.support import encode, status, until

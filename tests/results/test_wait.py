@@ -10,12 +10,12 @@ import pytest
 from structlog.testing import capture_logs
 
 from receiver import InvalidPayload, LedgerUnavailable, Receiver, Sent, SetupError
-from receiver.clock import Clock
 from receiver.errors import LedgerDamaged
-from receiver.ledger.deliveries.entries import TaskLabels
-from receiver.ledger.results.reading import PAGE, TaskResults
 from receiver.ledger.runs.manual import Selection
+from receiver.ledger.tasks.labels import TaskLabels
+from receiver.ledger.tasks.reading import PAGE, TaskResults
 from receiver.settings import Settings, Source
+from receiver.util.clock import Clock
 from tests.opened import open_app
 from tests.support import artifact, environment, message, snapshot, status, until
 

@@ -12,7 +12,7 @@ import pytest
 
 from receiver import Receiver
 from receiver.errors import LedgerDamaged
-from receiver.ledger.task_cache import TaskCache
+from receiver.ledger.tasks.cache import TaskCache
 from tests.dedupe.story import bare, chunk, whole
 from tests.dedupe.test_recorded_traffic import listening
 from tests.opened import open_app

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from receiver import Receiver
-from receiver.ledger.deliveries.entries import TaskLabels
+from receiver.ledger.tasks.labels import TaskLabels
 from receiver.protocol.decode import decode
 from tests.dedupe.story import bare, chunk
 from tests.opened import open_app

@@ -12,7 +12,7 @@ from email.utils import parsedate_to_datetime
 import psutil
 import pytest
 
-from receiver.bounded_read import TooLarge, gunzip_bounded
+from receiver.util.bounded_read import TooLarge, gunzip_bounded
 from tests.support import Sidecar, artifact, encode, eventually, status
 from tests.webhook.wire import H2C, Wire, chunk, first_answered, head, request
 

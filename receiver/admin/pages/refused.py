@@ -20,7 +20,7 @@ from receiver.admin.requests import (
     redirect,
     time_field,
 )
-from receiver.ledger.report_rows import RefusedRow
+from receiver.ledger.reports.rows import RefusedRow
 
 
 @get("/refused")

@@ -22,7 +22,7 @@ from receiver.admin.requests import (
     time_field,
 )
 from receiver.ledger.ledger import Ledger
-from receiver.ledger.report_rows import RunRow
+from receiver.ledger.reports.rows import RunRow
 from receiver.ledger.runs.manual import Selection
 from receiver.ledger.runs.model import DISCARDABLE, RETRIABLE, RunState
 

@@ -16,7 +16,7 @@ from receiver.admin.requests import (
     page,
     path_number,
 )
-from receiver.ledger.report_rows import TaskRow, Timeline
+from receiver.ledger.reports.rows import TaskRow, Timeline
 from receiver.protocol.jsontext import dumps
 from receiver.protocol.model import Artifact, Message, Part, Task
 

@@ -7,7 +7,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from receiver.db.database import Transaction
-from receiver.db.text import escape
 from receiver.dedupe import wanted_facts
 from receiver.dedupe.state import Seen
 from receiver.ledger.deliveries import storing
@@ -149,8 +148,8 @@ class Recording:
             "add_refused",
             source=body.source,
             now=self._now,
-            reason=escape(reason),
-            sender_key=escape(body.sender_key),
+            reason=reason,
+            sender_key=body.sender_key,
             size=len(body.content),
             body=body.content,
             ref=token.ref if token else None,

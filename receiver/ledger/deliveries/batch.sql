@@ -1,12 +1,12 @@
 -- name: known_tasks
 -- The tasks that a batch of deliveries is about.
-SELECT packed(t.ref, t.topic, t.deadline_at, t.traceparent, t.key, t.number, t.memory,
-    t.reconcile_at, t.reconciles, t.created_at, t.held_until, t.pruned_at)
+SELECT t.ref, t.topic, t.deadline_at, t.traceparent, t.account, t.key, t.number, t.memory,
+    t.reconcile_at, t.reconciles, t.created_at, t.held_until, t.pruned_at
 FROM rows(:keys, key TEXT) k CROSS JOIN ledger_tasks t WHERE t.key = k.key;
 
 -- name: some_facts
 -- The facts that a batch will probably need.
-SELECT packed(f.task, f.key, f.value)
+SELECT f.task, f.key, f.value
 FROM rows(:keys, task BIGINT, key TEXT) k CROSS JOIN ledger_facts f
 WHERE f.task = k.task AND f.key = k.key;
 
@@ -21,7 +21,7 @@ FROM rows(:keys, key TEXT) k CROSS JOIN ledger_sender_keys s WHERE s.key = k.key
 
 -- name: known_tokens
 -- One-task tokens, with the key of the task that each is bound to.
-SELECT o.ref, o.topic, o.deadline_at, o.traceparent, o.hash, o.source,
+SELECT o.ref, o.topic, o.deadline_at, o.traceparent, o.account, o.hash, o.source,
     o.task IS NOT NULL AS is_bound,
     (SELECT t.key FROM ledger_tasks t WHERE t.number = o.task) AS task_key
 FROM rows(:hashes, hash TEXT) k CROSS JOIN ledger_tokens o WHERE o.hash = k.hash;
@@ -43,7 +43,7 @@ FROM rows(:tasks, number BIGINT, context_id TEXT, state TEXT, memory TEXT, stage
 
 -- name: task_numbers
 -- The numbers that new tasks were given.
-SELECT packed(t.key, t.number) FROM rows(:keys, key TEXT) k CROSS JOIN ledger_tasks t
+SELECT t.key, t.number FROM rows(:keys, key TEXT) k CROSS JOIN ledger_tasks t
 WHERE t.key = k.key;
 
 -- name: change_tasks
@@ -62,9 +62,10 @@ UPDATE ledger_tasks
 SET ref = coalesce(ledger_tasks.ref, n.ref),
     topic = coalesce(ledger_tasks.topic, n.topic),
     deadline_at = coalesce(ledger_tasks.deadline_at, n.deadline_at),
-    traceparent = coalesce(ledger_tasks.traceparent, n.traceparent)
+    traceparent = coalesce(ledger_tasks.traceparent, n.traceparent),
+    account = coalesce(ledger_tasks.account, n.account)
 FROM rows(:tasks, number BIGINT, ref TEXT, topic TEXT, deadline_at DOUBLE PRECISION,
-    traceparent TEXT) n
+    traceparent TEXT, account TEXT) n
 WHERE ledger_tasks.number = n.number;
 
 -- name: touch_tasks

@@ -5,28 +5,8 @@ from typing import Literal
 from msgspec import Struct
 
 from receiver.dedupe import Delivery
+from receiver.ledger.tasks.labels import NO_LABELS, TaskLabels
 from receiver.protocol.model import Update
-
-
-class TaskLabels(Struct, frozen=True):
-    """What the caller says about a task. The first value that is stored for each label stays."""
-
-    ref: str | None = None
-    topic: str | None = None
-    deadline_at: float | None = None  # seconds since the epoch
-    traceparent: str | None = None
-
-    def filled_from(self, other: "TaskLabels") -> "TaskLabels":
-        """These labels, with `other`'s where these have none."""
-        return TaskLabels(
-            ref=other.ref if self.ref is None else self.ref,
-            topic=other.topic if self.topic is None else self.topic,
-            deadline_at=other.deadline_at if self.deadline_at is None else self.deadline_at,
-            traceparent=other.traceparent if self.traceparent is None else self.traceparent,
-        )
-
-
-NO_LABELS = TaskLabels()
 
 
 class Reconciling(Struct, frozen=True):

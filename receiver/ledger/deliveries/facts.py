@@ -9,7 +9,7 @@ from receiver.dedupe import Changes, Delivery, NeedsMore, decide
 from receiver.dedupe.state import DedupeRecord, Seen
 from receiver.ledger.deliveries.rows import FactRow
 from receiver.ledger.deliveries.task_draft import TaskDraft
-from receiver.ledger.stored import PayloadReader, damaged
+from receiver.ledger.tasks.stored import PayloadReader, damaged
 
 _ROUNDS = 6  # of loading what `decide` asks for, before all of a task's facts are loaded
 _decode_record = msgspec.json.Decoder(DedupeRecord).decode

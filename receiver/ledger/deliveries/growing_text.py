@@ -10,7 +10,7 @@ from hashlib import blake2b
 from msgspec.structs import replace
 
 from receiver.dedupe.state import LastText, TextPlace
-from receiver.ledger.stored import wire_parts
+from receiver.ledger.tasks.stored import wire_parts
 from receiver.protocol.digest import digest
 from receiver.protocol.events import ArtifactEvent, MessageEvent, Single
 from receiver.protocol.model import Json

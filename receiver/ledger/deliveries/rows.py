@@ -2,8 +2,7 @@
 
 from msgspec import Struct
 
-from receiver.db.text import unescape
-from receiver.ledger.deliveries.entries import NO_LABELS, TaskLabels
+from receiver.ledger.tasks.labels import TaskLabels
 
 
 class _Labelled(Struct):
@@ -11,16 +10,10 @@ class _Labelled(Struct):
     topic: str | None
     deadline_at: float | None
     traceparent: str | None
+    account: str | None
 
     def labels(self) -> TaskLabels:
-        if (self.ref, self.topic, self.deadline_at, self.traceparent) == (None, None, None, None):
-            return NO_LABELS
-        return TaskLabels(
-            ref=unescape(self.ref),
-            topic=unescape(self.topic),
-            deadline_at=self.deadline_at,
-            traceparent=unescape(self.traceparent),
-        )
+        return TaskLabels(self.ref, self.topic, self.deadline_at, self.traceparent, self.account)
 
 
 class TaskRow(_Labelled):
@@ -99,6 +92,7 @@ class LabelValues(Struct, array_like=True, kw_only=True):
     topic: str | None
     deadline_at: float | None
     traceparent: str | None
+    account: str | None
 
 
 class UpdateValues(Struct, array_like=True, kw_only=True):

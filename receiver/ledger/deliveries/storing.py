@@ -3,7 +3,6 @@
 from typing import Any
 
 from receiver.db.database import Transaction
-from receiver.db.text import escape
 from receiver.dedupe.state import LastText
 from receiver.ledger.deliveries.facts import load_facts
 from receiver.ledger.deliveries.growing_text import long_text, shorten
@@ -139,12 +138,12 @@ def runs_for_new_updates(draft: TaskDraft, subscribers: Subscribers, now: float)
             seq=update.new.seq,
             task_key=draft.key,
             source=draft.source,
-            topic=escape(draft.labels.topic),
+            topic=draft.labels.topic,
             kind=update.kind,
             state=update.state,
             stale=update.new.stale,
-            task_id=escape(draft.task_id),
-            traceparent=escape(draft.labels.traceparent),
+            task_id=draft.task_id,
+            traceparent=draft.labels.traceparent,
             id=update.new.id,
             ambiguous=update.new.ambiguous,
             payload=update.payload,

@@ -5,12 +5,11 @@ import math
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from receiver.db.text import escape
 from receiver.dedupe import Changes, Known
 from receiver.dedupe.changes import NewUpdate
 from receiver.dedupe.state import DedupeRecord, TaskState
 from receiver.ledger.deliveries.ending_grace import SETTLE, awaits_artifacts, completes_result
-from receiver.ledger.deliveries.entries import NO_LABELS, Entry, TaskLabels
+from receiver.ledger.deliveries.entries import Entry
 from receiver.ledger.deliveries.following_plan import plan_following
 from receiver.ledger.deliveries.rows import (
     LabelValues,
@@ -19,12 +18,12 @@ from receiver.ledger.deliveries.rows import (
     TaskRow,
     TaskValues,
 )
-from receiver.ledger.stored import read_task_state
+from receiver.ledger.tasks.labels import NO_LABELS, TaskLabels
+from receiver.ledger.tasks.stored import read_task_state
 from receiver.protocol.events import to_update
 from receiver.protocol.jsontext import dumps
 from receiver.protocol.model import Update
 
-_ROUNDING = 0.0001  # of a time that was read in a packed row
 _METADATA_POSITION = 0  # in ledger_details, where the history begins at 1
 
 
@@ -42,7 +41,7 @@ class TaskDraft:
         self.number = row.number if row else 0  # 0 until it has a row
         self.known = Known(read_task_state(row.memory) if row else TaskState(), complete=not row)
         self.is_pruned = row is not None and row.pruned_at is not None
-        self._created_at = row.created_at + _ROUNDING if row else math.inf
+        self._created_at = row.created_at if row else math.inf
         self._reconcile_at = row.reconcile_at if row else None
         self._reconciles = row.reconciles if row else 0
         self._stored_held_until = self.held_until = row.held_until if row else None
@@ -145,7 +144,7 @@ class TaskDraft:
         state = self.known.state
         return TaskValues(
             number=self.number,
-            context_id=escape(self._context_id),
+            context_id=self._context_id,
             state=state.current.state if state.current else None,
             memory=dumps(state),
             stage=int(state.ended),
@@ -157,14 +156,15 @@ class TaskDraft:
     def new_values(self) -> NewTaskValues:
         assert self.source is not None
         return NewTaskValues(
-            **asdict(self.values()), key=self.key, source=self.source, task_id=escape(self.task_id)
+            **asdict(self.values()), key=self.key, source=self.source, task_id=self.task_id
         )
 
     def label_values(self) -> LabelValues:
         return LabelValues(
             number=self.number,
-            ref=escape(self.labels.ref),
-            topic=escape(self.labels.topic),
+            ref=self.labels.ref,
+            topic=self.labels.topic,
             deadline_at=self.labels.deadline_at,
-            traceparent=escape(self.labels.traceparent),
+            traceparent=self.labels.traceparent,
+            account=self.labels.account,
         )

@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Sequence
 from msgspec import Struct
 
 from receiver.db.database import Transaction
-from receiver.db.text import unescape
 from receiver.ledger.runs.model import (
     Attempt,
     Outcome,
@@ -188,7 +187,7 @@ def _attempt(row: _RunningRow, owner: int, backoff: float) -> Attempt:
         ),
         task_key=row.task_key,
         source=row.source,
-        task_id=unescape(row.task_id),
+        task_id=row.task_id,
         kind=row.kind,
         update_id=row.update_id,
         isolated=bool(row.isolated),

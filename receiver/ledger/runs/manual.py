@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator, Collection, Sequence
 from msgspec import Struct
 
 from receiver.db.database import Row, Transaction
-from receiver.db.text import escape
 from receiver.ledger.runs.model import (
     DISCARDABLE,
     RETRIABLE,
@@ -92,13 +91,13 @@ class ManualChanges(Store):
             "count_pruned_tasks",
             since=since,
             source=subscription.source,
-            topic=escape(subscription.topic),
+            topic=subscription.topic,
         )
         return Backfilled(runs=added, pruned_tasks=pruned)
 
     async def _set_paused(self, handler: str, paused: bool) -> None:
         async def work(tx: Transaction) -> None:
-            await tx.run("set_paused", name=escape(handler), paused=int(paused))
+            await tx.run("set_paused", name=handler, paused=int(paused))
             tx.announce(RUNS_TOPIC)
 
         await self._db.write(work)
@@ -124,9 +123,7 @@ class ManualChanges(Store):
     async def _select(
         self, selection: Selection, states: Collection[RunState]
     ) -> AsyncIterator[Sequence[_SelectedRow]]:
-        filters = {
-            name: escape(getattr(selection, name)) for name in ("handler", "task_id", "source")
-        }
+        filters = {name: getattr(selection, name) for name in ("handler", "task_id", "source")}
         ids = sorted(set(selection.ids))
         for start in range(0, len(ids), _PAGE):
             page = ids[start : start + _PAGE]

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from receiver.db.database import Parameters
 from receiver.errors import SetupError
-from receiver.ledger.stored import StoredUpdate
+from receiver.ledger.tasks.stored import StoredUpdate
 
 # Kinds of row in ledger_updates that the receiver writes itself. See notices.py.
 NOTICE_KINDS = ("overdue", "failure")

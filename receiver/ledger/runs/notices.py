@@ -11,12 +11,12 @@ import msgspec
 from msgspec import Struct
 
 from receiver.db.database import Transaction
-from receiver.db.text import unescape
 from receiver.errors import LedgerDamaged
 from receiver.ledger.runs.model import Outcome, Route
 from receiver.ledger.runs.queues import NewRun
 from receiver.ledger.runs.subscribers import Subscribers
-from receiver.ledger.stored import read_task_state
+from receiver.ledger.tasks.notice import Notice
+from receiver.ledger.tasks.stored import read_task_state
 from receiver.logs import log
 from receiver.protocol.digest import digest
 from receiver.protocol.jsontext import dumps
@@ -34,13 +34,6 @@ class Failure(Struct, frozen=True, kw_only=True):
     error: str
     task_id: str | None
     run_id: str
-
-
-class Notice(Struct, frozen=True, kw_only=True):
-    task_key: str
-    kind: str
-    id: str
-    payload: str = "{}"
 
 
 class _TaskRow(Struct):
@@ -88,7 +81,7 @@ async def add_notices(
             # Raising would keep the outcome that has caused the notice from being stored.
             log.error("ledger.notice_skipped", kind=notice.kind, error=str(error))
             continue
-        route = Route(source=task.source, topic=unescape(task.topic), kind=notice.kind)
+        route = Route(source=task.source, topic=task.topic, kind=notice.kind)
         if not (handlers := subscribers.handlers_for(route)):
             continue
         state.seq += 1

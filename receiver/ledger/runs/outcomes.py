@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from msgspec import Struct, field
 
 from receiver.db.database import Transaction
-from receiver.db.text import escape
 from receiver.ledger.runs.model import NEEDS_OPERATOR, Outcome
 from receiver.ledger.runs.notices import add_notices, failure_notice
 from receiver.ledger.runs.queues import NewRun, Queue
@@ -84,8 +83,8 @@ async def _finish(tx: Transaction, outcomes: Sequence[Outcome], now: float) -> l
 async def _keep_errors(tx: Transaction, failed: Sequence[Outcome], now: float) -> None:
     rows = []
     for outcome in failed:
-        run, error = outcome.attempt.run, escape(outcome.error)
-        number, traceback = outcome.attempt.number, escape(outcome.traceback)
+        run, error = outcome.attempt.run, outcome.error
+        number, traceback = outcome.attempt.number, outcome.traceback
         rows.append((run.task, run.seq, run.handler, number, error, traceback))
     await tx.run("add_failures", failures=rows, now=now)
     for outcome in failed:

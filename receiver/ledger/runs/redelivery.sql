@@ -1,6 +1,6 @@
 -- name: runs_of_updates
 -- The runs that the answers to duplicates report on.
-SELECT packed(r.task, r.seq, r.handler, r.state)
+SELECT r.task, r.seq, r.handler, r.state
 FROM rows(:updates, task BIGINT, seq BIGINT) n CROSS JOIN ledger_runs r
 WHERE r.task = n.task AND r.seq = n.seq;
 

@@ -2,7 +2,6 @@
 
 from msgspec import Struct
 
-from receiver.db.text import unescape
 from receiver.ledger.runs.model import Route
 
 
@@ -22,7 +21,7 @@ class RoutedRow(Struct):
     def route(self) -> Route:
         return Route(
             source=self.source,
-            topic=unescape(self.topic),
+            topic=self.topic,
             kind=self.kind,
             state=self.state,
             stale=bool(self.stale),

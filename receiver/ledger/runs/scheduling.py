@@ -11,7 +11,6 @@ from collections.abc import Collection, Mapping, Sequence
 from msgspec import Struct
 
 from receiver.db.database import Transaction
-from receiver.db.text import escape
 from receiver.ledger.counts import count
 from receiver.ledger.runs.choosing import choose
 from receiver.ledger.runs.limits import Room
@@ -164,7 +163,7 @@ async def _ready_runs(
         states=list(policy.states),
         any_state=int(not policy.states),
         source=policy.source,
-        topic=escape(policy.topic),
+        topic=policy.topic,
         include_stale=int(policy.include_stale),
         limit=limit,
     )

@@ -3,12 +3,11 @@
 from collections.abc import Collection, Mapping, Sequence
 
 from receiver.db.database import Transaction
-from receiver.db.text import unescape
 from receiver.errors import LedgerDamaged
 from receiver.ledger.runs.model import Attempt, Policy, RetryBudget, Route, RunId
 from receiver.ledger.runs.queues import NewRun, OpenRun
 from receiver.ledger.runs.rows import AttemptRow
-from receiver.ledger.stored import StoredUpdate
+from receiver.ledger.tasks.stored import StoredUpdate
 
 
 async def read_routes(tx: Transaction, runs: Sequence[OpenRun]) -> dict[tuple[int, int], Route]:
@@ -55,14 +54,14 @@ async def read_attempts(
                 ),
                 task_key=row.task_key,
                 source=row.source,
-                task_id=unescape(row.task_id),
+                task_id=row.task_id,
                 kind=row.kind,
                 update_id=row.id,
                 isolated=bool(run.isolated),
                 subscribed=policy.wants(row.route),
                 has_waiting_runs=run.task_number in waiting_tasks or row.last_seq > run.seq,
                 update=await _stored_update(tx, row) if policy.needs_update else None,
-                traceparent=unescape(row.traceparent),
+                traceparent=row.traceparent,
             )
         )
     return attempts

@@ -1,7 +1,7 @@
 -- name: attempt_updates
 -- What attempts need of their tasks and updates. The payload is left out if it is long.
-SELECT packed(a.task_number, a.seq, a.task_key, a.source, a.topic, a.kind, a.state, a.stale,
-    a.task_id, a.traceparent, a.id, a.ambiguous, a.payload, a.last_seq)
+SELECT a.task_number, a.seq, a.task_key, a.source, a.topic, a.kind, a.state, a.stale,
+    a.task_id, a.traceparent, a.id, a.ambiguous, a.payload, a.last_seq
 FROM (
     SELECT n.task AS task_number, n.seq, t.key AS task_key, t.source, t.task_id, t.topic,
         t.traceparent, u.id, u.kind, u.state, u.stale, u.ambiguous,

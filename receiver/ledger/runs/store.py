@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from msgspec import Struct
 
-from receiver.clock import Clock
 from receiver.db.database import Database, Transaction
 from receiver.ledger.runs.dispatchers import DispatcherRow
 from receiver.ledger.runs.limits import LimitRow, RunningRow
@@ -16,6 +15,7 @@ from receiver.ledger.runs.scheduling import Claim, ClaimRequest, reorder
 from receiver.ledger.runs.subscribers import read_subscribers
 from receiver.ledger.store import Store
 from receiver.ledger.writer import Writer
+from receiver.util.clock import Clock
 
 _CLOCK_SKEW = 2.0  # seconds by which replicas' clocks may differ
 

@@ -1,0 +1,1 @@
+"""An A2A client. It knows no ledger."""

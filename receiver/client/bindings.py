@@ -1,0 +1,170 @@
+"""Each call as an HTTP request, for JSON-RPC and HTTP+JSON in A2A 1.0 and 0.3."""
+
+import uuid
+from base64 import b64decode
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, Literal
+from urllib.parse import quote
+
+import httpx
+from msgspec import Struct
+
+from receiver.client import messages
+from receiver.client.card import STREAMING_PATH
+from receiver.client.profile import Route
+from receiver.errors import InvalidPayload
+from receiver.protocol.model import Json, present
+
+Verb = Literal["send", "stream", "get", "list", "cancel", "subscribe"]
+
+PAGE_SIZE = 100  # the most that ListTasks allows
+# Without `historyLength`, some servers leave out the history, which shows whether a reply arrived.
+_WHOLE_HISTORY = 2**31 - 1
+
+
+class _Spelling(Struct, frozen=True):
+    method_1_0: str
+    method_0_3: str
+    http_method: str
+    path: str
+
+
+_SPELLINGS: dict[Verb, _Spelling] = {
+    "send": _Spelling("SendMessage", "message/send", "POST", "/message:send"),
+    "stream": _Spelling("SendStreamingMessage", "message/stream", "POST", STREAMING_PATH),
+    "get": _Spelling("GetTask", "tasks/get", "GET", "/tasks/{id}"),
+    "list": _Spelling("ListTasks", "tasks/list", "GET", "/tasks"),
+    "cancel": _Spelling("CancelTask", "tasks/cancel", "POST", "/tasks/{id}:cancel"),
+    "subscribe": _Spelling("SubscribeToTask", "tasks/resubscribe", "POST", "/tasks/{id}:subscribe"),
+}
+
+
+class Call(Struct, frozen=True, kw_only=True):
+    """What is asked of an agent, whatever the route."""
+
+    verb: Verb
+    task_id: str | None = None
+    context_id: str | None = None
+    message: Json | None = None  # in A2A 1.0 JSON
+    push_config: dict[str, Json] | None = None  # for each version
+    page_token: str | None = None
+    lists_artifacts: bool = False
+    adopts: bool = False  # a get for `track`. The fake agent of the harness knows any such task.
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    name: str  # the JSON-RPC method, also for HTTP+JSON
+    method: str
+    url: httpx.URL
+    headers: dict[str, str]
+    body: Json | None = None
+    is_stream: bool = False
+
+
+def build_request(route: Route, call: Call) -> Request:
+    verb: Verb = "stream" if call.verb == "send" and route.streams_sends else call.verb
+    spelling, is_current = _SPELLINGS[verb], route.version == "1.0"
+    name = spelling.method_1_0 if is_current else spelling.method_0_3
+    params = _params(route, call)
+    is_stream = verb in ("stream", "subscribe")
+    headers = {
+        "A2A-Version": route.version,
+        "Accept": "text/event-stream, application/json" if is_stream else "application/json",
+    }
+    url, method = httpx.URL(route.url), "POST"
+    body: Json | None
+    if route.binding == "JSONRPC":
+        if url.path.endswith(STREAMING_PATH) and verb in ("get", "cancel"):
+            # Agno's card names the URL for streaming sends, and these calls have URLs beside it.
+            url = httpx.URL(route.url.removesuffix(STREAMING_PATH) + f"/tasks:{verb}")
+            params |= present(contextId=call.context_id)
+        params |= present(tenant=route.tenant if is_current else None)
+        body = {"jsonrpc": "2.0", "id": str(uuid.uuid4()), "method": name, "params": params}
+    else:
+        prefix = "/v1" if not is_current else f"/{_segment(route.tenant)}" if route.tenant else ""
+        path = prefix + spelling.path.format(id=_segment(params.pop("id", "")))
+        base, mark, query = route.url.partition("?")
+        url = httpx.URL(base.rstrip("/") + path + mark + query)
+        method = "GET" if verb == "subscribe" and not is_current else spelling.http_method
+        url, body = (url.copy_merge_params(params), None) if method == "GET" else (url, params)
+    return Request(
+        name=name, method=method, url=url, headers=headers, body=body, is_stream=is_stream
+    )
+
+
+def read_result(route: Route, document: Any) -> Any:
+    """What a response body or an event says, in a spelling that the decoder reads."""
+    if route.binding == "JSONRPC":
+        if not isinstance(document, dict) or "result" not in document:
+            raise InvalidPayload("it has no result")
+        return document["result"]
+    if route.version == "0.3":
+        for part in _parts(document):
+            _unwrap_0_3_part(part)
+    return document
+
+
+def _params(route: Route, call: Call) -> Json:
+    if call.message is not None:
+        # With a push config beside the stream, each chunk would come twice.
+        configs = {} if route.streams_sends else call.push_config or {}
+        return _send_params(route, call.message, configs.get(route.version))
+    if call.verb == "list":
+        return present(
+            pageSize=PAGE_SIZE,
+            pageToken=call.page_token,
+            includeArtifacts=call.lists_artifacts,
+            historyLength=_WHOLE_HISTORY,
+        )
+    if call.verb == "get" and route.version == "0.3":
+        return {"id": call.task_id, "historyLength": _WHOLE_HISTORY}
+    return {"id": call.task_id}
+
+
+def _send_params(route: Route, message: Json, push_config: Json | None) -> Json:
+    """The agent is asked to answer at once, so that the caller need not stay."""
+    messages.check_spelling(message, route.version)
+    if route.version == "1.0":
+        configuration = present(returnImmediately=True, taskPushNotificationConfig=push_config)
+    else:
+        # Some servers require acceptedOutputModes. An empty list rules nothing out.
+        configuration = {"blocking": False, "acceptedOutputModes": []}
+        if route.binding == "JSONRPC":
+            message = messages.in_0_3_jsonrpc(message)
+            configuration |= present(pushNotificationConfig=push_config)
+        else:
+            message = messages.in_0_3_protobuf(message)
+            configuration |= present(pushNotification=push_config)
+    return {"message": message, "configuration": configuration}
+
+
+def _segment(text: str) -> str:
+    """Text as one segment of a path. Dots are escaped so that ".." cannot leave the route."""
+    quoted = quote(text, safe="", errors="surrogatepass")
+    return quoted if quoted.strip(".") else quoted.replace(".", "%2E")
+
+
+def _parts(value: Any) -> Iterator[Json]:
+    """The parts of every message and artifact in a response."""
+    if isinstance(value, list):
+        for item in value:
+            yield from _parts(item)
+    elif isinstance(value, dict):
+        for name, item in value.items():
+            if name in ("parts", "content") and isinstance(item, list):
+                yield from (part for part in item if isinstance(part, dict))
+            elif name != "metadata":
+                yield from _parts(item)
+
+
+def _unwrap_0_3_part(part: Json) -> None:
+    data, file = part.get("data"), part.get("file")
+    if isinstance(data, dict) and data.keys() == {"data"} and "kind" not in part:
+        part["data"] = data["data"]
+    if isinstance(file, dict) and isinstance(file.get("fileWithBytes"), str):
+        # The Python SDK 0.3 encodes a file's bytes twice on this binding.
+        with suppress(ValueError):
+            inner = b64decode(file["fileWithBytes"], validate=True)
+            b64decode(inner, validate=True)
+            file["fileWithBytes"] = inner.decode()

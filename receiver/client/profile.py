@@ -1,0 +1,81 @@
+"""What is known of an agent: how to call it, and what it can do."""
+
+from ipaddress import ip_address
+from typing import Literal
+from urllib.parse import urlsplit
+
+from msgspec import Struct
+
+from receiver.ledger.tasks.following import Mode
+from receiver.protocol.digest import digest
+from receiver.settings import Settings
+
+Binding = Literal["JSONRPC", "HTTP+JSON"]
+Version = Literal["1.0", "0.3"]
+
+
+class Route(Struct, frozen=True, kw_only=True):
+    """One way of calling an agent."""
+
+    url: str  # without the credentials and the query of the setting `agent`
+    binding: Binding
+    version: Version
+    tenant: str | None = None
+    streams_sends: bool = False  # for an agent that takes no plain send
+
+
+class Profile(Struct, frozen=True, kw_only=True):
+    """The ledger stores it as JSON, so it holds no credential."""
+
+    routes: tuple[Route, ...]  # the one that has worked, or should work, and then the fallbacks
+    card_url: str | None = None
+    card_problem: str | None = None  # why something that was served as a card was of no use
+    name: str | None = None
+    offers_push: bool = True
+    offers_streams: bool = False
+    refused_push_url: str | None = None  # digest
+    basis: str = ""  # digest of the settings that it was found with
+    found_at: float = 0
+    valid_for: float = 3600  # seconds after which the card is read again
+
+    @property
+    def route(self) -> Route:
+        return self.routes[0]
+
+
+def update_mode(profile: Profile, settings: Settings, source: str) -> Mode:
+    """How the updates of a new task will come."""
+    if profile.route.streams_sends:
+        return "stream"
+    chosen = settings.source(source).updates
+    if chosen == "push" or (chosen == "auto" and _can_push(profile, settings, source)):
+        return "push"
+    return "stream" if can_subscribe(profile, settings, source) else "poll"
+
+
+def can_subscribe(profile: Profile, settings: Settings, source: str) -> bool:
+    """Whether to open a stream for a task that is under way."""
+    chosen = settings.source(source).updates
+    if chosen == "poll" or not settings.max_streams or profile.route.streams_sends:
+        return False
+    if chosen == "stream":
+        return True
+    # While anybody is subscribed, the Python SDK 0.3 stores each appended chunk twice. Nothing on
+    # the wire tells it from the other servers of that version before the damage is done.
+    return profile.offers_streams and profile.route.version == "1.0"
+
+
+def _can_push(profile: Profile, settings: Settings, source: str) -> bool:
+    push_url = settings.push_url(source)
+    if not profile.offers_push or profile.refused_push_url == digest(push_url):
+        return False
+    is_out_of_reach = _is_loopback(push_url) and not _is_loopback(profile.route.url)
+    return not (is_out_of_reach and profile.offers_streams and settings.public_url is None)
+
+
+def _is_loopback(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,0 +1,111 @@
+"""Reading an agent's error answers, in either binding, and telling what they mean."""
+
+import re
+from typing import Any
+
+from receiver.errors import AgentError
+from receiver.protocol import jsontext
+
+TASK_NOT_FOUND = -32001
+TASK_NOT_CANCELABLE = -32002
+PUSH_NOT_SUPPORTED = -32003
+UNSUPPORTED = -32004
+CONTENT_NOT_SUPPORTED = -32005
+WRONG_VERSION = -32009
+INVALID_REQUEST = -32600
+METHOD_NOT_FOUND = -32601
+INVALID_PARAMS = -32602
+
+# HTTP+JSON names the error in place of giving its code.
+_CODE_BY_REASON = {
+    "TASK_NOT_FOUND": TASK_NOT_FOUND,
+    "TASK_NOT_CANCELABLE": TASK_NOT_CANCELABLE,
+    "PUSH_NOTIFICATION_NOT_SUPPORTED": PUSH_NOT_SUPPORTED,
+    "UNSUPPORTED_OPERATION": UNSUPPORTED,
+    "CONTENT_TYPE_NOT_SUPPORTED": CONTENT_NOT_SUPPORTED,
+    "VERSION_NOT_SUPPORTED": WRONG_VERSION,
+    "INVALID_REQUEST": INVALID_REQUEST,
+    "METHOD_NOT_FOUND": METHOD_NOT_FOUND,
+    "INVALID_PARAMS": INVALID_PARAMS,
+    "INTERNAL_ERROR": -32603,
+}
+_EXPLANATIONS = ("message", "title", "detail", "error", "error_description", "data")
+_ABOUT_A_TASK = re.compile(r"\btask\b", re.IGNORECASE)
+_ABOUT_PUSH = re.compile("push|webhook|notification|callback", re.IGNORECASE)
+
+
+class Refusal(AgentError):
+    """The agent, or a gateway before it, answered with an error."""
+
+    status = 200  # of the HTTP response
+    words = ""  # its explanation
+
+    @property
+    def is_wrong_route(self) -> bool:
+        """Whether the URL, version or method was wrong, so that nothing was started."""
+        if self.code is None:
+            return self.status in (404, 405, 415)
+        return self.code in (METHOD_NOT_FOUND, WRONG_VERSION, INVALID_REQUEST)
+
+    @property
+    def is_invalid_call(self) -> bool:
+        """Whether the request was turned down for its form or content, before any work."""
+        if self.code is None:
+            return self.status in (400, 422, 501)
+        return self.code in (INVALID_PARAMS, INVALID_REQUEST, UNSUPPORTED, PUSH_NOT_SUPPORTED)
+
+    @property
+    def is_outage(self) -> bool:
+        """Whether the agent is down or overloaded, so that the same call may work later."""
+        return self.status in (408, 429, 502, 503, 504)
+
+    @property
+    def is_about_push(self) -> bool:
+        named = self.is_invalid_call and bool(_ABOUT_PUSH.search(self.words))
+        return named or self.code == PUSH_NOT_SUPPORTED
+
+    @property
+    def rules_out_streams(self) -> bool:
+        if self.code == UNSUPPORTED:  # which may also mean that the task has ended
+            return "stream" in self.words.lower()
+        return self.code == METHOD_NOT_FOUND or (self.code is None and self.status in (405, 501))
+
+
+def read_error(document: Any, status: int) -> tuple[int | None, str]:
+    """The A2A error code of an error body, if it has one, and its explanation."""
+    if not isinstance(document, dict):
+        return None, document if isinstance(document, str) else ""
+    error = document["error"] if isinstance(document.get("error"), dict) else document
+    details = error.get("details")
+    details = [each for each in details if isinstance(each, dict)] if type(details) is list else []
+
+    found = [error.get(name) for name in _EXPLANATIONS]
+    found += [each.get("fieldViolations") for each in details]
+    words = ": ".join(dict.fromkeys(filter(None, map(_as_text, found))))
+
+    code = error.get("code")
+    # Beside an HTTP error status, a positive code only repeats that status.
+    if type(code) is int and (code < 0 or status < 300):
+        return code, words
+    for each in details:
+        if named := _CODE_BY_REASON.get(str(each.get("reason"))):
+            return named, words
+    return (TASK_NOT_FOUND if status == 404 and _ABOUT_A_TASK.search(words) else None), words
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    kept = _without_echoes(value)
+    return jsontext.dumps(kept) if kept else ""
+
+
+def _without_echoes(value: Any) -> Any:
+    """Drop the `input` in which a validator quotes the request, and mere type tags."""
+    if isinstance(value, dict):
+        if str(value.get("@type")).endswith("ErrorInfo"):
+            return _without_echoes(value.get("metadata"))
+        return {name: _without_echoes(item) for name, item in value.items() if name != "input"}
+    if isinstance(value, list):
+        return [kept for item in value if (kept := _without_echoes(item))]
+    return value

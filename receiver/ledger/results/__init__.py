@@ -1,1 +1,0 @@
-"""Reading how far a task has come, and keeping its deadline."""

@@ -1,0 +1,1 @@
+"""The outbox: sends, replies and their one-task tokens."""

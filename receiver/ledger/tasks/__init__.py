@@ -1,0 +1,1 @@
+"""Reading tasks, and when to ask their agents about them."""

@@ -1,0 +1,207 @@
+"""Erasing what the ledger holds about some tasks, except the digests that recognise duplicates."""
+
+import json
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+
+from msgspec import Struct
+
+from receiver.db.database import Transaction
+from receiver.errors import LedgerUnavailable, ReceiverError, SetupError
+from receiver.ledger.counts import count
+from receiver.ledger.reports.refused import body_text
+from receiver.ledger.store import Store
+from receiver.ledger.upkeep.retention import delete_payloads
+from receiver.protocol.digest import task_key
+from receiver.protocol.jsontext import dumps, parse
+from receiver.settings import DEFAULT_SOURCE
+
+_STEP = 200  # tasks in one transaction. PostgreSQL has room for a few thousand locks.
+_DISTINCTIVE_ID = 16  # characters, from which an id is not found in a body by chance
+_OUT_OF_REACH = (
+    "backups, exports and files written by `receiver refused --out`",
+    "what handlers and forwards have stored or logged, including the tables of write_on_success",
+    "the agent's own copy",
+)
+_OUT_OF_REACH_IN = {
+    "sqlite": ("rescued copies of the ledger, and the disk's own snapshots and freed blocks",),
+    "postgresql": (
+        "PostgreSQL's dead row versions, statistics, write-ahead log, archives and server log",
+        "pushes that wait in another host's spool",
+    ),
+}
+
+
+class Erased(Struct, frozen=True, kw_only=True):
+    """What `erase` removed, and in `out_of_reach` where copies may remain."""
+
+    tasks: int
+    unfinished_runs: int  # runs that had not succeeded or been discarded, and now never run
+    refused: int  # refused bodies
+    out_of_reach: tuple[str, ...]
+
+
+class _Task(Struct):
+    number: int
+    key: str
+    source: str
+    task_id: str | None
+    ref: str | None
+
+
+class _Run(Struct):
+    task: int
+    handler: str
+    state: str
+
+
+class _Refused(Struct):
+    number: int
+    source: str
+    ref: str | None
+
+
+class _Send(Struct):
+    key: str
+    answer: str
+
+
+class Eraser(Store):
+    async def erase(
+        self,
+        task_id: str | None = None,
+        *,
+        source: str | None = None,
+        ref: str | None = None,
+        record_spooled: Callable[[str], Awaitable[object]] | None = None,
+    ) -> Erased:
+        """Erase the task with this id, or those with this ref. It is safe to repeat.
+
+        `record_spooled` is called with each task's key first, so that no waiting push brings
+        its content back.
+        """
+        if (task_id is None) == (ref is None):
+            raise SetupError("erase takes either a task's id or a ref")
+        if record_spooled and task_id is not None:  # the ledger may not know the task yet
+            await record_spooled(task_key(source or DEFAULT_SOURCE, task_id))
+        tasks = await self._find(task_id, source, ref)
+        if record_spooled:
+            for task in tasks:
+                await record_spooled(task.key)
+        await self._db.read(partial(_require_none_running, tasks))
+
+        # Refused bodies first: once a task's ref is gone, a repeat could not find them.
+        refused = await self._refused_bodies(tasks, task_id, source, ref)
+        await self._db.write(partial(_erase_without_task, refused, source, ref))
+        unfinished_runs = 0
+        for start in range(0, len(tasks), _STEP):
+            step = partial(_erase_tasks, tasks[start : start + _STEP], self._clock.now())
+            unfinished_runs += await self._db.write(step)
+
+        # Also when nothing was found, since free pages may hold a task that was pruned long ago.
+        try:
+            await self._db.remove_deleted_bytes()
+        except LedgerUnavailable as error:
+            raise LedgerUnavailable(
+                f"the rows are erased, but their bytes may still be in the file: {error}. "
+                "Repeat the call"
+            ) from None
+        return Erased(
+            tasks=len(tasks),
+            unfinished_runs=unfinished_runs,
+            refused=len(refused),
+            out_of_reach=_OUT_OF_REACH + _OUT_OF_REACH_IN[self._db.dialect],
+        )
+
+    async def _find(self, task_id: str | None, source: str | None, ref: str | None) -> list[_Task]:
+        if task_id is None:
+            find = partial(self._db.fetch, ref=ref, source=source)
+            rows = await find(_Task, "tasks_to_erase_by_ref")
+        elif source is None:
+            rows = await self._db.fetch(_Task, "tasks_to_erase_by_id", task_id=task_id)
+        else:
+            rows = await self._db.fetch(_Task, "task_to_erase", key=task_key(source, task_id))
+        if task_id is not None and len(rows) > 1:
+            names = " and ".join(task.source for task in rows)
+            raise SetupError(f"the sources {names} each have a task {task_id!r}. Name the source")
+        return rows
+
+    async def _refused_bodies(
+        self, tasks: Sequence[_Task], task_id: str | None, source: str | None, ref: str | None
+    ) -> list[int]:
+        """Those that name one of the tasks, or came with a one-task token of the ref."""
+        if task_id is not None and tasks:
+            [task] = tasks
+            source = task.source
+            sharing = await self._find(None, source, task.ref) if task.ref else []
+            ref = task.ref if len(sharing) == 1 else None
+        numbers = []
+        for row in await self._db.fetch(_Refused, "refused_to_erase", source=source):
+            if ref is not None and row.ref == ref:
+                numbers.append(row.number)
+                continue
+            ids = [task_id] if task_id else [t.task_id for t in tasks if t.source == row.source]
+            for body in await self._db.values("report_refused_body", number=row.number):
+                text = body_text(bytes(body))
+                if any(_names_task(text, each) for each in ids if each):
+                    numbers.append(row.number)
+        return numbers
+
+
+def _names_task(body: str, task_id: str) -> bool:
+    """Whether a body, which may be broken JSON, is about this task."""
+    literal = json.dumps(task_id, ensure_ascii=False)[1:-1]
+    for spelling in {literal, literal.replace("/", "\\/"), json.dumps(task_id)[1:-1]}:
+        pattern = rf"""(?i:\b(?:task_?)?id)\\?["']?\s*:\s*\\?["']?{re.escape(spelling)}\\?["',}}]"""
+        if len(task_id) >= _DISTINCTIVE_ID:
+            pattern = rf"(?<![\w-]){re.escape(spelling)}(?![\w-])"
+        if spelling in body and re.search(pattern, body):
+            return True
+    return False
+
+
+async def _require_none_running(tasks: Sequence[_Task], tx: Transaction) -> list[_Run]:
+    """Returns the tasks' unfinished runs."""
+    ids = {task.number: task.task_id for task in tasks}
+    runs = await tx.fetch(_Run, "unfinished_runs_to_erase", tasks=list(ids))
+    for run in runs:
+        if run.state == "running":
+            raise ReceiverError(
+                f"the handler {run.handler} is running on the task {ids[run.task]!r}, so it cannot "
+                "be erased. Try again when it has ended. After a crash, start the sidecar first"
+            )
+    return runs
+
+
+async def _erase_without_task(
+    refused: Sequence[int], source: str | None, ref: str | None, tx: Transaction
+) -> None:
+    await tx.run("clear_refused_by_number", numbers=refused, source=None)
+    if ref is not None:
+        names = {"ref": ref, "source": source}
+        await _erase_answers(tx, await tx.fetch(_Send, "answers_by_ref", **names))
+        await tx.run("erase_ref_from_tokens", **names)
+
+
+async def _erase_tasks(tasks: Sequence[_Task], now: float, tx: Transaction) -> int:
+    numbers, keys = [task.number for task in tasks], [task.key for task in tasks]
+    await tx.lock(keys)
+    unfinished = await _require_none_running(tasks, tx)
+    totals = await delete_payloads(tx, numbers, now)
+    await _require_none_running(tasks, tx)  # another replica may have started one meanwhile
+    await _erase_answers(tx, await tx.fetch(_Send, "answers_by_task", tasks=numbers, keys=keys))
+    await tx.run("erase_labels", tasks=numbers)
+    await tx.run("erase_tokens_labels", tasks=numbers)
+    await count(tx, totals)
+    tx.announce(*keys)
+    return len(unfinished)
+
+
+async def _erase_answers(tx: Transaction, sends: Sequence[_Send]) -> None:
+    """The ids stay, so that a repeated send still sends nothing."""
+    for send in sends:
+        task_id, context_id, message, *rest = parse(send.answer)
+        if message is not None:
+            answer = dumps([task_id, context_id, None, *rest])
+            await tx.run("replace_answer", key=send.key, answer=answer)

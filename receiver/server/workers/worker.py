@@ -1,0 +1,212 @@
+"""A worker process: it imports the user's app, and executes the attempts that the sidecar sends.
+
+It must stay small and quick to start, so it imports neither Litestar nor the HTTP server.
+"""
+
+import asyncio
+import gc
+import io
+import os
+import pickle
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import AsyncExitStack
+from typing import NoReturn
+
+import uvloop
+
+from receiver import logs
+from receiver.app import Receiver
+from receiver.dispatch.executor import AttemptResult
+from receiver.dispatch.local import LocalExecutor
+from receiver.dispatch.outcomes import result_of
+from receiver.errors import ReceiverError
+from receiver.ledger.runs.model import Attempt
+from receiver.server.loading import (
+    distrust_fresh_bytecode,
+    import_app,
+    is_outage,
+    require_forwards,
+)
+from receiver.server.parameters import as_base_type, portable
+from receiver.server.signals import Signals, exit_within
+from receiver.server.workers import wire
+from receiver.server.workers.lifeline import die_with_sidecar
+from receiver.settings import Settings
+from receiver.settings.values import is_postgres
+from receiver.util import tracing
+from receiver.util.forks import keep_from_children
+
+_LINGER = 3.0  # seconds that a handler's thread or task may hold up the exit
+
+
+def main(
+    *,
+    argv: list[str],
+    app: str | None,
+    flags: dict[str, object],
+    read_settings: bool,
+    descriptors: list[int],
+) -> NoReturn:
+    """The entry of the process. `spawning.Spawner` gives the arguments."""
+    commands, reports, lifeline = descriptors
+    die_with_sidecar(lifeline)
+    link = _Link(commands, reports)
+    sys.argv = argv
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # by line, so that a kill loses no print
+            stream.reconfigure(errors="backslashreplace", line_buffering=True)
+
+    runner = asyncio.Runner(loop_factory=uvloop.new_event_loop)
+    signals = Signals(runner.get_loop())
+    signals.grace = float("inf")  # the sidecar decides when a worker has had enough time
+    signals.on_stop = lambda: link.send(wire.Terminated())
+    worker = _Worker(link)
+    code = 0
+    try:
+        # Outside the event loop, since a module may call `asyncio.run` while it is imported.
+        receiver = _load(link, app, flags, read_settings)
+        signals.on_hangup(lambda: None)  # `killall -HUP` means the sidecar
+        signals.run(worker.serve(receiver))
+    except ReceiverError as error:
+        if worker.is_ready:
+            raise
+        link.send_now(wire.StartFailed(str(error), is_outage(error)))
+        code = 1
+    finally:
+        exit_within(_LINGER, code)
+    tracing.flush()
+    runner.close()
+    sys.exit(code)
+
+
+def _load(link: "_Link", name: str | None, flags: dict[str, object], read: bool) -> Receiver:
+    distrust_fresh_bytecode()
+    found = import_app(name)
+    app = found or Receiver()
+    settings = app.settings(**flags) if read else None
+    if settings and not found:
+        require_forwards(settings)
+    pickled = pickle.dumps(settings) if settings else None
+    link.send_now(wire.Loaded(pickled, dict(os.environ), os.getcwd()))
+    return app
+
+
+class _Link:
+    """The worker's side of the sockets. Writes block, so that no sent report dies with it."""
+
+    def __init__(self, commands: int, reports: int) -> None:
+        for descriptor in (commands, reports):
+            os.set_inheritable(descriptor, False)
+            keep_from_children(descriptor)
+        self.commands = socket.socket(fileno=commands)
+        self._reports = socket.socket(fileno=reports)
+        self.commands.setblocking(False)
+        self._reports.setblocking(True)
+        self._decoder = wire.Decoder(list[wire.Command])
+        self._outbox: list[wire.Report] = []
+
+    def receive(self) -> Iterator[wire.Command]:
+        try:
+            return self._decoder.feed(self.commands.recv(256 * 1024))
+        except BlockingIOError:
+            return iter(())
+
+    def send(self, report: wire.Report) -> None:
+        """Send it together with the other reports of this turn of the event loop."""
+        if not self._outbox:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._outbox.append(report)
+
+    def send_now(self, report: wire.Report) -> None:
+        self._outbox.append(report)
+        self._flush()
+
+    def _flush(self) -> None:
+        batch, self._outbox = self._outbox, []
+        if batch:
+            self._reports.sendall(wire.encode(batch))
+
+
+class _Worker:
+    _executor: LocalExecutor
+
+    def __init__(self, link: _Link) -> None:
+        self.is_ready = False
+        self._link = link
+        self._is_postgres = False
+        self._orders: asyncio.Queue[wire.Start | wire.Stop] = asyncio.Queue()
+        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._attempts: dict[int, Attempt] = {}
+        self._last_id = 0
+
+    async def serve(self, app: Receiver) -> None:
+        loop = asyncio.get_running_loop()
+        async with AsyncExitStack() as stack:
+            loop.add_reader(self._link.commands, self._read_commands)
+            stack.callback(loop.remove_reader, self._link.commands)
+            order = await self._orders.get()
+            if isinstance(order, wire.Start):
+                await self._start(app, pickle.loads(order.settings), stack)
+                await self._orders.get()
+
+    async def _start(self, app: Receiver, settings: Settings, stack: AsyncExitStack) -> None:
+        logs.configure(settings.log_level)
+        tracing.configure()
+        self._is_postgres = is_postgres(settings.ledger)
+        components = await stack.enter_async_context(app.open(settings, create=False))
+        self._executor = await stack.enter_async_context(app.executor(components))
+        self._executor.on_stuck = self._report_stuck
+        gc.freeze()  # what the imports made stays for good, so collections need not walk it
+        self.is_ready = True
+        self._link.send_now(wire.Ready(tuple(self._executor.capacity.policies.values())))
+
+    def _read_commands(self) -> None:
+        must_answer = False
+        for command in self._link.receive():
+            match command:
+                case wire.Execute(id, attempt):
+                    self._attempts[id], self._last_id, must_answer = attempt, id, True
+                    self._tasks[id] = asyncio.create_task(self._execute(id, attempt))
+                case wire.Ping():
+                    must_answer = True
+                case wire.Cancel(id):
+                    # Later, since a task that is cancelled before its first step runs no code.
+                    asyncio.get_running_loop().call_soon(self._cancel, id)
+                case _:
+                    self._orders.put_nowait(command)
+        if must_answer:  # the new tasks start only after this callback
+            self._link.send_now(wire.Received(self._last_id))
+
+    def _cancel(self, id: int) -> None:
+        if task := self._tasks.get(id):
+            task.cancel()
+
+    async def _execute(self, id: int, attempt: Attempt) -> None:
+        try:
+            report = self._report_of(id, await self._executor.execute(attempt))
+        except asyncio.CancelledError:
+            report = wire.Finished(id, "interrupted", error="Interrupted: it was cancelled")
+        except Exception as error:  # such as from a user's sqlite3 adapter
+            report = self._report_of(id, result_of(error))
+        del self._tasks[id], self._attempts[id]
+        self._link.send(report)
+
+    def _report_of(self, id: int, result: AttemptResult) -> wire.Finished:
+        writes = tuple(
+            (as_base_type(sql), portable(parameters, postgres=self._is_postgres))
+            for sql, parameters in result.writes
+        )
+        return wire.Finished(
+            id=id,
+            ending=result.ending,
+            seconds=result.seconds,
+            error=result.error,
+            traceback=result.traceback,
+            delay=result.delay,
+            writes=pickle.dumps(writes) if writes else b"",
+        )
+
+    def _report_stuck(self, attempt: Attempt) -> None:
+        self._link.send(wire.Stuck(next(i for i, a in self._attempts.items() if a is attempt)))
