@@ -64,7 +64,7 @@ class Intake:
 
     def receive(
         self,
-        body: bytes,
+        content: bytes | Event,
         *,
         source: str,
         sender_key: str | None = None,
@@ -73,6 +73,8 @@ class Intake:
         replay: str | None = None,
         ref: str | None = None,
         labels: TaskLabels = NO_LABELS,
+        as_of: int | None = None,
+        streamed: bool = False,
     ) -> asyncio.Future[Receipt]:
         """Queue a delivery whose caller can repeat it. The future resolves once it is on disk.
 
@@ -81,10 +83,14 @@ class Intake:
         self._settings.source(source)
         if ref is not None:
             labels = TaskLabels(ref=ref).filled_from(labels)
+        if not isinstance(content, bytes):
+            raw = Body(source=source, sender_key=None, token=token, content=b"", max_kept=None)
+            entry = self._entry(content, raw, labels, as_of=as_of, streamed=streamed)
+            return self._after_spooled(_task_key(entry), partial(self._ledger.record, entry))
         # A replayed body is still in its file, so it need not be kept if it is refused.
         max_kept = None if replay else self._max_kept
         raw = Body(
-            source=source, sender_key=sender_key, token=token, content=body, max_kept=max_kept
+            source=source, sender_key=sender_key, token=token, content=content, max_kept=max_kept
         )
         item = self._decode(raw, labels, former_sender_key, replay=replay)
         return self._after_spooled(_task_key(item), partial(self._record, item))
@@ -103,9 +109,9 @@ class Intake:
 
         `as_of` is how many updates the task had when the agent was asked.
         """
-        raw = Body(source=source, sender_key=None, token=token, content=b"", max_kept=None)
-        entry = self._entry(event, raw, labels, as_of=as_of, streamed=streamed)
-        return await self._after_spooled(_task_key(entry), partial(self._ledger.record, entry))
+        return await self.receive(
+            event, source=source, as_of=as_of, token=token, labels=labels, streamed=streamed
+        )
 
     async def record_spooled(self, task_key: str) -> None:
         """Record the pushes of this task that wait in the spool."""
@@ -229,7 +235,7 @@ class Intake:
 
     def _reconciling(self) -> Reconciling:
         return Reconciling(
-            after=self._settings.reconcile_after,
+            after=self._settings.first_check,
             hold=self._settings.reconcile_hold,
             listening_since=self._listening_since,
         )

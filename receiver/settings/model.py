@@ -154,6 +154,11 @@ class Settings(_Table, frozen=True, kw_only=True):
         return self.send_timeout or 15 * 60.0
 
     @property
+    def first_check(self) -> float:
+        """After how many seconds without an update a task's agent is first asked about it."""
+        return max(min(self.reconcile_after, 5), self.reconcile_after / 12)
+
+    @property
     def spool_path(self) -> Path:
         """Where pushes are kept while the ledger cannot commit."""
         default = "receiver.spool" if values.is_postgres(self.ledger) else f"{self.ledger}.spool"

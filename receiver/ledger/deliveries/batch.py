@@ -39,6 +39,9 @@ class Recording:
         self._sender_keys: dict[str, SenderKeyRow] = {}
         self._tokens: dict[str, TokenRow] = {}
         self._duplicates: list[_Duplicate] = []
+        # Tokens that were made for a send and have met its task: the send's key, and the task's
+        # key, id and context id.
+        self._found_sends: list[tuple[str, str, str, str | None]] = []
         self.receipts: list[Receipt] = []
         self.queues: set[Queue] = set()  # those whose stored runs were changed
         self.runs: list[NewRun] = []
@@ -118,6 +121,8 @@ class Recording:
             token.is_bound, token.task_key = 1, draft.key
             draft.tokens.append(token.hash)
             labels = token.labels().filled_from(labels)
+            if token.send:
+                self._found_sends.append((token.send, draft.key, event.task_id, event.context_id))
         if entry.sender_key and not earlier:
             self._sender_keys[entry.sender_key] = row = SenderKeyRow(
                 task=draft.number,

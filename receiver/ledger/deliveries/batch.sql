@@ -1,7 +1,7 @@
 -- name: known_tasks
 -- The tasks that a batch of deliveries is about.
 SELECT t.ref, t.topic, t.deadline_at, t.traceparent, t.account, t.key, t.number, t.memory,
-    t.reconcile_at, t.reconciles, t.created_at, t.held_until, t.pruned_at
+    t.reconcile_at, t.reconciles, t.created_at, t.updated_at, t.held_until, t.pruned_at
 FROM rows(:keys, key TEXT) k CROSS JOIN ledger_tasks t WHERE t.key = k.key;
 
 -- name: some_facts
@@ -21,7 +21,7 @@ FROM rows(:keys, key TEXT) k CROSS JOIN ledger_sender_keys s WHERE s.key = k.key
 
 -- name: known_tokens
 -- One-task tokens, with the key of the task that each is bound to.
-SELECT o.ref, o.topic, o.deadline_at, o.traceparent, o.account, o.hash, o.source,
+SELECT o.ref, o.topic, o.deadline_at, o.traceparent, o.account, o.hash, o.source, o.send,
     o.task IS NOT NULL AS is_bound,
     (SELECT t.key FROM ledger_tasks t WHERE t.number = o.task) AS task_key
 FROM rows(:hashes, hash TEXT) k CROSS JOIN ledger_tokens o WHERE o.hash = k.hash;
@@ -34,12 +34,12 @@ WHERE task = :task AND kind IN ('status', 'artifact', 'message') ORDER BY seq;
 -- name: add_tasks
 -- Tasks that are heard of for the first time.
 INSERT INTO ledger_tasks (key, source, task_id, context_id, state, memory, stage, reconcile_at,
-    held_until, created_at, heard_at)
+    held_until, updated_at, created_at, heard_at)
 SELECT n.key, n.source, n.task_id, n.context_id, n.state, n.memory, n.stage, n.reconcile_at,
-    n.held_until, :now, :now
+    n.held_until, n.updated_at, :now, :now
 FROM rows(:tasks, number BIGINT, context_id TEXT, state TEXT, memory TEXT, stage BIGINT,
-    reconcile_at DOUBLE PRECISION, reconciles BIGINT, held_until DOUBLE PRECISION, key TEXT,
-    source TEXT, task_id TEXT) n;
+    reconcile_at DOUBLE PRECISION, reconciles BIGINT, held_until DOUBLE PRECISION,
+    updated_at DOUBLE PRECISION, key TEXT, source TEXT, task_id TEXT) n;
 
 -- name: task_numbers
 -- The numbers that new tasks were given.
@@ -51,9 +51,10 @@ WHERE t.key = k.key;
 UPDATE ledger_tasks
 SET context_id = coalesce(ledger_tasks.context_id, n.context_id), state = n.state,
     memory = n.memory, stage = n.stage, reconcile_at = n.reconcile_at, reconciles = n.reconciles,
-    held_until = n.held_until, gone_at = NULL, heard_at = :now
+    held_until = n.held_until, updated_at = n.updated_at, gone_at = NULL, heard_at = :now
 FROM rows(:tasks, number BIGINT, context_id TEXT, state TEXT, memory TEXT, stage BIGINT,
-    reconcile_at DOUBLE PRECISION, reconciles BIGINT, held_until DOUBLE PRECISION) n
+    reconcile_at DOUBLE PRECISION, reconciles BIGINT, held_until DOUBLE PRECISION,
+    updated_at DOUBLE PRECISION) n
 WHERE ledger_tasks.number = n.number;
 
 -- name: label_tasks

@@ -23,6 +23,7 @@ class TaskRow(_Labelled):
     reconcile_at: float | None
     reconciles: int
     created_at: float
+    updated_at: float
     held_until: float | None
     pruned_at: float | None
 
@@ -30,6 +31,7 @@ class TaskRow(_Labelled):
 class TokenRow(_Labelled):
     hash: str
     source: str
+    send: str | None
     is_bound: int
     task_key: str | None
 
@@ -78,6 +80,7 @@ class TaskValues(Struct, array_like=True, kw_only=True):
     reconcile_at: float | None
     reconciles: int
     held_until: float | None
+    updated_at: float
 
 
 class NewTaskValues(TaskValues, kw_only=True):

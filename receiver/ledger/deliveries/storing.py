@@ -35,6 +35,7 @@ async def store_tasks(tx: Transaction, drafts: list[TaskDraft], now: float) -> N
         tx.announce("deadlines")
     if any(draft.is_to_be_fetched(now) for draft in drafts):
         tx.announce("follow")
+    tx.announce(*{f"settled-{draft.source}" for draft in drafts if draft.has_settled})
 
 
 async def store_contents(tx: Transaction, drafts: list[TaskDraft], now: float) -> None:

@@ -22,7 +22,7 @@ from receiver.ledger.tasks.labels import NO_LABELS, TaskLabels
 from receiver.ledger.tasks.stored import read_task_state
 from receiver.protocol.events import to_update
 from receiver.protocol.jsontext import dumps
-from receiver.protocol.model import Update
+from receiver.protocol.model import QUESTIONS, TERMINAL, Update
 
 _METADATA_POSITION = 0  # in ledger_details, where the history begins at 1
 
@@ -42,6 +42,7 @@ class TaskDraft:
         self.known = Known(read_task_state(row.memory) if row else TaskState(), complete=not row)
         self.is_pruned = row is not None and row.pruned_at is not None
         self._created_at = row.created_at if row else math.inf
+        self._updated_at = row.updated_at if row else 0
         self._reconcile_at = row.reconcile_at if row else None
         self._reconciles = row.reconciles if row else 0
         self._stored_held_until = self.held_until = row.held_until if row else None
@@ -51,6 +52,7 @@ class TaskDraft:
         self.task_id: str | None = None
         self._context_id: str | None = None
         self._has_new_state = False
+        self.has_settled = False  # it has just ended, or begun to ask a question
         self.is_released = False  # the agent has told how the task ended, so no run need wait
 
         self.facts: dict[str, DedupeRecord] = {}
@@ -98,6 +100,11 @@ class TaskDraft:
         for key, fact in changes.facts.items():
             if fact != known.facts.get(key):
                 self.facts[key] = fact
+        current = changes.state.current
+        if current and current.state in TERMINAL | QUESTIONS:
+            self.has_settled |= current.seq > known.state.seq
+        if changes.updates:
+            self._updated_at = now
         known.apply(changes)
         if changes.metadata is not None:
             self.details[_METADATA_POSITION] = dumps(changes.metadata)
@@ -151,6 +158,7 @@ class TaskDraft:
             reconcile_at=self._reconcile_at,
             reconciles=self._reconciles,
             held_until=self.held_until,
+            updated_at=self._updated_at,
         )
 
     def new_values(self) -> NewTaskValues:

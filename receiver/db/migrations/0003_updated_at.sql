@@ -1,0 +1,7 @@
+-- When the task's last new update was recorded. Unlike `heard_at`, no poll or duplicate moves it.
+ALTER TABLE ledger_tasks ADD COLUMN updated_at DOUBLE PRECISION NOT NULL DEFAULT 0;
+UPDATE ledger_tasks SET updated_at = coalesce(
+    (SELECT u.received_at FROM ledger_updates u WHERE u.task = ledger_tasks.number
+     ORDER BY u.seq DESC LIMIT 1),
+    heard_at
+);
