@@ -46,16 +46,15 @@ def load_settings(
     found: dict[str, Any] = {}
     unset: dict[str, str] = {}
     for reader, table in layers:
-        found |= reader.settings(table)
+        found |= reader.fields(Settings, table)
         unset = {key: why for key, why in unset.items() if key.split(".")[0] not in table}
         unset |= reader.unset
 
     sources = found["sources"] = {DEFAULT_SOURCE: Source()} | found.get("sources", {})
     if token := environ.get("RECEIVER_TOKEN", "").strip():
         reader = TableReader("RECEIVER_TOKEN", environ)
-        read = reader.settings({"sources": {DEFAULT_SOURCE: {"tokens": token}}})
-        tokens = read["sources"][DEFAULT_SOURCE].tokens
-        sources[DEFAULT_SOURCE] = replace(sources[DEFAULT_SOURCE], tokens=tokens)
+        tokens = reader.fields(Source, {"tokens": token}, f"sources.{DEFAULT_SOURCE}")
+        sources[DEFAULT_SOURCE] = replace(sources[DEFAULT_SOURCE], **tokens)
         unset.pop(f"sources.{DEFAULT_SOURCE}.tokens", None)
         unset |= reader.unset
 

@@ -1,31 +1,46 @@
-"""Every setting, with its default. The annotation says how its value is read."""
+"""Every setting, with its default.
 
+`Annotated[float, values.period]` gives a setting's type and the function that reads its value. For
+a tuple the function reads each item, and for a dict each value of a table of HTTP headers.
+"""
+
+from enum import Enum, auto
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 from msgspec import Struct, field
 
 from receiver.errors import SetupError
 from receiver.protocol.model import State
 from receiver.settings import values
-from receiver.settings.kinds import Mark, Read
 
 DEFAULT_SOURCE = "default"
 MIB = 2**20
 
-Count = Read[int, values.whole(1)]
-Port = Read[int, values.whole(0, 65535)]
-Size = Read[int, values.size]
-Period = Read[float, values.period]
-Timeout = Read[float, values.positive_period]
-Text = Read[str, values.text]
-File = Read[str, values.text, Mark.PATH]
-Url = Read[str, values.url]
-Flag = Read[bool, values.flag]
-Credential = Read[str, values.header_value, Mark.SECRET]
+
+class Mark(Enum):
+    """What may follow the function in an annotation."""
+
+    SECRET = auto()  # may be written "env:NAME"
+    PATH = auto()  # in receiver.toml, relative to that file
+    FROM_FILE = auto()  # may be written "file:PATH", which is kept with an absolute path
+    NOT_EMPTY = auto()  # a list that needs an item
 
 
-class _Table(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+Count = Annotated[int, values.whole(1)]
+Port = Annotated[int, values.whole(0, 65535)]
+Size = Annotated[int, values.size]
+Period = Annotated[float, values.period]
+Timeout = Annotated[float, values.positive_period]
+Text = Annotated[str, values.text]
+File = Annotated[str, values.text, Mark.PATH]
+Url = Annotated[str, values.url]
+Rate = Annotated[str, values.rate_text]
+Flag = Annotated[bool, values.flag]
+Credential = Annotated[str, values.header_value, Mark.SECRET]
+
+
+class _Table(Struct, frozen=True, kw_only=True):
     def __repr__(self) -> str:
         """Without values, so that no traceback or log line shows a credential."""
         return f"{type(self).__name__}(...)"
@@ -47,58 +62,63 @@ class OAuth(_Table, frozen=True, kw_only=True):
     """How to get a token for an agent, with OAuth's client credentials grant."""
 
     token_url: Url
-    client_id: Read[str, values.text, Mark.SECRET]
+    client_id: Annotated[str, values.text, Mark.SECRET]
     client_secret: Credential
-    scopes: Read[tuple[str, ...], values.text, Mark.LIST] = ()
+    scopes: Annotated[tuple[str, ...], values.text] = ()
 
 
 class Source(_Table, frozen=True, kw_only=True):
     """A named sender, with its own credentials and key space."""
 
-    tokens: Read[tuple[str, ...], values.header_value, Mark.SECRET, Mark.LIST] = ()
-    signing_secrets: Read[tuple[str, ...], values.signing_secret, Mark.SECRET, Mark.LIST] = ()
+    tokens: Annotated[tuple[str, ...], values.header_value, Mark.SECRET] = ()
+    signing_secrets: Annotated[tuple[str, ...], values.signing_secret, Mark.SECRET] = ()
     jwt: Jwt | None = None
     expected_only: Flag = False
     rate_limit: Count | None = None
-    repeated_chunks: Read[Literal["keep", "collapse"], values.one_of("keep", "collapse")] = "keep"
+    repeated_chunks: Annotated[Literal["keep", "collapse"], values.one_of("keep", "collapse")] = (
+        "keep"
+    )
     agent: Url | None = None
-    agent_protocol: Read[Literal["1.0", "0.3"], values.one_of("1.0", "0.3")] | None = None
+    agent_protocol: Annotated[Literal["1.0", "0.3"], values.one_of("1.0", "0.3")] | None = None
     # A value "file:PATH" is kept, with an absolute path, and is read when a call is made.
-    agent_headers: Read[
-        dict[str, str], values.header_or_file, Mark.SECRET, Mark.HEADERS, Mark.FROM_FILE
+    agent_headers: Annotated[
+        dict[str, str], values.header_or_file, Mark.SECRET, Mark.FROM_FILE
     ] = {}
-    agent_origins: Read[tuple[str, ...], values.origin, Mark.LIST] = ()
+    agent_origins: Annotated[tuple[str, ...], values.origin] = ()
     agent_oauth: OAuth | None = None
     agent_cert: File | None = None
     agent_key: File | None = None
     agent_ca: File | None = None
-    updates: Read[
+    updates: Annotated[
         Literal["auto", "push", "stream", "poll"], values.one_of("auto", "push", "stream", "poll")
     ] = "auto"
+    max_tasks: Count | None = None
+    send_rate: Rate | None = None
+    if_unsure: Annotated[Literal["hold", "resend"], values.one_of("hold", "resend")] = "hold"
 
 
 class Forward(_Table, frozen=True, kw_only=True):
     """A handler that posts updates to a URL."""
 
     url: Url
-    headers: Read[dict[str, str], values.header_value, Mark.SECRET, Mark.HEADERS] = {}
-    states: Read[tuple[str, ...], values.one_of(*State), Mark.LIST, Mark.NOT_EMPTY] = ()
+    headers: Annotated[dict[str, str], values.header_value, Mark.SECRET] = {}
+    states: Annotated[tuple[str, ...], values.one_of(*State), Mark.NOT_EMPTY] = ()
     source: Text | None = None
     topic: Text | None = None
     failures: Flag = False
     concurrency: Count | None = None
-    rate: Read[str, values.rate_text] | None = None
+    rate: Rate | None = None
 
 
 class Settings(_Table, frozen=True, kw_only=True):
     """Periods are in seconds, sizes in bytes. docs/settings.md describes each."""
 
-    ledger: Read[str, values.ledger, Mark.SECRET, Mark.PATH] = "receiver.db"
-    log_level: Read[str, values.one_of("debug", "info", "warning", "error")] = "info"
+    ledger: Annotated[str, values.ledger, Mark.SECRET, Mark.PATH] = "receiver.db"
+    log_level: Annotated[str, values.one_of("debug", "info", "warning", "error")] = "info"
 
     host: Text = "127.0.0.1"
     port: Port = 8080
-    public_url: Read[str, values.base_url] | None = None
+    public_url: Annotated[str, values.base_url] | None = None
     tls_cert: File | None = None
     tls_key: File | None = None
     no_auth: Flag = False
@@ -110,7 +130,7 @@ class Settings(_Table, frozen=True, kw_only=True):
     max_waiting_bytes: Size = 256 * MIB
     max_header_bytes: Size = 64 * 1024
     # Deeper values would exhaust Python's stack wherever they are walked.
-    max_depth: Read[int, values.whole(8, 200)] = 100
+    max_depth: Annotated[int, values.whole(8, 200)] = 100
     max_id_length: Count = 1024
     rate_limit: Count = 10_000
     header_timeout: Timeout = 10.0
@@ -118,13 +138,13 @@ class Settings(_Table, frozen=True, kw_only=True):
     idle_timeout: Timeout = 75.0
     key_wait: Period = 2.0
     signature_tolerance: Timeout = 300.0
-    max_refused: Read[int, values.whole(0)] = 1000
+    max_refused: Annotated[int, values.whole(0)] = 1000
     max_refused_bytes: Size = 256 * MIB
 
     spool: File | None = None
     max_spool_bytes: Size = 1024 * MIB
 
-    workers: Read[int, values.whole(0)] = 1
+    workers: Annotated[int, values.whole(0)] = 1
     concurrency: Count = 64
     ending_grace: Period = 0.5
     shutdown_grace: Period = 20.0
@@ -139,7 +159,7 @@ class Settings(_Table, frozen=True, kw_only=True):
     agent_timeout: Timeout = 30.0
     # Loading sets this to agent_timeout where only that is given. Read `send_limit`.
     send_timeout: Timeout | None = None
-    max_streams: Read[int, values.whole(0)] = 1000
+    max_streams: Annotated[int, values.whole(0)] = 1000
     send_wait: Period = 10.0
 
     sources: dict[str, Source] = field(default_factory=lambda: {DEFAULT_SOURCE: Source()})

@@ -3,9 +3,10 @@
 import re
 
 import pytest
-from msgspec import NODEFAULT, convert, structs
+from msgspec import NODEFAULT, structs
 
 from receiver.settings import Forward, Jwt, OAuth, Settings, Source
+from receiver.settings.tables import TableReader
 from tests.support import ROOT
 
 TABLES = {
@@ -45,5 +46,5 @@ def test_the_keys_and_defaults_are_those_of_the_model(kind):
             assert field.default in (None, (), NODEFAULT), name
         else:
             written = {"true": True, "false": False}.get(text, text)
-            value = convert(written, field.type, dec_hook=lambda kind, value: kind.read(value))
-            assert value == field.default, name
+            read = TableReader("docs", {}).fields(kind, {name: written})
+            assert read == {name: field.default}, name
