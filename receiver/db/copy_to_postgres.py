@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, cast
 
 import aiosqlite
 
-from receiver.db.database import SCHEMA
+from receiver.db.database import LEDGER
 from receiver.db.opening import open_database
 from receiver.db.sqlite import Sqlite
 from receiver.errors import ReceiverError, SetupError
@@ -29,7 +29,7 @@ async def migrate(source_path: Path, url: str) -> dict[str, int]:
     Runs that were running belong to no live dispatcher, so the first replica recovers them.
     """
     async with AsyncExitStack() as stack:
-        old = await Sqlite.open(str(source_path), create=False)
+        old = await Sqlite.open(str(source_path), LEDGER, create=False)
         stack.push_async_callback(old.close)
         _require_no_dispatcher(old)
         new = cast("Postgres", await open_database(url))  # which makes the tables
@@ -37,7 +37,7 @@ async def migrate(source_path: Path, url: str) -> dict[str, int]:
 
         from receiver.db.postgres_transaction import DRIVER_ERRORS, OWNERS  # needs asyncpg
 
-        if await new.values("live_owners", owners=OWNERS):
+        if await new.values("live_owners", owners=LEDGER.application_id + OWNERS):
             raise SetupError(
                 "a replica is running handlers on the PostgreSQL ledger; stop it first"
             )
@@ -68,7 +68,7 @@ async def _copy(source: aiosqlite.Connection, target: "PostgresConnection") -> d
         async with source.execute(f"SELECT * FROM {table}") as rows:
             columns = [column[0] for column in rows.description]
             status = await target.copy_records_to_table(
-                table, records=rows, columns=columns, schema_name=SCHEMA, timeout=_NO_HURRY
+                table, records=rows, columns=columns, schema_name=LEDGER.name, timeout=_NO_HURRY
             )
         copied[table] = int(status.removeprefix("COPY "))
         await target.execute(f"ANALYZE {table}", timeout=_NO_HURRY)
@@ -92,13 +92,13 @@ async def _copy(source: aiosqlite.Connection, target: "PostgresConnection") -> d
 
 async def _lock_empty_tables(target: "PostgresConnection") -> list[str]:
     await target.execute(
-        f"SET LOCAL search_path = {SCHEMA}; SET LOCAL synchronous_commit = on;"
+        f"SET LOCAL search_path = {LEDGER.name}; SET LOCAL synchronous_commit = on;"
         "SET LOCAL statement_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = 0"
     )
     found = await target.fetch(
         "SELECT tablename FROM pg_tables WHERE schemaname = $1 AND tablename ~ '^ledger_'"
         " AND tablename <> 'ledger_version' ORDER BY tablename",
-        SCHEMA,
+        LEDGER.name,
     )
     tables = [name for (name,) in found]
     await _require_empty(target, tables)  # before the lock, which would stall a ledger in use

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Protocol, TypeVar
 from msgspec import Struct
 
 from receiver.db.changes import Changes
-from receiver.db.statements import migrations, require_columns
+from receiver.db.statements import require_columns, script_for
 from receiver.db.text import Dialect
 from receiver.errors import LedgerUnavailable, SetupError
 
@@ -19,7 +19,27 @@ Parameters = Sequence[Any] | Mapping[str, Any]
 
 # Senders give up after 5 s, and a delivery may wait for the transaction before its own.
 LOCK_TIMEOUT = 2.0
-SCHEMA = "a2a_receiver"  # where the tables are on PostgreSQL
+
+
+class Schema(Struct, frozen=True):
+    """A set of tables with a file, or a PostgreSQL schema, of its own."""
+
+    name: str  # of the PostgreSQL schema
+    # Marks a SQLite file. On PostgreSQL, it and the next two numbers key the advisory locks.
+    application_id: int
+    migrations: Path  # a folder of files such as 0001_keys.sql and 0001_keys.postgresql.sql
+
+    def scripts(self, dialect: Dialect) -> tuple[str, ...]:
+        """The script that leads to each format. Files with one number are one script."""
+        scripts: dict[str, str] = {}
+        for path in sorted(self.migrations.glob("*.sql")):
+            applies = path.suffixes[:-1] in ([], [f".{dialect}"])
+            sql = script_for(dialect, path.read_text("utf-8")) if applies else ""
+            scripts[path.name[:4]] = scripts.get(path.name[:4], "") + sql
+        return tuple(scripts.values())
+
+
+LEDGER = Schema("a2a_receiver", 0x41324152, Path(__file__).with_name("migrations"))  # "A2AR"
 
 
 class Transaction(ABC):
@@ -52,7 +72,7 @@ class Transaction(ABC):
 
     @abstractmethod
     async def lock(self, keys: Collection[str]) -> None:
-        """Wait for these digests' locks. Call it once, so that all are taken in one order."""
+        """Wait for these keys' locks. Call it once, so that all are taken in one order."""
 
     @abstractmethod
     async def try_lock(self, keys: Collection[str]) -> Collection[str]:
@@ -86,7 +106,8 @@ class Database(ABC):
 
     roles: Roles
 
-    def __init__(self) -> None:
+    def __init__(self, schema: Schema) -> None:
+        self.schema = schema
         self.changes = Changes(self._listen)
         self._closed = False
 
@@ -139,8 +160,10 @@ class Database(ABC):
     async def close(self) -> None: ...
 
 
-def missing_migrations(version: int, dialect: Dialect, name: str) -> tuple[str, ...]:
-    scripts = migrations(dialect)
+def missing_migrations(
+    schema: Schema, version: int, dialect: Dialect, name: str
+) -> tuple[str, ...]:
+    scripts = schema.scripts(dialect)
     if version > len(scripts):
         raise SetupError(
             f"{name} was written by a newer a2a-receiver: its format is {version}, and this "

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from receiver.db import postgres_schema
-from receiver.db.database import LOCK_TIMEOUT, SCHEMA, Database, Work
+from receiver.db.database import LOCK_TIMEOUT, Database, Schema, Work
 from receiver.db.postgres_server import PostgresServer, WrongConnectionSetting, close_connection
 from receiver.db.postgres_transaction import (
     DRIVER_ERRORS,
@@ -40,10 +40,12 @@ class Postgres(Database):
     dialect = "postgresql"
     shared = True
 
-    def __init__(self, url: str) -> None:
-        super().__init__()
+    def __init__(self, url: str, schema: Schema) -> None:
+        super().__init__(schema)
+        self._owners = schema.application_id + OWNERS
+        self._roles = schema.application_id + ROLES
         self.roles = self
-        self._server = PostgresServer(url)
+        self._server = PostgresServer(url, schema.name)
         self._writer: PostgresConnection | None = None
         self._writing = asyncio.Lock()
         self._listening_on: PostgresConnection | None = None
@@ -52,13 +54,13 @@ class Postgres(Database):
         self._readers = asyncio.Semaphore(_READERS)
 
     @classmethod
-    async def open(cls, url: str, create: bool) -> Self:
-        self = cls(url)
+    async def open(cls, url: str, schema: Schema, create: bool) -> Self:
+        self = cls(url, schema)
         try:
             connection = await self._server.connect()
             self._use_for_writing(connection)
             with translating_errors(connection):
-                await postgres_schema.migrate(connection, create=create)
+                await postgres_schema.migrate(connection, schema, create=create)
         except BaseException as error:
             await self.close()
             if isinstance(error, (WrongConnectionSetting, *DRIVER_ERRORS)):
@@ -71,7 +73,7 @@ class Postgres(Database):
     async def write(self, work: Work[T]) -> T:
         async def commit() -> T:
             async with self._writer_connection() as connection:
-                tx = PostgresTransaction(connection)
+                tx = PostgresTransaction(connection, self.schema)
                 result = await transact(tx, work, "BEGIN ISOLATION LEVEL READ COMMITTED")
             self.changes.deliver(tx.announced)
             return result
@@ -86,7 +88,7 @@ class Postgres(Database):
             try:
                 with self._server.watching(reader):
                     begin = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
-                    return await transact(PostgresTransaction(reader), work, begin)
+                    return await transact(PostgresTransaction(reader, self.schema), work, begin)
             finally:
                 self._idle_readers.append(reader)
                 if self._closed or reader.is_closed():
@@ -96,18 +98,20 @@ class Postgres(Database):
         while self.owner is None:
             async with self._writer_connection() as connection:
                 owner = secrets.randbits(31)
-                if self.owner is None and await _try_lock(connection, OWNERS, owner):
+                if self.owner is None and await _try_lock(connection, self._owners, owner):
                     self.owner = owner
         return self.owner
 
     async def live_owners(self, owners: Collection[int]) -> set[int]:
-        return set(owners).intersection(await self.values("live_owners", owners=OWNERS))
+        return set(owners).intersection(await self.values("live_owners", owners=self._owners))
 
     async def hold(self, name: str) -> bool:
         if name not in self._held_roles:
             async with self._writer_connection() as connection:
                 # Checked again, since PostgreSQL counts how often a session takes a lock.
-                if name in self._held_roles or await _try_lock(connection, ROLES, _role(name)):
+                if name in self._held_roles or await _try_lock(
+                    connection, self._roles, _role(name)
+                ):
                     self._held_roles.add(name)
         return name in self._held_roles
 
@@ -117,24 +121,25 @@ class Postgres(Database):
                 self._held_roles.remove(name)
                 with suppress(LedgerUnavailable), translating_errors(self._writer):
                     unlock = "SELECT pg_advisory_unlock($1, $2)"
-                    await self._writer.execute(unlock, ROLES, _role(name))
+                    await self._writer.execute(unlock, self._roles, _role(name))
 
     async def apply_schema(self, script: str) -> None:
         # On a connection of its own, so that nothing that the script sets can last.
         async with self.separate_connection() as connection:
-            await postgres_schema.apply_users_schema(connection, script)
+            await postgres_schema.apply_users_schema(connection, self.schema, script)
 
     async def find_damage(self) -> list[str]:
         async with self.separate_connection() as connection:
-            return await postgres_schema.find_damage(connection)
+            return await postgres_schema.find_damage(connection, self.schema)
 
     async def remove_deleted_bytes(self) -> None:
         """Old row versions and the write-ahead log are the server's to remove."""
 
     async def backup(self, path: Path) -> None:
         raise SetupError(
-            f"back up a PostgreSQL ledger with: pg_dump --schema={SCHEMA} --format=custom "
-            f"--file={path} URL (leave out --schema to include the tables of write_on_success)"
+            f"back up a PostgreSQL ledger with: pg_dump --schema={self.schema.name} "
+            f"--format=custom --file={path} URL "
+            "(leave out --schema to include the tables of write_on_success)"
         )
 
     async def close(self) -> None:
@@ -170,7 +175,7 @@ class Postgres(Database):
                 if connection is self._listening_on:
                     await connection.execute("SELECT 1")  # notices a server that has vanished
                 else:
-                    await listen_on(connection, self.changes)
+                    await listen_on(connection, self.schema, self.changes)
                     self._listening_on = connection
 
     async def _connect(self) -> PostgresConnection:

@@ -2,7 +2,7 @@
 
 import asyncpg
 
-from receiver.db.database import SCHEMA, missing_migrations, older_version_is_running
+from receiver.db.database import Schema, missing_migrations, older_version_is_running
 from receiver.db.postgres_transaction import (
     OWNERS,
     ROLES,
@@ -16,37 +16,39 @@ from receiver.errors import SetupError, StatementFailed
 
 NO_HURRY = 3600  # seconds for a statement that reads or changes whole tables
 _MIGRATOR = 1
-_WAIT_FOR_OTHER_MIGRATORS = (
-    f"{USERS_PLANS} SET LOCAL lock_timeout = 0; SELECT pg_advisory_xact_lock({ROLES}, {_MIGRATOR})"
-)
 
 
-async def migrate(connection: PostgresConnection, *, create: bool) -> None:
-    tx = PostgresTransaction(connection)
+def _wait_for_other_migrators(schema: Schema) -> str:
+    lock = f"pg_advisory_xact_lock({schema.application_id + ROLES}, {_MIGRATOR})"
+    return f"{USERS_PLANS} SET LOCAL lock_timeout = 0; SELECT {lock}"
+
+
+async def migrate(connection: PostgresConnection, schema: Schema, *, create: bool) -> None:
+    tx = PostgresTransaction(connection, schema)
 
     async def missing() -> tuple[int, tuple[str, ...]]:
-        tables = await tx.values("schema_tables", schema=SCHEMA)
+        tables = await tx.values("schema_tables", schema=schema.name)
         if tables and "ledger_version" not in tables:
-            raise SetupError(f"the schema {SCHEMA} is not an a2a-receiver ledger")
+            raise SetupError(f"the schema {schema.name} is not an a2a-receiver ledger")
         if not (tables or create):
             raise SetupError(
                 "there is no ledger in that database. Check --ledger or the `ledger` setting"
             )
-        query = f"SELECT version FROM {SCHEMA}.ledger_version"
+        query = f"SELECT version FROM {schema.name}.ledger_version"
         version = await connection.fetchval(query) if tables else 0
-        return version, missing_migrations(version, "postgresql", "the ledger")
+        return version, missing_migrations(schema, version, "postgresql", "the ledger")
 
     async def work(_: object) -> None:
-        await connection.execute(_WAIT_FOR_OTHER_MIGRATORS, timeout=NO_HURRY)
+        await connection.execute(_wait_for_other_migrators(schema), timeout=NO_HURRY)
         version, scripts = await missing()
         if not scripts:  # another replica was first
             return
-        if version and await tx.values("live_owners", owners=OWNERS):
+        if version and await tx.values("live_owners", owners=schema.application_id + OWNERS):
             raise older_version_is_running("the ledger")
-        if not await connection.fetchval("SELECT to_regnamespace($1) IS NOT NULL", SCHEMA):
-            await connection.execute(f"CREATE SCHEMA {SCHEMA}")
+        if not await connection.fetchval("SELECT to_regnamespace($1) IS NOT NULL", schema.name):
+            await connection.execute(f"CREATE SCHEMA {schema.name}")
         await connection.execute(
-            f"""SET LOCAL search_path = {SCHEMA};
+            f"""SET LOCAL search_path = {schema.name};
             {"".join(scripts)};
             CREATE TABLE IF NOT EXISTS ledger_version (version BIGINT NOT NULL);
             DELETE FROM ledger_version;
@@ -64,11 +66,11 @@ async def migrate(connection: PostgresConnection, *, create: bool) -> None:
         await transact(tx, work, "BEGIN ISOLATION LEVEL READ COMMITTED")
 
 
-async def apply_users_schema(connection: PostgresConnection, script: str) -> None:
-    tx = PostgresTransaction(connection)
+async def apply_users_schema(connection: PostgresConnection, schema: Schema, script: str) -> None:
+    tx = PostgresTransaction(connection, schema)
 
     async def work(_: object) -> None:
-        await connection.execute(_WAIT_FOR_OTHER_MIGRATORS, timeout=NO_HURRY)
+        await connection.execute(_wait_for_other_migrators(schema), timeout=NO_HURRY)
         try:
             await connection.execute(script, timeout=NO_HURRY)
         except asyncpg.PostgresError as error:
@@ -79,14 +81,14 @@ async def apply_users_schema(connection: PostgresConnection, script: str) -> Non
     await transact(tx, work, "BEGIN")
 
 
-async def find_damage(connection: PostgresConnection) -> list[str]:
+async def find_damage(connection: PostgresConnection, schema: Schema) -> list[str]:
     """Read every value of every table, and verify the indexes if amcheck is installed."""
-    tx = PostgresTransaction(connection)
+    tx = PostgresTransaction(connection, schema)
     checks = {
-        table: f'SELECT sum(length(CAST(t AS TEXT))) FROM {SCHEMA}."{table}" t'
-        for table in await tx.values("schema_tables", schema=SCHEMA)
+        table: f'SELECT sum(length(CAST(t AS TEXT))) FROM {schema.name}."{table}" t'
+        for table in await tx.values("schema_tables", schema=schema.name)
     }
-    for index, sql in await tx.run("index_checks", schema=SCHEMA):
+    for index, sql in await tx.run("index_checks", schema=schema.name):
         checks[index] = sql
     problems = []
     for name, sql in checks.items():

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 
 import asyncpg
 
-from receiver.db.database import LOCK_TIMEOUT, SCHEMA
+from receiver.db.database import LOCK_TIMEOUT
 from receiver.db.postgres_transaction import DRIVER_ERRORS, LEDGER_PLANS, PostgresConnection
 from receiver.db.postgres_url import MALFORMED, read_url
 from receiver.errors import LedgerUnavailable
@@ -27,7 +27,7 @@ _MISTAKES = ("28", "3D", "42", "22023")
 # meaning. The keepalives let the server free the locks of a replica whose machine has vanished.
 _SESSION_SETTINGS = f"""
     SELECT set_config('search_path',
-        concat_ws(', ', nullif(nullif(current_setting('search_path'), ''), '""'), '{SCHEMA}'),
+        concat_ws(', ', nullif(nullif(current_setting('search_path'), ''), '""'), '{{schema}}'),
         false);
     SELECT set_config('synchronous_commit', 'on', false)
         WHERE current_setting('synchronous_commit') = 'off';
@@ -46,7 +46,8 @@ class WrongConnectionSetting(LedgerUnavailable):
 class PostgresServer:
     """The hosts of one URL. The host that answered last is tried first."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, schema: str) -> None:
+        self._schema = schema
         parsed = read_url(url)
         self._hosts = list(parsed.hosts)
         self._connect_timeout = parsed.connect_timeout
@@ -123,7 +124,7 @@ class PostgresServer:
         for url in tuple(self._hosts):
             try:
                 async with asyncio.timeout(self._connect_timeout):
-                    connection = await _open_connection(url, self._connect_timeout)
+                    connection = await _open_connection(url, self._schema, self._connect_timeout)
             except (*DRIVER_ERRORS, ValueError) as error:
                 errors.append(error)
             else:
@@ -143,7 +144,7 @@ async def close_connection(connection: PostgresConnection) -> None:
         connection.terminate()
 
 
-async def _open_connection(url: str, seconds: float) -> PostgresConnection:
+async def _open_connection(url: str, schema: str, seconds: float) -> PostgresConnection:
     connection = await asyncpg.connect(
         url,
         timeout=seconds,
@@ -151,7 +152,7 @@ async def _open_connection(url: str, seconds: float) -> PostgresConnection:
         server_settings={"application_name": "a2a-receiver"},
     )
     try:
-        await connection.execute(_SESSION_SETTINGS)
+        await connection.execute(_SESSION_SETTINGS.format(schema=schema))
     except BaseException:
         connection.terminate()
         raise

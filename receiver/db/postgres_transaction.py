@@ -3,12 +3,13 @@
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from hashlib import sha256
 from itertools import count
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import asyncpg
 
-from receiver.db.database import LOCK_TIMEOUT, Parameters, Row, Transaction, Work
+from receiver.db.database import LOCK_TIMEOUT, Parameters, Row, Schema, Transaction, Work
 from receiver.db.postgres_wakeups import notify_statement
 from receiver.db.statements import statement
 from receiver.db.text import from_stored
@@ -21,8 +22,8 @@ if TYPE_CHECKING:
 else:
     PostgresConnection = asyncpg.Connection
 
-# Advisory locks with two keys are the ledger's own. A dispatcher holds (OWNERS, its number).
-OWNERS, ROLES = 0x41324152, 0x41324153
+# Advisory locks with two keys are our own. The first is the schema's application id plus one of:
+OWNERS, ROLES = 0, 1
 
 DRIVER_ERRORS = (
     asyncpg.PostgresError,
@@ -38,6 +39,7 @@ _PLANNER_OFF = ("enable_seqscan", "enable_hashjoin", "enable_mergejoin", "enable
 LEDGER_PLANS = "".join(f"SET {name} = off;" for name in _PLANNER_OFF)
 USERS_PLANS = "".join(f"SET LOCAL {name} TO DEFAULT;" for name in _PLANNER_OFF)
 
+_DIGEST = re.compile("[0-9a-f]{32,}")
 _SKIPPED = r"""--[^\n]*|/\*.*?\*/"""
 _QUOTED = r"""\b[eE]'(?:\\.|[^'])*'|'[^']*'|"[^"]*"|\$(?P<tag>[A-Za-z_]*)\$.*?\$(?P=tag)\$|::"""
 _PLACEHOLDER = re.compile(
@@ -51,8 +53,9 @@ _REFUSED = re.compile(
 
 
 class PostgresTransaction(Transaction):
-    def __init__(self, connection: PostgresConnection) -> None:
+    def __init__(self, connection: PostgresConnection, schema: Schema) -> None:
         super().__init__()
+        self.schema = schema
         self.connection = connection
         self.has_users_work = False
 
@@ -105,7 +108,7 @@ async def transact(tx: PostgresTransaction, work: Work[T], begin: str) -> T:
             await connection.execute(begin)
             result = await work(tx)
             is_committing = True
-            await connection.execute(notify_statement(tx.announced_to_others) + "COMMIT")
+            await connection.execute(notify_statement(tx.schema, tx.announced_to_others) + "COMMIT")
         except BaseException as error:
             if _is_connection_lost(error, connection):
                 raise
@@ -170,7 +173,8 @@ async def _roll_back(connection: PostgresConnection) -> None:
 
 
 def _lock_number(key: str) -> int:
-    return int(key[:15], 16)
+    digest = key if _DIGEST.fullmatch(key) else sha256(key.encode(errors="replace")).hexdigest()
+    return int(digest[:15], 16)
 
 
 def _number_placeholders(sql: str, parameters: Parameters) -> tuple[str, Sequence[Any]]:

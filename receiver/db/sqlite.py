@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from receiver.db import sqlite_schema, sqlite_upkeep
-from receiver.db.database import LOCK_TIMEOUT, Database, Work, older_version_is_running
+from receiver.db.database import LOCK_TIMEOUT, Database, Schema, Work, older_version_is_running
 from receiver.db.file_lock import FileLock, FileRoles
 from receiver.db.sqlite_files import OpenFiles, file_lost
 from receiver.db.sqlite_transaction import (
@@ -49,8 +49,8 @@ class Sqlite(Database):
     shared = False
     roles: FileRoles
 
-    def __init__(self, path: Path) -> None:
-        super().__init__()
+    def __init__(self, path: Path, schema: Schema) -> None:
+        super().__init__(schema)
         self.path = path
         self._write_lock_path = Path(f"{path}-write.lock")
         self._resources = AsyncExitStack()
@@ -62,9 +62,9 @@ class Sqlite(Database):
         self._has_written = False
 
     @classmethod
-    async def open(cls, location: str, create: bool) -> Self:
+    async def open(cls, location: str, schema: Schema, create: bool) -> Self:
         sqlite_schema.require_recent_sqlite()
-        self = cls(Path(location).expanduser().resolve())
+        self = cls(Path(location).expanduser().resolve(), schema)
         try:
             await self._open(create)
         except BaseException as error:
@@ -84,7 +84,7 @@ class Sqlite(Database):
         if self.path.is_dir():
             raise SetupError(f"cannot open the ledger {self.path}: it is a folder. Name a file")
         if self.path.exists():
-            is_current = await asyncio.to_thread(sqlite_schema.is_current, self.path)
+            is_current = await asyncio.to_thread(sqlite_schema.is_current, self.path, self.schema)
         elif create:
             self.path.parent.mkdir(parents=True, exist_ok=True)
         else:
@@ -100,7 +100,9 @@ class Sqlite(Database):
         if not is_current:
             if older_is_running:
                 raise older_version_is_running(str(self.path))
-            await self._locked(partial(sqlite_schema.migrate, path=self.path), LONG_WAIT)
+            await self._locked(
+                partial(sqlite_schema.migrate, path=self.path, schema=self.schema), LONG_WAIT
+            )
         for pragma in _WRITER_PRAGMAS:
             await self._writer.execute_fetchall(f"PRAGMA {pragma}")
         ((journal_mode,),) = await self._writer.execute_fetchall("PRAGMA journal_mode")

@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
-from receiver.db.database import missing_migrations
+from receiver.db.database import Schema, missing_migrations
 from receiver.db.sqlite_transaction import SqliteTransaction, connect, error_code
 from receiver.errors import SetupError
 
-_APPLICATION_ID = 0x41324152  # "A2AR"
 _OLDEST_SQLITE = (3, 35)  # which brought RETURNING
 
 
@@ -23,20 +22,20 @@ def require_recent_sqlite() -> None:
         )
 
 
-def is_current(path: Path) -> bool:
+def is_current(path: Path, schema: Schema) -> bool:
     """Whether the file needs no migration. It only reads, since it may be somebody else's file."""
     with closing(connect(path, "ro", timeout=30)) as connection:
-        _, scripts = _missing_migrations(connection, path)
+        _, scripts = _missing_migrations(connection, path, schema)
     return not scripts
 
 
-def migrate(tx: SqliteTransaction, path: Path) -> None:
+def migrate(tx: SqliteTransaction, path: Path, schema: Schema) -> None:
     async def work(_: object) -> None:
-        version, scripts = _missing_migrations(tx.connection, path)
+        version, scripts = _missing_migrations(tx.connection, path, schema)
         for script in scripts:
             for sql in _split_script(script):
                 tx.connection.execute(sql)
-        tx.connection.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+        tx.connection.execute(f"PRAGMA application_id = {schema.application_id}")
         tx.connection.execute(f"PRAGMA user_version = {version + len(scripts)}")
 
     use_wal(tx)
@@ -57,7 +56,9 @@ def use_wal(tx: SqliteTransaction) -> None:
         raise sqlite3.OperationalError("its file system does not support SQLite's WAL mode")
 
 
-def _missing_migrations(connection: sqlite3.Connection, path: Path) -> tuple[int, tuple[str, ...]]:
+def _missing_migrations(
+    connection: sqlite3.Connection, path: Path, schema: Schema
+) -> tuple[int, tuple[str, ...]]:
     foreign = SetupError(f"{path} is not an a2a-receiver ledger; name another file")
     try:
         application, version, tables = connection.execute(
@@ -68,9 +69,9 @@ def _missing_migrations(connection: sqlite3.Connection, path: Path) -> tuple[int
         if error_code(error) == sqlite3.SQLITE_NOTADB:
             raise foreign from None
         raise
-    if application != _APPLICATION_ID and (application or version or tables):
+    if application != schema.application_id and (application or version or tables):
         raise foreign
-    return version, missing_migrations(version, "sqlite", str(path))
+    return version, missing_migrations(schema, version, "sqlite", str(path))
 
 
 def _split_script(script: str) -> Iterator[str]:

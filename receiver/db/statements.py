@@ -17,7 +17,6 @@ from msgspec import Struct, to_builtins
 from receiver.db.text import Dialect, to_stored
 from receiver.protocol.jsontext import dumps
 
-_MIGRATIONS = Path(__file__).with_name("migrations")
 _PACKAGE = Path(__file__).parents[1]
 _HEADING = re.compile(r"^-- name: (\w+)(?: \[(\w+)\])?\s*$", re.MULTILINE)
 _COMMENT = re.compile(r"--.*")
@@ -86,16 +85,11 @@ def require_columns(name: str, fields: tuple[str, ...]) -> None:
         raise TypeError(f"the statement {name} returns {columns}, but its row type has {fields}")
 
 
-@cache
-def migrations(dialect: Dialect) -> tuple[str, ...]:
-    """The script that leads to each schema version. Files with one number are one script."""
-    scripts: dict[str, str] = {}
-    for path in sorted(_MIGRATIONS.glob("*.sql")):
-        sql = path.read_text("utf-8")
-        for word, meaning in _TYPES[dialect].items():
-            sql = sql.replace(word, meaning)
-        scripts[path.name[:4]] = scripts.get(path.name[:4], "") + _for(dialect, sql)
-    return tuple(scripts.values())
+def script_for(dialect: Dialect, sql: str) -> str:
+    """A migration in one database's words."""
+    for word, meaning in _TYPES[dialect].items():
+        sql = sql.replace(word, meaning)
+    return _for(dialect, sql)
 
 
 def _for(dialect: Dialect, sql: str) -> str:

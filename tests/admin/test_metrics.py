@@ -4,7 +4,6 @@ from msgspec.structs import replace
 
 from receiver import logs
 from receiver.admin import metrics
-from receiver.db.database import SCHEMA
 from receiver.settings import Source
 from tests.admin.client import open_admin, samples
 from tests.support import eventually, status
@@ -80,7 +79,7 @@ async def test_a_scrape_answers_while_the_database_hangs(postgres_url, monkeypat
     async with open_admin(postgres_url, dispatch=False) as admin:
         blocker = await asyncpg.connect(postgres_url)
         try:
-            await blocker.execute(f"BEGIN; LOCK TABLE {SCHEMA}.ledger_runs")
+            await blocker.execute("BEGIN; LOCK TABLE a2a_receiver.ledger_runs")
             with monkeypatch.context() as patched:
                 patched.setattr(metrics, "LEDGER_TIMEOUT", 0.2)
                 found = await admin.metrics()

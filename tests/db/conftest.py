@@ -10,8 +10,8 @@ async def connect():
     """Opens a database as one more process would, and closes it with the test."""
     async with AsyncExitStack() as stack:
 
-        async def open_one(url):
-            db = await open_database(str(url))
+        async def open_one(url, *schema, **options):
+            db = await open_database(str(url), *schema, **options)
             stack.push_async_callback(db.close)
             return db
 

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, closing, suppress
 import pytest
 
 from receiver import Receiver
-from receiver.db.statements import migrations
+from receiver.db.database import LEDGER
 from receiver.errors import LedgerDamaged, LedgerUnavailable, SetupError
 from tests.opened import open_app
 from tests.ports import free_port
@@ -122,7 +122,7 @@ async def test_no_migration_while_an_older_replica_runs_handlers(connect, postgr
     try:
         await old.execute(
             f"""CREATE SCHEMA a2a_receiver; SET search_path = a2a_receiver;
-            {migrations("postgresql")[0]};
+            {LEDGER.scripts("postgresql")[0]};
             CREATE TABLE ledger_version AS SELECT CAST(1 AS BIGINT) AS version;
             SELECT pg_advisory_lock({0x41324152}, 7)"""
         )

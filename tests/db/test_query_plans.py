@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from receiver.db import statements
+from receiver.db import database, statements
 
 LEDGER = Path(statements.__file__).parents[1] / "ledger"
 PATTERNS = (
@@ -45,7 +45,7 @@ SMALL = re.compile(
 def test_no_statement_scans_a_table(name):
     query = statements.statement(name, "sqlite")
     with closing(sqlite3.connect(":memory:")) as connection:
-        connection.executescript("".join(statements.migrations("sqlite")))
+        connection.executescript("".join(database.LEDGER.scripts("sqlite")))
         plan = connection.execute(f"EXPLAIN QUERY PLAN {query.sql}", [1] * len(query.parameters))
         # SQLite 3.35 says "SCAN TABLE name AS alias".
         steps = [re.sub(r"TABLE (\w+ AS )?", "", row[3]) for row in plan]

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from receiver import Receiver
-from receiver.db.statements import migrations
+from receiver.db.database import LEDGER
 from receiver.errors import LedgerDamaged, LedgerUnavailable, SetupError
 from tests.db.damage import damage
 from tests.opened import open_app
@@ -61,7 +61,7 @@ async def test_a_path_that_cannot_be_a_ledger_is_a_mistake(connect, tmp_path):
 
 async def test_no_migration_while_the_older_version_runs_handlers(connect, path):
     with closing(sqlite3.connect(path)) as old:
-        old.executescript(migrations("sqlite")[0])
+        old.executescript(LEDGER.scripts("sqlite")[0])
         old.executescript(f"PRAGMA application_id = {0x41324152}; PRAGMA user_version = 1")
     with open(f"{path}-dispatch.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
