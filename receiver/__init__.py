@@ -14,7 +14,7 @@ from receiver.errors import (
     RetryLater,
     SetupError,
 )
-from receiver.ledger.runs.notices import Failure
+from receiver.ledger.tasks.notice import Failure
 from receiver.ledger.upkeep.erase import Erased
 from receiver.protocol.model import (
     Artifact,

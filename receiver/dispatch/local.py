@@ -12,7 +12,7 @@ from receiver.dispatch.registry import Handler
 from receiver.dispatch.run import Replier, Run, log_fields, take_writes
 from receiver.errors import LedgerDamaged, LedgerUnavailable
 from receiver.ledger.runs.model import Attempt
-from receiver.ledger.runs.notices import Failure
+from receiver.ledger.tasks.notice import NOTICES
 from receiver.ledger.tasks.loading import Tasks
 from receiver.logs import log
 from receiver.protocol.jsontext import parse
@@ -87,11 +87,12 @@ class LocalExecutor:
         """What the handler asks for. This waits for as long as the ledger is unavailable."""
         wanted, stored = handler.parameters, attempt.update
         offered = {"run": run, "resources": self._resources}
-        if stored and attempt.kind == "failure":
-            offered["failure"] = Failure(**parse(stored.payload))
+        notice = NOTICES.get(attempt.kind)
+        if stored and notice and notice.parameter and notice.payload:
+            offered[notice.parameter] = notice.payload(**parse(stored.payload))
         while True:
             try:
-                if stored and attempt.kind != "failure":
+                if stored and not notice:
                     offered["update"] = await self._tasks.read_update(stored)
                 if "task" in wanted:
                     offered["task"] = await self._tasks.load_by_key(attempt.task_key)

@@ -12,14 +12,13 @@ from msgspec.structs import replace
 
 from receiver.errors import SetupError
 from receiver.ledger.runs.model import Policy
+from receiver.ledger.tasks.notice import NOTICES, NoticeKind
 from receiver.protocol.model import State
 from receiver.settings import values
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 UPDATE_KINDS = ("status", "artifact", "message")
-# The parameter that says what a run is about, for each kind of update or notice.
-_SUBJECTS = {"failure": "failure"} | dict.fromkeys(UPDATE_KINDS, "update")
 _NAME = re.compile(r"[\w.:-]{1,200}")
 
 
@@ -156,7 +155,7 @@ def make_handler(
         kinds=kinds,
         states=_states(states),
         include_stale=include_stale,
-        needs_update=not parameters.isdisjoint(("update", "failure")),
+        needs_update=bool(parameters - {"task", "run", "resources"}),
         **{option: _option(name, option, value) for option, value in options.items()},
     )
     return Handler(
@@ -225,8 +224,9 @@ def _states(states: Iterable[str]) -> frozenset[str]:
 
 
 def _parameters(name: str, function: Callable[..., Any], kinds: frozenset[str]) -> frozenset[str]:
-    subjects = sorted({_SUBJECTS[kind] for kind in kinds if kind in _SUBJECTS})
-    offered = [*subjects, "task", "run", "resources"]
+    subjects = [NOTICES.get(kind, NoticeKind("update")) for kind in kinds]
+    offered = sorted({each.parameter for each in subjects if each.parameter})
+    offered += ["task"] * any(each.has_task for each in subjects) + ["run", "resources"]
     bound = function.keywords if isinstance(function, partial) else {}
     open_ones = [p for p in inspect.signature(function).parameters.values() if p.name not in bound]
     for each in open_ones:

@@ -23,6 +23,7 @@ from receiver.ledger.sends.tokens import Tokens
 from receiver.ledger.tasks.deadlines import DeadlineStore
 from receiver.ledger.tasks.following import Following
 from receiver.ledger.tasks.loading import Tasks
+from receiver.ledger.tasks.notice import Notify
 from receiver.ledger.tasks.reading import TaskResults
 from receiver.ledger.upkeep.erase import Eraser
 from receiver.ledger.upkeep.health import Health
@@ -52,6 +53,7 @@ class Ledger:
         self.integrity = Integrity(db, clock)
         self.retention = Retention(db, clock)
         self.runs = Runs(db, clock, self._writer, policies)
+        self.notify: Notify = self.runs.notify
         self.dispatchers = Dispatchers(db, clock)
         self.sends = Sends(db, clock)
         self.tokens = Tokens(db, clock)

@@ -12,6 +12,9 @@ from receiver.errors import LedgerDamaged, LedgerUnavailable, ReceiverError
 from receiver.intake.intake import Intake
 from receiver.ledger.ledger import Ledger
 from receiver.ledger.tasks.deadlines import Deadline
+from receiver.db.database import Transaction
+from receiver.ledger.tasks.notice import Notice
+from receiver.protocol.digest import digest
 from receiver.logs import log
 from receiver.settings import Settings
 
@@ -105,8 +108,16 @@ class Deadlines:
         if self._settings.sources[source].agent:
             await self._ask_agent(source, deadline.task_id)
         await self._intake.record_spooled(deadline.key)  # its ending may be in the spool
-        mark = partial(self._ledger.deadlines.mark_overdue, deadline.key)
-        if await self._ledger.runs.add_overdue(deadline.key, mark):
+
+        async def mark(tx: Transaction) -> bool:
+            key = deadline.key
+            await tx.lock([key])
+            if is_new := await self._ledger.deadlines.mark_overdue(key, tx):
+                notice = Notice(task_key=key, kind="overdue", id=digest(key, "overdue"))
+                await self._ledger.notify(tx, [notice])
+            return is_new
+
+        if await self._ledger.db.write(mark):
             log.warning("task.overdue", source=source, task=deadline.task_id)
 
     async def _ask_agent(self, source: str, task_id: str) -> None:

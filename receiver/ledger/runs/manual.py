@@ -30,6 +30,7 @@ class Selection(Struct, frozen=True, kw_only=True):
     handler: str | None = None
     task_id: str | None = None
     source: str | None = None
+    attempt: int | None = None
     unchanged_since: float | None = None  # a time, such as when the operator last saw the runs
 
 
@@ -117,6 +118,7 @@ class ManualChanges(Store):
                     statement,
                     [(row.task_number, row.seq, row.handler, row.state) for row in wanted],
                     unchanged_since=selection.unchanged_since,
+                    attempt=selection.attempt,
                 )
         return ChangedRuns(changed=changed, skipped=dict(skipped), missing=sorted(missing))
 
@@ -157,13 +159,14 @@ class ManualChanges(Store):
         *,
         adds_runs: bool = False,
         unchanged_since: float | None = None,
+        attempt: int | None = None,
     ) -> int:
         since = math.inf if unchanged_since is None else unchanged_since
 
         async def work(tx: Transaction) -> int:
             now = self._clock.now()
             await tx.lock(task_keys)
-            rows = await tx.run(statement, runs=runs, now=now, unchanged_since=since)
+            rows = await tx.run(statement, runs=runs, now=now, unchanged_since=since, attempt=attempt)
             queues = {(task, handler) for task, handler in rows}
             await tx.run("unready_pending", queues=list(queues))
             await reorder(tx, queues, now, totals=Counter(runs=len(rows) if adds_runs else 0))

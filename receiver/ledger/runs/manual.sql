@@ -29,6 +29,7 @@ SET state = CASE WHEN n.state = 'retrying' THEN 'retrying' ELSE 'pending' END,
 FROM rows(:runs, task BIGINT, seq BIGINT, handler TEXT, state TEXT) n
 WHERE ledger_runs.task = n.task AND ledger_runs.seq = n.seq AND ledger_runs.handler = n.handler
   AND ledger_runs.state = n.state AND ledger_runs.changed_at <= :unchanged_since
+  AND ledger_runs.attempt = coalesce(:attempt, ledger_runs.attempt)
 RETURNING ledger_runs.task, ledger_runs.handler;
 
 -- name: discard_runs
@@ -37,6 +38,7 @@ UPDATE ledger_runs SET state = 'discarded', ready = 0, extra = 0, deferred = 0, 
 FROM rows(:runs, task BIGINT, seq BIGINT, handler TEXT, state TEXT) n
 WHERE ledger_runs.task = n.task AND ledger_runs.seq = n.seq AND ledger_runs.handler = n.handler
   AND ledger_runs.state = n.state AND ledger_runs.changed_at <= :unchanged_since
+  AND ledger_runs.attempt = coalesce(:attempt, ledger_runs.attempt)
 RETURNING ledger_runs.task, ledger_runs.handler;
 
 -- name: stored_updates

@@ -9,10 +9,10 @@ from msgspec import Struct
 
 from receiver.db.database import Parameters
 from receiver.errors import SetupError
+from receiver.ledger.tasks.notice import NOTICES
 from receiver.ledger.tasks.stored import StoredUpdate
 
-# Kinds of row in ledger_updates that the receiver writes itself. See notices.py.
-NOTICE_KINDS = ("overdue", "failure")
+NOTICE_KINDS = tuple(NOTICES)  # the kinds of row in ledger_updates that are not A2A
 RUNS_TOPIC = "runs"  # announced when a commit leaves runs that a dispatcher should look at
 
 # The `due_at` of an interrupted run, which goes before all others.

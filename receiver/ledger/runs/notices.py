@@ -11,29 +11,16 @@ import msgspec
 from msgspec import Struct
 
 from receiver.db.database import Transaction
+from receiver.dedupe.state import TaskState
 from receiver.errors import LedgerDamaged
 from receiver.ledger.runs.model import Outcome, Route
 from receiver.ledger.runs.queues import NewRun
 from receiver.ledger.runs.subscribers import Subscribers
-from receiver.ledger.tasks.notice import Notice
+from receiver.ledger.tasks.notice import Failure, Notice
 from receiver.ledger.tasks.stored import read_task_state
 from receiver.logs import log
 from receiver.protocol.digest import digest
 from receiver.protocol.jsontext import dumps
-
-
-class Failure(Struct, frozen=True, kw_only=True):
-    """A run that has become `failed`, `rejected` or `held`, as an `on_failure` handler gets it.
-
-    `handler` and `run_id` name the run, as `receiver runs` lists it. `error` is the text of its
-    last error. `task_id` is None if the run was for a message without a task.
-    """
-
-    handler: str
-    state: str
-    error: str
-    task_id: str | None
-    run_id: str
 
 
 class _TaskRow(Struct):
@@ -41,10 +28,6 @@ class _TaskRow(Struct):
     source: str
     topic: str | None
     memory: str
-
-
-def overdue_notice(task_key: str) -> Notice:
-    return Notice(task_key=task_key, kind="overdue", id=digest(task_key, "overdue"))
 
 
 def failure_notice(outcome: Outcome) -> Notice:
@@ -74,15 +57,27 @@ async def add_notices(
     """Store notices, count them in `totals`, and return their runs. The caller locks the tasks."""
     runs = []
     for notice in notices:
+        tasks = await tx.fetch(_TaskRow, "task_for_notice", key=notice.task_key)
+        source, topic = (tasks[0].source, tasks[0].topic) if tasks else (notice.source, notice.topic)
+        if source is None:  # its task has been pruned
+            continue
+        if not (handlers := subscribers.handlers_for(Route(source=source, topic=topic, kind=notice.kind))):
+            continue
+        [task] = tasks or await tx.fetch(
+            _TaskRow,
+            "add_row_for_notice",
+            key=notice.task_key,
+            source=source,
+            ref=notice.ref,
+            topic=topic,
+            memory=dumps(TaskState()),
+            now=now,
+        )
         try:
-            [task] = await tx.fetch(_TaskRow, "task_for_notice", key=notice.task_key)
             state = read_task_state(task.memory)
-        except (msgspec.DecodeError, LedgerDamaged) as error:
+        except LedgerDamaged as error:
             # Raising would keep the outcome that has caused the notice from being stored.
             log.error("ledger.notice_skipped", kind=notice.kind, error=str(error))
-            continue
-        route = Route(source=task.source, topic=task.topic, kind=notice.kind)
-        if not (handlers := subscribers.handlers_for(route)):
             continue
         state.seq += 1
         await tx.run("count_notice", task=task.number, memory=dumps(state))

@@ -10,10 +10,11 @@ from receiver.db.database import Database, Transaction
 from receiver.ledger.runs.dispatchers import DispatcherRow
 from receiver.ledger.runs.limits import LimitRow, RunningRow
 from receiver.ledger.runs.model import RUNS_TOPIC, Outcome, Policy
-from receiver.ledger.runs.notices import add_notices, overdue_notice
+from receiver.ledger.runs.notices import add_notices
 from receiver.ledger.runs.scheduling import Claim, ClaimRequest, reorder
 from receiver.ledger.runs.subscribers import read_subscribers
 from receiver.ledger.store import Store
+from receiver.ledger.tasks.notice import Notice
 from receiver.ledger.writer import Writer
 from receiver.util.clock import Clock
 
@@ -72,23 +73,13 @@ class Runs(Store):
 
         await self._db.write(work)
 
-    async def add_overdue(
-        self, task_key: str, claim: Callable[[Transaction], Awaitable[bool]]
-    ) -> bool:
-        """Create a task's `on_overdue` runs if `claim`, which holds the task's lock, says so."""
-
-        async def work(tx: Transaction) -> bool:
-            await tx.lock([task_key])
-            if not await claim(tx):
-                return False
-            now, totals = self._clock.now(), Counter[str]()
-            subscribers = await read_subscribers(tx, self.own_policies)
-            runs = await add_notices(tx, [overdue_notice(task_key)], subscribers, now, totals)
-            await reorder(tx, (), now, runs, totals)
-            tx.announce(task_key)
-            return True
-
-        return await self._db.write(work)
+    async def notify(self, tx: Transaction, notices: Sequence[Notice]) -> None:
+        """Store notices and create their runs. The caller has locked their `task_key`s."""
+        now, totals = self._clock.now(), Counter[str]()
+        subscribers = await read_subscribers(tx, self.own_policies)
+        runs = await add_notices(tx, notices, subscribers, now, totals)
+        await reorder(tx, (), now, runs, totals)
+        tx.announce(*[notice.task_key for notice in notices])
 
     async def handlers(self) -> list[HandlerStatus]:
         """The handlers of this process and of the dispatchers, and any other that is paused."""
