@@ -12,7 +12,7 @@ from receiver.dispatch.outcomes import RetryAfter
 from receiver.dispatch.registry import UPDATE_KINDS, Handler, make_handler
 from receiver.dispatch.run import Run
 from receiver.errors import ReceiverError, Reject
-from receiver.ledger.runs.notices import Failure
+from receiver.ledger.tasks.notice import Failure
 from receiver.protocol.jsontext import dumps
 from receiver.protocol.model import Json, StatusUpdate, Task, Update, present
 from receiver.settings import Forward, Settings

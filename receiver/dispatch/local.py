@@ -12,8 +12,8 @@ from receiver.dispatch.registry import Handler
 from receiver.dispatch.run import Replier, Run, log_fields, take_writes
 from receiver.errors import LedgerDamaged, LedgerUnavailable
 from receiver.ledger.runs.model import Attempt
-from receiver.ledger.tasks.notice import NOTICES
 from receiver.ledger.tasks.loading import Tasks
+from receiver.ledger.tasks.notice import NOTICES
 from receiver.logs import log
 from receiver.protocol.jsontext import parse
 from receiver.util import tracing

@@ -11,6 +11,7 @@ from receiver.ledger.runs.model import RUNS_TOPIC, Outcome, Policy
 from receiver.ledger.runs.outcomes import store_outcomes
 from receiver.ledger.runs.scheduling import Claim, ClaimRequest, reorder, reorder_and_claim
 from receiver.ledger.runs.subscribers import read_subscribers
+from receiver.ledger.runs.transitions import Transitions
 
 Item = Entry | Invalid | Outcome
 
@@ -30,14 +31,15 @@ async def write_batch(
     subscribers = await read_subscribers(tx, own_policies)
 
     stored = await store_outcomes(tx, outcomes, subscribers, now)
+    runs = Transitions(tx, now, subscribers)
     if deliveries:
-        await recording.record(tx, subscribers)
+        await recording.record(tx, runs)
         tx.announce(
             *[each.delivery.versions.task for each in deliveries if isinstance(each, Entry)]
         )
 
-    changed = stored.queues | recording.queues
-    new = stored.new_runs + recording.runs
+    changed = stored.queues | runs.queues
+    new = stored.new_runs + runs.new
     claim = None
     if request:
         claim = await reorder_and_claim(tx, changed, now, new, request, subscribers)
@@ -45,7 +47,7 @@ async def write_batch(
         await reorder(tx, changed, now, new)
         if stored.queues:  # an attempt has ended, so a slot and a task are free
             tx.announce(RUNS_TOPIC)
-    await count(tx, stored.totals + Counter(recording.totals), recording.traffic, now)
+    await count(tx, stored.totals + runs.totals + Counter(recording.totals), recording.traffic, now)
 
     if not deliveries:
         return stored.results, claim

@@ -8,14 +8,14 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from receiver.background import in_background
+from receiver.db.database import Transaction
 from receiver.errors import LedgerDamaged, LedgerUnavailable, ReceiverError
 from receiver.intake.intake import Intake
 from receiver.ledger.ledger import Ledger
 from receiver.ledger.tasks.deadlines import Deadline
-from receiver.db.database import Transaction
 from receiver.ledger.tasks.notice import Notice
-from receiver.protocol.digest import digest
 from receiver.logs import log
+from receiver.protocol.digest import digest
 from receiver.settings import Settings
 
 if TYPE_CHECKING:

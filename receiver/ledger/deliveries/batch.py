@@ -1,6 +1,6 @@
 """Recording a batch of deliveries: read what is known, decide each in order, write once."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 
 from msgspec import Struct
@@ -12,11 +12,9 @@ from receiver.dedupe.state import Seen
 from receiver.ledger.deliveries import storing
 from receiver.ledger.deliveries.entries import Body, Entry, Invalid, Receipt
 from receiver.ledger.deliveries.facts import load_and_decide, load_facts
-from receiver.ledger.deliveries.rows import RunRow, SenderKeyRow, TaskRow, TokenRow
+from receiver.ledger.deliveries.rows import SenderKeyRow, TaskRow, TokenRow
 from receiver.ledger.deliveries.task_draft import TaskDraft
-from receiver.ledger.runs.model import WOKEN_BY_REDELIVERY, RunState, answer_outcome
-from receiver.ledger.runs.queues import NewRun, Queue
-from receiver.ledger.runs.subscribers import Subscribers
+from receiver.ledger.runs.transitions import Transitions
 
 _WRONG_TASK = "this one-task token belongs to another task"
 _REUSED_KEY = "the sender key was used before, for a different content"
@@ -43,9 +41,7 @@ class Recording:
         # key, id and context id.
         self._found_sends: list[tuple[str, str, str, str | None]] = []
         self.receipts: list[Receipt] = []
-        self.queues: set[Queue] = set()  # those whose stored runs were changed
-        self.runs: list[NewRun] = []
-        self.totals = {"tasks": 0, "updates": 0, "runs": 0}
+        self.totals = {"tasks": 0, "updates": 0}
         self.traffic = {"accepted": 0, "duplicate": 0, "refused": 0}
 
     def locks(self) -> set[str]:
@@ -58,7 +54,7 @@ class Recording:
                 keys.add(entry.body.token)
         return keys
 
-    async def record(self, tx: Transaction, subscribers: Subscribers) -> None:
+    async def record(self, tx: Transaction, runs: Transitions) -> None:
         await self._load(tx)
         max_kept = None
         for item in self._items:
@@ -75,9 +71,9 @@ class Recording:
         if max_kept:
             max_count, max_bytes = max_kept
             await tx.run("trim_refused", max_count=max_count, max_bytes=max_bytes)
-        await self._store(tx, subscribers)
+        await self._store(tx, runs)
         if self._duplicates:
-            await self._answer_duplicates(tx)
+            await self._answer_duplicates(tx, runs)
 
     async def _load(self, tx: Transaction) -> None:
         entries, drafts = self._entries, self._drafts
@@ -160,7 +156,7 @@ class Recording:
             ref=token.ref if token else None,
         )
 
-    async def _store(self, tx: Transaction, subscribers: Subscribers) -> None:
+    async def _store(self, tx: Transaction, runs: Transitions) -> None:
         now = self._now
         drafts = [draft for draft in self._drafts.values() if draft.source is not None]
         for draft in drafts:
@@ -168,37 +164,24 @@ class Recording:
                 self.totals["tasks"] += draft.task_id is not None
                 continue
             if draft.has_new_topic:
-                self.runs += await storing.runs_for_late_topic(tx, draft, subscribers, now)
+                await storing.add_runs_for_late_topic(runs, draft)
             if draft.is_released or draft.has_shorter_hold:
-                self.queues.update(await storing.end_waiting(tx, draft, now))
+                await runs.release(draft.number, None if draft.is_released else draft.held_until)
         await storing.store_tasks(tx, drafts, now)
         await storing.store_contents(tx, drafts, now)
         for draft in drafts:
-            self.runs += storing.runs_for_new_updates(draft, subscribers, now)
+            storing.add_runs(runs, draft)
             self.totals["updates"] += len(draft.updates)
-        self.totals["runs"] = len(self.runs)
 
-    async def _answer_duplicates(self, tx: Transaction) -> None:
+    async def _answer_duplicates(self, tx: Transaction, runs: Transitions) -> None:
         """Count the redeliveries, report how their updates' runs stand, and wake the failed."""
         counted = Counter([(each.draft.number, each.seq) for each in self._duplicates])
         copies = [(task_number, seq, count) for (task_number, seq), count in counted.items()]
         await tx.run("count_duplicates", updates=copies)
-        states: defaultdict[tuple[int, int], set[str]] = defaultdict(set)
-        for new in self.runs:
-            if (new.task_number, new.seq) in counted:
-                states[new.task_number, new.seq].add(new.state)
-        stored = await tx.fetch(RunRow, "runs_of_updates", updates=copies)
-        for run in stored:
-            states[run.task, run.seq].add(run.state)
+        outcomes = await runs.redeliver(counted)
         for each in self._duplicates:
-            outcome = answer_outcome(states[each.draft.number, each.seq])
-            index = each.receipt_index
+            index, outcome = each.receipt_index, outcomes[each.draft.number, each.seq]
             self.receipts[index] = replace(self.receipts[index], outcome=outcome)
-        if woken := [run for run in stored if run.state in WOKEN_BY_REDELIVERY]:
-            await tx.run("wake_runs", runs=woken, now=self._now)
-            self.queues.update((run.task, run.handler) for run in woken)
-        if reopened := [(run.task, run.handler) for run in woken if run.state == RunState.FAILED]:
-            await tx.run("unready_pending", queues=reopened)
 
 
 def _admits(token: TokenRow | None, entry: Entry) -> bool:

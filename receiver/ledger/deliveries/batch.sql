@@ -26,11 +26,6 @@ SELECT o.ref, o.topic, o.deadline_at, o.traceparent, o.account, o.hash, o.source
     (SELECT t.key FROM ledger_tasks t WHERE t.number = o.task) AS task_key
 FROM rows(:hashes, hash TEXT) k CROSS JOIN ledger_tokens o WHERE o.hash = k.hash;
 
--- name: routes_of_task
--- What decides the handlers of each of a task's stored updates.
-SELECT seq, kind, state, stale FROM ledger_updates
-WHERE task = :task AND kind IN ('status', 'artifact', 'message') ORDER BY seq;
-
 -- name: add_tasks
 -- Tasks that are heard of for the first time.
 INSERT INTO ledger_tasks (key, source, task_id, context_id, state, memory, stage, reconcile_at,

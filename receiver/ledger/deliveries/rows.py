@@ -55,20 +55,6 @@ class SenderKeyRow(Struct, array_like=True):
     seq: int
 
 
-class RouteRow(Struct):
-    seq: int
-    kind: str
-    state: str | None
-    stale: int
-
-
-class RunRow(Struct, array_like=True):
-    task: int
-    seq: int
-    handler: str
-    state: str
-
-
 class TaskValues(Struct, array_like=True, kw_only=True):
     """What a changed task's row is given."""
 

@@ -6,12 +6,9 @@ from receiver.db.database import Transaction
 from receiver.dedupe.state import LastText
 from receiver.ledger.deliveries.facts import load_facts
 from receiver.ledger.deliveries.growing_text import long_text, shorten
-from receiver.ledger.deliveries.rows import FactRow, RouteRow, TaskNumberRow, UpdateValues
+from receiver.ledger.deliveries.rows import FactRow, TaskNumberRow, UpdateValues
 from receiver.ledger.deliveries.task_draft import TaskDraft
-from receiver.ledger.runs.model import Route
-from receiver.ledger.runs.queues import NewRun, Queue
-from receiver.ledger.runs.rows import AttemptRow
-from receiver.ledger.runs.subscribers import Subscribers
+from receiver.ledger.runs.transitions import Transitions, UpdateRow
 from receiver.protocol.events import to_wire
 from receiver.protocol.jsontext import dumps
 
@@ -100,41 +97,18 @@ async def _update_rows(tx: Transaction, drafts: list[TaskDraft]) -> list[UpdateV
     return rows
 
 
-async def runs_for_late_topic(
-    tx: Transaction, draft: TaskDraft, subscribers: Subscribers, now: float
-) -> list[NewRun]:
-    """The runs that a task's stored updates lack because they arrived before its topic did."""
+async def add_runs_for_late_topic(runs: Transitions, draft: TaskDraft) -> None:
     assert draft.source
-    runs = []
-    for row in await tx.fetch(RouteRow, "routes_of_task", task=draft.number):
-        without, with_topic = (
-            subscribers.handlers_for(
-                Route(
-                    source=draft.source,
-                    topic=topic,
-                    kind=row.kind,
-                    state=row.state,
-                    stale=bool(row.stale),
-                )
-            )
-            for topic in (None, draft.labels.topic)
-        )
-        is_held = (
-            row.state is not None and draft.known.state.ended and row.seq == _status_seq(draft)
-        )
-        runs += [
-            _new_run(draft, row.seq, handler, is_held, now)
-            for handler in with_topic
-            if handler not in without
-        ]
-    return runs
+    state = draft.known.state
+    is_held = state.ended and state.current and draft.held_until
+    held = {state.current.seq: draft.held_until or 0} if is_held and state.current else {}
+    await runs.add_for_topic(draft.number, draft.source, draft.labels.topic, held)
 
 
-def runs_for_new_updates(draft: TaskDraft, subscribers: Subscribers, now: float) -> list[NewRun]:
+def add_runs(runs: Transitions, draft: TaskDraft) -> None:
     assert draft.source
-    runs = []
     for update in draft.updates:
-        row = AttemptRow(
+        row = UpdateRow(
             task_number=draft.number,
             seq=update.new.seq,
             task_key=draft.key,
@@ -148,34 +122,5 @@ def runs_for_new_updates(draft: TaskDraft, subscribers: Subscribers, now: float)
             id=update.new.id,
             ambiguous=update.new.ambiguous,
             payload=update.payload,
-            last_seq=draft.known.state.seq,
         )
-        for handler in subscribers.handlers_for(row.route):
-            runs.append(run := _new_run(draft, row.seq, handler, update.is_held, now))
-            run.update = row
-    return runs
-
-
-async def end_waiting(tx: Transaction, draft: TaskDraft, now: float) -> list[Queue]:
-    """Let the stored runs that wait for a task's result start now, or sooner than they would."""
-    if draft.is_released:
-        handlers = await tx.values("release_runs", task=draft.number, now=now)
-    else:
-        handlers = await tx.values("hasten_runs", task=draft.number, due_at=draft.held_until)
-    return [(draft.number, handler) for handler in handlers]
-
-
-def _status_seq(draft: TaskDraft) -> int | None:
-    current = draft.known.state.current
-    return current.seq if current else None
-
-
-def _new_run(draft: TaskDraft, seq: int, handler: str, is_held: bool, now: float) -> NewRun:
-    due_at = max(now, draft.held_until or now) if is_held else now
-    return NewRun(
-        task_number=draft.number,
-        seq=seq,
-        handler=handler,
-        due_at=due_at,
-        deferred=int(due_at > now),
-    )
+        runs.add(row, draft.held_until if update.is_held else None)

@@ -166,7 +166,9 @@ class ManualChanges(Store):
         async def work(tx: Transaction) -> int:
             now = self._clock.now()
             await tx.lock(task_keys)
-            rows = await tx.run(statement, runs=runs, now=now, unchanged_since=since, attempt=attempt)
+            rows = await tx.run(
+                statement, runs=runs, now=now, unchanged_since=since, attempt=attempt
+            )
             queues = {(task, handler) for task, handler in rows}
             await tx.run("unready_pending", queues=list(queues))
             await reorder(tx, queues, now, totals=Counter(runs=len(rows) if adds_runs else 0))

@@ -58,10 +58,16 @@ async def add_notices(
     runs = []
     for notice in notices:
         tasks = await tx.fetch(_TaskRow, "task_for_notice", key=notice.task_key)
-        source, topic = (tasks[0].source, tasks[0].topic) if tasks else (notice.source, notice.topic)
+        source, topic = (
+            (tasks[0].source, tasks[0].topic) if tasks else (notice.source, notice.topic)
+        )
         if source is None:  # its task has been pruned
             continue
-        if not (handlers := subscribers.handlers_for(Route(source=source, topic=topic, kind=notice.kind))):
+        if not (
+            handlers := subscribers.handlers_for(
+                Route(source=source, topic=topic, kind=notice.kind)
+            )
+        ):
             continue
         [task] = tasks or await tx.fetch(
             _TaskRow,

@@ -4,8 +4,9 @@ SELECT number, source, topic, memory FROM ledger_tasks WHERE key = :key;
 
 -- name: add_row_for_notice
 -- A notice about a send or a batch has no task, so it gets a row like that of an ended one.
-INSERT INTO ledger_tasks (key, source, ref, topic, memory, stage, created_at, heard_at)
-VALUES (:key, :source, :ref, :topic, :memory, 1, :now, :now)
+INSERT INTO ledger_tasks (key, source, ref, topic, memory, stage, created_at, heard_at,
+    updated_at)
+VALUES (:key, :source, :ref, :topic, :memory, 1, :now, :now, :now)
 RETURNING number, source, topic, memory;
 
 -- name: count_notice

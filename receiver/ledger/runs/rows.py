@@ -36,4 +36,3 @@ class AttemptRow(RoutedRow):
     id: str
     ambiguous: int
     payload: str | None
-    last_seq: int

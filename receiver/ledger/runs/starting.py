@@ -59,7 +59,7 @@ async def read_attempts(
                 update_id=row.id,
                 isolated=bool(run.isolated),
                 subscribed=policy.wants(row.route),
-                has_waiting_runs=run.task_number in waiting_tasks or row.last_seq > run.seq,
+                has_waiting_runs=run.task_number in waiting_tasks,
                 update=await _stored_update(tx, row) if policy.needs_update else None,
                 traceparent=row.traceparent,
             )
