@@ -75,12 +75,20 @@ class Receiver(Router):
     def dashboard(self) -> Any:
         """The dashboard and `/metrics`, to mount in another ASGI app under any prefix.
 
-        It has no sign-in of its own unless `admin_token` is set, so put the host's in front of it.
+        It asks for `admin_token`. While that is not set, it shows only how to set it.
         """
+        return self._create_dashboard(guarded=True)
+
+    @cached_property
+    def unguarded_dashboard(self) -> Any:
+        """The same, open to whoever reaches it. Mount it only behind your own sign-in."""
+        return self._create_dashboard(guarded=False)
+
+    def _create_dashboard(self, *, guarded: bool) -> Any:
         from receiver.admin import create_dashboard
 
         return create_dashboard(
-            lambda: parts.admin_context() if (parts := self._serving()) else None
+            lambda: parts.admin_context() if (parts := self._serving()) else None, guarded=guarded
         )
 
     @asynccontextmanager
@@ -103,7 +111,7 @@ class Receiver(Router):
             settings.require_secrets("sources")
         async with self.open(settings, dispatch=dispatch, background=dispatch) as components:
             components.intake.watch_spool()
-            if "dashboard" in vars(self):
+            if vars(self).keys() & {"dashboard", "unguarded_dashboard"}:
                 components.admin_context()  # so that its metrics count from the start
             yield self
 

@@ -9,7 +9,7 @@ from litestar import Litestar, Response, get, post
 from litestar.exceptions import NotFoundException, ValidationException
 from litestar.types import ControllerRouterHandler
 
-from receiver.admin import api, guard, metrics, pages
+from receiver.admin import access, api, metrics, pages
 from receiver.admin.context import AdminContext
 from receiver.admin.errors import answer_error
 from receiver.admin.requests import AnyRequest, context_of
@@ -32,36 +32,37 @@ class _PushConfigRequest(msgspec.Struct, frozen=True, forbid_unknown_fields=True
 def create_app(context: AdminContext) -> App:
     """The admin listener: the dashboard, `/metrics`, and the routes for other programs."""
     router = api.create_router(context.results, context.agents, context.settings.max_body_bytes)
-    return _serve(lambda: context, [router, _push_configs], mounted=False)
+    return _serve(lambda: context, [router, _push_configs], "listener")
 
 
-def create_dashboard(get_context: Callable[[], AdminContext | None]) -> App:
+def create_dashboard(get_context: Callable[[], AdminContext | None], *, guarded: bool) -> App:
     """The dashboard and `/metrics`, to mount under any prefix. Without a context, they give 503.
+
+    A `guarded` one needs `admin_token`. Any other relies on the sign-in of its host.
 
     `/api` and `/push-configs` are left out. The host program has Python calls for both, and a
     person who may use the dashboard should not thereby be able to start work or issue tokens.
     """
-    return _serve(get_context, [], mounted=True)
+    return _serve(get_context, [], "mounted" if guarded else "behind sign-in")
 
 
 def _serve(
     get_context: Callable[[], AdminContext | None],
     more_routes: Sequence[ControllerRouterHandler],
-    *,
-    mounted: bool,
+    place: access.Place,
 ) -> App:
     async def check_access(request: AnyRequest) -> None:
         path = request.scope["path"]
         if path.startswith("/static/"):
             return  # the error pages need these files, which hold nothing from the ledger
         token = context_of(request).settings.admin_token
-        guard.check(request.method, path, request.headers, token, mounted=mounted)
+        access.check(request.method, path, request.headers, token, place)
 
     routes: App = Litestar(
         [*pages.ROUTES, _static, _metrics, *more_routes],
         before_request=check_access,
         exception_handlers={Exception: answer_error},
-        response_headers=guard.HEADERS,
+        response_headers=access.HEADERS,
         request_max_body_size=64 * 1024,
         openapi_config=None,
         logging_config=None,  # the default would replace a host program's logging

@@ -6,7 +6,7 @@ from typing import Any
 from litestar import MediaType, Response
 from litestar.exceptions import HTTPException
 
-from receiver.admin.guard import HEADERS, is_for_programs
+from receiver.admin.access import HEADERS, is_for_programs
 from receiver.admin.requests import AnyRequest, context_of, page
 from receiver.errors import LedgerUnavailable
 from receiver.logs import log

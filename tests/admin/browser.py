@@ -44,7 +44,7 @@ class Site:
         self.url = f"http://127.0.0.1:{self._port}{prefix}"
         if prefix:
             self.asgi = FastAPI()
-            self.asgi.mount(prefix, admin.app.dashboard)
+            self.asgi.mount(prefix, admin.app.unguarded_dashboard)
         else:
             self.asgi = create_app(admin.context)
         self._listener = None
@@ -74,7 +74,7 @@ class Site:
 
 @contextmanager
 def open_site(ledger, prefix="", **options):
-    """With a `prefix`, it is `app.dashboard` mounted in FastAPI. Else it is the admin listener."""
+    """With a `prefix`, the dashboard is mounted in FastAPI. Else it is the admin listener."""
     with (
         start_blocking_portal() as portal,
         portal.wrap_async_context_manager(open_admin(ledger, **options)) as admin,

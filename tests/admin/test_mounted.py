@@ -82,7 +82,7 @@ async def test_it_works_behind_a_proxy_that_takes_a_prefix_off(tmp_path, mount):
     async with open_admin(tmp_path / "receiver.db") as admin:
         await admin.push(status("bad"), b"{")
         host = FastAPI()
-        host.mount(mount, admin.app.dashboard)
+        host.mount(mount, admin.app.unguarded_dashboard)
 
         async def proxy(scope, receive, send):
             path = scope["path"].removeprefix("/internal")
@@ -103,3 +103,17 @@ async def test_it_answers_only_while_running_and_honours_admin_token(tmp_path):
             async with app.open(Settings(ledger=str(tmp_path / "ledger.db"), admin_token="key")):
                 assert (await client.get("/")).status_code == 401
                 assert (await client.get("/", auth=("", "key"))).status_code == 200
+
+
+async def test_without_admin_token_it_only_says_how_to_set_one(tmp_path):
+    async with open_admin(tmp_path / "receiver.db") as admin:
+        await admin.push(status("t1", text="a private answer"))
+        async with client_of(admin.app.dashboard) as client:
+            client.headers.update({"Host": "localhost", "Sec-Fetch-Site": "same-origin"})
+            paths = ("/", "/tasks", "/tasks/1", "/tasks/1/answer", "/metrics")
+            answers = [await client.get(path, headers={"Accept": "text/html"}) for path in paths]
+            answers.append(await client.post("/handlers/pause", data={"handler": "refund"}))
+        for answer in answers:
+            assert (answer.status_code, "RECEIVER_ADMIN_TOKEN" in answer.text) == (403, True)
+            assert "private" not in answer.text
+        assert "refund active" in (await admin.page("/handlers")).words

@@ -10,11 +10,15 @@ Any site that an operator visits can make the browser send requests here. Two ru
 import base64
 import hmac
 from collections.abc import Mapping
+from typing import Literal
 from urllib.parse import urlsplit
 
 from litestar.exceptions import NotAuthorizedException, PermissionDeniedException
 
 from receiver.settings.values import is_loopback
+
+# The sidecar's admin listener, `app.dashboard` and `app.unguarded_dashboard`.
+Place = Literal["listener", "mounted", "behind sign-in"]
 
 # Sent with every answer.
 HEADERS = {
@@ -29,19 +33,24 @@ HEADERS = {
 
 
 def check(
-    method: str, path: str, headers: Mapping[str, str], admin_token: str | None, *, mounted: bool
+    method: str, path: str, headers: Mapping[str, str], admin_token: str | None, place: Place
 ) -> None:
-    """Raise 401 or 403 unless the request may go on.
-
-    A `mounted` dashboard is reached by its host program's name, and behind that program's sign-in.
-    """
-    if admin_token:
+    """Raise 401 or 403 unless the request may go on."""
+    if place == "behind sign-in":
+        pass
+    elif admin_token:
         if path != "/metrics" and not _has_token(headers.get("authorization", ""), admin_token):
             raise NotAuthorizedException(
                 "Give admin_token as a Bearer token, or as the password with any user name.",
                 headers={"WWW-Authenticate": 'Basic realm="receiver", charset="UTF-8"'},
             )
-    elif not mounted and not _names_loopback(headers.get("host", "")):
+    elif place == "mounted":  # whoever reaches the host can send any Host header
+        raise PermissionDeniedException(
+            "This dashboard needs a token. Set RECEIVER_ADMIN_TOKEN, or admin_token in "
+            "receiver.toml, and restart. A host with its own sign-in mounts "
+            "app.unguarded_dashboard instead."
+        )
+    elif not _names_loopback(headers.get("host", "")):
         raise PermissionDeniedException(
             "The Host header does not name this machine. "
             "Use localhost or 127.0.0.1, or set admin_token."
