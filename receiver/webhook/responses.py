@@ -1,11 +1,10 @@
 """The webhook's answers, as plain ASGI messages."""
 
 from collections.abc import Awaitable, Callable
-from http import HTTPStatus
 from typing import Any, NamedTuple
 
 from receiver.errors import ReceiverError
-from receiver.protocol.jsontext import dumps
+from receiver.util.problem import PROBLEM_TYPE, problem_document
 
 # Frameworks disagree on ASGI's types, and the webhook is mounted in any of them.
 Scope = dict[str, Any]
@@ -16,7 +15,7 @@ App = Callable[[Any, Any, Any], Awaitable[None]]
 Headers = dict[bytes, bytes]  # with lower-case names
 
 JSON = [(b"content-type", b"application/json")]
-_PROBLEM = [(b"content-type", b"application/problem+json")]
+_PROBLEM = [(b"content-type", PROBLEM_TYPE.encode())]
 _RETRY = [(b"retry-after", b"1")]
 _FURTHER_HEADERS = {
     401: [(b"www-authenticate", b"Bearer")],
@@ -50,9 +49,5 @@ class HttpError(ReceiverError):
 
 
 def problem(status: int, detail: str, **members: object) -> HttpResponse:
-    """An RFC 9457 problem document, with any further `members`."""
-    title = HTTPStatus(status).phrase
-    document = {"type": "about:blank", "title": title, "status": status, "detail": detail}
-    return HttpResponse(
-        status, _PROBLEM + _FURTHER_HEADERS.get(status, []), dumps(document | members).encode()
-    )
+    headers = _PROBLEM + _FURTHER_HEADERS.get(status, [])
+    return HttpResponse(status, headers, problem_document(status, detail, **members))
