@@ -36,9 +36,9 @@ class KeyConflict(ReceiverError):
 class AgentError(ReceiverError):
     """A call to an agent failed. It is safe to repeat with the same key.
 
-    `code` is the agent's JSON-RPC error code, or its equivalent over HTTP+JSON. `retry_after` is
-    its `Retry-After` in seconds. `lost` is true when the agent may have acted, although no answer
-    says so.
+    `code` is the agent's JSON-RPC error code, or its equivalent over HTTP+JSON. `status` is the
+    HTTP status of its answer, and `retry_after` its `Retry-After` in seconds. `lost` is true when
+    the agent may have acted, although no answer says so.
     """
 
     def __init__(
@@ -46,21 +46,15 @@ class AgentError(ReceiverError):
         message: str,
         *,
         code: int | None = None,
+        status: int | None = None,
         retry_after: float | None = None,
         lost: bool = False,
     ) -> None:
         super().__init__(message)
         self.code = code
+        self.status = status
         self.retry_after = retry_after
         self.lost = lost
-
-
-class AgentUnreachable(AgentError):
-    """No connection or no credential could be had, or the connection broke."""
-
-
-class AgentSilent(AgentUnreachable):
-    """The agent took the call, and has not answered in time."""
 
 
 class Reject(ReceiverError):

@@ -18,7 +18,7 @@ from msgspec import Meta, Struct
 
 from receiver.agents.agents import Agents
 from receiver.agents.sent import Sent
-from receiver.client.refusals import TASK_NOT_FOUND
+from receiver.client.errors import TASK_NOT_FOUND
 from receiver.errors import AgentError, InvalidPayload, KeyConflict, SetupError
 from receiver.protocol.jsontext import dumps
 from receiver.results.documents import TaskDocument, task_document

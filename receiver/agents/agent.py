@@ -1,5 +1,7 @@
 """One source's agent. Whatever it says about a task goes to the intake."""
 
+from contextlib import suppress
+
 import httpx
 from msgspec import Struct
 from msgspec.structs import replace
@@ -7,16 +9,13 @@ from msgspec.structs import replace
 from receiver.agents.health import Health
 from receiver.agents.pace import QUICKEST_POLL
 from receiver.agents.sent import Sent
-from receiver.client.bindings import Call
 from receiver.client.client import Client
-from receiver.client.connection import Connection
-from receiver.client.discovery import Discovery
-from receiver.client.profile import Profile, can_subscribe
-from receiver.client.refusals import TASK_NOT_FOUND, UNSUPPORTED, Refusal
-from receiver.errors import AgentError, SetupError
+from receiver.client.errors import TASK_NOT_FOUND, UNSUPPORTED, Refusal
+from receiver.client.model import Call, Profile, can_subscribe, update_mode
+from receiver.errors import AgentError, LedgerUnavailable, SetupError
 from receiver.intake.intake import Intake
 from receiver.ledger.ledger import Ledger
-from receiver.ledger.tasks.following import FollowedTask, Mode
+from receiver.ledger.tasks.following import AgentStatus, FollowedTask, Mode
 from receiver.ledger.tasks.labels import NO_LABELS, TaskLabels
 from receiver.logs import log
 from receiver.protocol.events import Snapshot
@@ -27,6 +26,28 @@ from receiver.settings import Settings
 class Refreshed(Struct, frozen=True):
     snapshot: Snapshot
     new_updates: int
+
+
+class _Memory(Struct):
+    source: str
+    settings: Settings
+    ledger: Ledger
+
+    async def load(self) -> str | None:
+        with suppress(LedgerUnavailable):
+            return await self.ledger.following.records.profile(self.source)
+        return None
+
+    async def save(self, profile: Profile, encoded: str) -> None:
+        status = AgentStatus(
+            source=self.source,
+            name=profile.name,
+            binding=profile.route.binding,
+            version=profile.route.version,
+            updates=update_mode(profile, self.settings, self.source),
+        )
+        with suppress(LedgerUnavailable):  # it can be found out again
+            await self.ledger.following.records.save_profile(status, encoded)
 
 
 class Agent:
@@ -48,14 +69,13 @@ class Agent:
         self.settings = settings
         self.ledger = ledger
         self.intake = intake
-        self.connection = Connection(settings, source, ledger.clock, transport)
-        self.discovery = Discovery(settings, source, ledger, self.connection)
-        self.client = Client(settings, source, ledger.clock, self.connection, self.discovery)
+        memory = _Memory(source, settings, ledger)
+        self.client = Client(settings, source, ledger.clock, memory, transport)
         self.health = Health(source, ledger.following.records)
 
     async def profile(self) -> Profile:
         try:
-            return await self.discovery.profile()
+            return await self.client.profile()
         except AgentError as error:
             await self.health.note(str(error))
             raise
@@ -80,7 +100,7 @@ class Agent:
     async def fetch_with_labels(self, task_id: str, labels: TaskLabels) -> Refreshed:
         """Record a task that the ledger need not know yet. An unknown one is an error."""
         known = await self.ledger.following.task(self.source, task_id)
-        call = Call(verb="get", task_id=task_id, adopts=True)
+        call = Call(verb="get", task_id=task_id)
         return await self._call_and_record(call, known, labels)
 
     async def track(self, task_id: str, labels: TaskLabels) -> Sent:

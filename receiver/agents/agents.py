@@ -49,7 +49,7 @@ class Agents:
         for role in self._roles.values():
             await role.stop()
         for agent in self._agents.values():
-            await agent.connection.aclose()
+            await agent.client.aclose()
 
     async def send(
         self,

@@ -6,7 +6,7 @@ from functools import partial
 
 from receiver.agents.agent import Agent
 from receiver.agents.outage import retry_during_outage
-from receiver.client.bindings import PAGE_SIZE
+from receiver.client.model import PAGE_SIZE
 from receiver.errors import AgentError
 from receiver.ledger.tasks.following import FollowedTask, Turn
 from receiver.logs import log
@@ -62,7 +62,7 @@ class CatchUp:
         token = None
         # The agent may have far more tasks than these, so the search is limited.
         for _ in range(3 * (len(self._unseen) // PAGE_SIZE + 1)):
-            page = await self._agent.client.list_tasks(token, with_artifacts=True)
+            page = await self._agent.client.list_tasks(page_token=token, with_artifacts=True)
             listed = {
                 snapshot.task_id: (snapshot, self._unseen[snapshot.task_id])
                 for snapshot in page.tasks

@@ -5,9 +5,8 @@ import uuid
 from msgspec import Struct
 
 from receiver.agents.agent import Agent
-from receiver.client.bindings import Call
-from receiver.client.profile import Profile, update_mode
-from receiver.client.refusals import TASK_NOT_FOUND, Refusal
+from receiver.client.errors import TASK_NOT_FOUND, Refusal
+from receiver.client.model import Call, Profile, update_mode
 from receiver.errors import AgentError
 from receiver.protocol.digest import digest
 
@@ -32,14 +31,14 @@ async def check(agent: Agent) -> Checkup:
     """Read the card anew, and ask for a task that does not exist."""
     profile, error = None, None
     try:
-        profile = await agent.discovery.profile(fresh=True)
+        profile = await agent.client.profile(fresh=True)
         await _ask_for_unknown_task(agent, profile)
     except AgentError as failure:
         error = str(failure)
     await agent.health.note(error)
     if profile is None:
         return Checkup(source=agent.source, reachable=False, error=error)
-    profile = agent.discovery.known or profile  # the call may have corrected the card
+    profile = agent.client.known or profile  # the call may have corrected the card
     return Checkup(
         source=agent.source,
         reachable=error is None,

@@ -10,11 +10,10 @@ from receiver.agents.agent import Agent
 from receiver.agents.outage import retry_during_outage
 from receiver.agents.push_config import with_authentication
 from receiver.agents.sent import Sent
-from receiver.client.bindings import Call
 from receiver.client.client import Answer
 from receiver.client.connection import within
-from receiver.client.profile import can_subscribe, update_mode
-from receiver.client.refusals import INVALID_PARAMS, UNSUPPORTED, Refusal
+from receiver.client.errors import INVALID_PARAMS, UNSUPPORTED, Refusal
+from receiver.client.model import Call, can_subscribe, update_mode
 from receiver.errors import AgentError
 from receiver.ledger.sends.tokens import token_hash
 from receiver.ledger.tasks.following import FollowedTask, Mode
@@ -72,7 +71,7 @@ class Exchange:
             sent = await self._call(None)
         log.warning("agent.refused_push", source=self._source, error=reason)
         refused = digest(self._settings.push_url(self._source))
-        await self._agent.discovery.learn(refused_push_url=refused)
+        await self._agent.client.learn(refused_push_url=refused)
         return sent
 
     def _may_be_about_push(self, refusal: Refusal) -> bool:
@@ -112,7 +111,7 @@ class Exchange:
     def _follow_mode(self, *, pushes: bool) -> Mode:
         if self._task:
             return self._task.follow or "push"
-        profile = self._agent.discovery.known
+        profile = self._agent.client.known
         if pushes and not (profile and profile.route.streams_sends):
             return "push"
         streams = profile and can_subscribe(profile, self._settings, self._source)
@@ -131,7 +130,7 @@ class Exchange:
                 is_answered = self._task and event is first and isinstance(event, Snapshot)
                 if state in TERMINAL or (state in QUESTIONS and not is_answered):
                     return
-                async with within(self._settings.send_limit, "send_timeout", answer.who):
+                async with within(self._settings.send_timeout, "send_timeout", answer.who):
                     event = await answer.next_event()
         except AgentError as error:
             # The agent has the message, so this must not lead to another try.

@@ -20,9 +20,9 @@ from receiver.agents.outage import retry_during_outage
 from receiver.agents.polling import Poller
 from receiver.agents.streams import Streams
 from receiver.agents.subscription import Subscription
-from receiver.client.profile import can_subscribe
-from receiver.client.refusals import Refusal
-from receiver.errors import AgentError, AgentUnreachable, LedgerUnavailable
+from receiver.client.errors import AgentUnreachable, Refusal
+from receiver.client.model import can_subscribe
+from receiver.errors import AgentError, LedgerUnavailable
 from receiver.intake.intake import Receipt
 from receiver.ledger.tasks.following import FOLLOW, FollowedTask, Turn
 from receiver.logs import log
@@ -138,7 +138,7 @@ class Follower:
         return _LONGEST_SLEEP if next_at is None else next_at - self._clock.now()
 
     def _wants_stream(self, task: FollowedTask) -> bool:
-        profile = self._agent.discovery.known
+        profile = self._agent.client.known
         return (
             task.follow == "stream"
             and task.is_working
@@ -161,7 +161,7 @@ class Follower:
     def _turn_after_poll(self, task: FollowedTask, quiet: float) -> Turn:
         if self._gets_pushes_or_stream(task):
             return pace.slow_turn(quiet, self._settings)
-        profile = self._agent.discovery.known
+        profile = self._agent.client.known
         in_place_of_stream = (
             task.follow == "poll"
             and self._settings.source(self._source).updates == "auto"
@@ -227,7 +227,7 @@ class Follower:
             if isinstance(error, AgentError):
                 self._poller.note_retry_after(error)
             if isinstance(error, Refusal) and error.rules_out_streams:
-                await self._agent.discovery.learn(offers_streams=False)
+                await self._agent.client.learn(offers_streams=False)
         finally:
             self._streams.remove(self._source, task.task_id)
         if has_ended:

@@ -4,16 +4,16 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
-from receiver.client import refusals
+from receiver.client import errors
 from receiver.errors import AgentError, LedgerUnavailable
 from receiver.ledger.tasks.following_agents import AgentRecords
 
 _INTERVAL = 5.0  # calls that keep failing, or keep succeeding, touch the ledger this seldom
 # These concern one task or one message, and show that the agent itself is well.
 _NOT_THE_SOURCES_FAULT = (
-    refusals.TASK_NOT_FOUND,
-    refusals.TASK_NOT_CANCELABLE,
-    refusals.CONTENT_NOT_SUPPORTED,
+    errors.TASK_NOT_FOUND,
+    errors.TASK_NOT_CANCELABLE,
+    errors.CONTENT_NOT_SUPPORTED,
 )
 
 

@@ -38,7 +38,7 @@ class Reply(Outgoing):
     def _wait_before_resending(self, silent_for: float) -> float:
         # Until its executor's first event, the Python SDK 1.4 neither answers nor shows a reply.
         timeout = self._settings.agent_timeout
-        timed_out = silent_for >= min(timeout, self._settings.send_limit)
+        timed_out = silent_for >= min(timeout, self._settings.send_timeout)
         return self._settings.send_wait + (_TIMEOUTS_FOR_SLOW_REPLY * timeout if timed_out else 0)
 
     async def _find_earlier_try(self, send: Send) -> Sent | None:

@@ -5,8 +5,8 @@ from receiver.agents.exchange import Exchange, PushOffer, takes_push
 from receiver.agents.outgoing import Outgoing
 from receiver.agents.sent import Sent
 from receiver.client import messages
-from receiver.client.refusals import Refusal
-from receiver.errors import AgentError, AgentUnreachable
+from receiver.client.errors import AgentUnreachable, Refusal
+from receiver.errors import AgentError
 from receiver.ledger.sends.keys import Send, SendKey, TaskIds
 from receiver.ledger.tasks.labels import TaskLabels
 from receiver.protocol.events import Snapshot
@@ -45,7 +45,7 @@ class FirstMessage(Outgoing):
         if (await self._agent.profile()).route.version != "1.0":
             return None
         try:
-            page = await self._agent.client.list_tasks(None, with_artifacts=False)
+            page = await self._agent.client.list_tasks(with_artifacts=False)
         except AgentError as error:
             if _is_temporary(error):
                 raise  # the task may exist, so the message must not be sent again yet

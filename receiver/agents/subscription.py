@@ -3,9 +3,8 @@
 import asyncio
 
 from receiver.agents.agent import Agent
-from receiver.client.bindings import Call
 from receiver.client.client import Answer
-from receiver.client.profile import can_subscribe
+from receiver.client.model import Call, can_subscribe
 from receiver.errors import AgentError
 from receiver.ledger.tasks.following import FollowedTask
 from receiver.logs import log

@@ -4,7 +4,7 @@ import uuid
 from base64 import b64decode
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any
 from urllib.parse import quote
 
 import httpx
@@ -12,13 +12,10 @@ from msgspec import Struct
 
 from receiver.client import messages
 from receiver.client.card import STREAMING_PATH
-from receiver.client.profile import Route
+from receiver.client.model import PAGE_SIZE, Call, Route, Verb
 from receiver.errors import InvalidPayload
 from receiver.protocol.model import Json, present
 
-Verb = Literal["send", "stream", "get", "list", "cancel", "subscribe"]
-
-PAGE_SIZE = 100  # the most that ListTasks allows
 # Without `historyLength`, some servers leave out the history, which shows whether a reply arrived.
 _WHOLE_HISTORY = 2**31 - 1
 
@@ -38,19 +35,6 @@ _SPELLINGS: dict[Verb, _Spelling] = {
     "cancel": _Spelling("CancelTask", "tasks/cancel", "POST", "/tasks/{id}:cancel"),
     "subscribe": _Spelling("SubscribeToTask", "tasks/resubscribe", "POST", "/tasks/{id}:subscribe"),
 }
-
-
-class Call(Struct, frozen=True, kw_only=True):
-    """What is asked of an agent, whatever the route."""
-
-    verb: Verb
-    task_id: str | None = None
-    context_id: str | None = None
-    message: Json | None = None  # in A2A 1.0 JSON
-    push_config: dict[str, Json] | None = None  # for each version
-    page_token: str | None = None
-    lists_artifacts: bool = False
-    adopts: bool = False  # a get for `track`. The fake agent of the harness knows any such task.
 
 
 class Request(Struct, frozen=True, kw_only=True):

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from receiver.client.profile import Binding, Profile, Route, Version
+from receiver.client.model import Binding, Profile, Route, Version
 from receiver.errors import InvalidPayload
 from receiver.settings import Source
 

@@ -8,16 +8,16 @@ from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from typing import Any
 
 import httpx
-from msgspec import Struct
 from msgspec.structs import replace
 
-from receiver.client import refusals
-from receiver.client.bindings import Call, Request, build_request, read_result
+from receiver.client import errors
+from receiver.client.bindings import Request, build_request, read_result
+from receiver.client.caller import caller_of
 from receiver.client.connection import Connection, within
-from receiver.client.discovery import Discovery
+from receiver.client.discovery import Discovery, Memory
+from receiver.client.errors import Refusal
 from receiver.client.event_stream import is_event_stream
-from receiver.client.profile import Profile, Route
-from receiver.client.refusals import Refusal
+from receiver.client.model import Call, Page, Profile, Route
 from receiver.errors import AgentError, InvalidPayload
 from receiver.protocol import jsontext
 from receiver.protocol.decode import decode_value
@@ -29,13 +29,6 @@ from receiver.util.masking import masked
 from receiver.util.retry_after import seconds_to_wait
 
 _MAX_WORDS = 500  # characters of an agent's explanation
-
-
-class Page(Struct, frozen=True):
-    """One page of ListTasks."""
-
-    tasks: list[Snapshot]
-    next_token: str | None
 
 
 class Answer:
@@ -71,14 +64,30 @@ class Client:
         settings: Settings,
         source: str,
         clock: Clock,
-        connection: Connection,
-        discovery: Discovery,
+        memory: Memory,
+        transport: httpx.AsyncBaseTransport | None = None,
     ) -> None:
         self._settings = settings
         self._source = source
         self._clock = clock
-        self._connection = connection
-        self._discovery = discovery
+        self._connection = Connection(settings, source, clock, transport)
+        self._discovery = Discovery(settings, source, clock, memory, self._connection)
+
+    @property
+    def known(self) -> Profile | None:
+        return self._discovery.known
+
+    async def profile(self, account: str | None = None, fresh: bool = False) -> Profile:
+        return await self._discovery.profile(fresh=fresh)
+
+    async def learn(self, **facts: Any) -> None:
+        await self._discovery.learn(**facts)
+
+    async def identity(self, account: str | None) -> str:
+        return caller_of(await self._connection.credentials.headers())
+
+    async def aclose(self) -> None:
+        await self._connection.aclose()
 
     async def fetch_task(self, call: Call) -> Snapshot:
         """Make a get or a cancel, which are answered with the task."""
@@ -88,7 +97,15 @@ class Client:
             raise AgentError(f"{answer.who} answered with something other than that task")
         return task
 
-    async def list_tasks(self, page_token: str | None, *, with_artifacts: bool) -> Page:
+    async def list_tasks(
+        self,
+        *,
+        account: str | None = None,
+        page_token: str | None = None,
+        context_id: str | None = None,
+        since: float | None = None,
+        with_artifacts: bool,
+    ) -> Page:
         """One page of the agent's tasks, without those that are not valid."""
         call = Call(verb="list", page_token=page_token, lists_artifacts=with_artifacts)
         async with self.open(call) as answer:
@@ -137,8 +154,8 @@ class Client:
         settings, request = self._settings, build_request(route, call)
         who = f"{request.name}: the agent of source {self._source!r}"
         limit = (settings.agent_timeout, "agent_timeout")
-        if call.verb == "send" and settings.send_limit != settings.agent_timeout:
-            limit = (settings.send_limit, "send_timeout")
+        if call.verb == "send":
+            limit = (settings.send_timeout, "send_timeout")
         answer = Answer(who, settings.max_id_length)
         async with aclosing(self._results(route, request, call, profile, answer)) as results:
             answer.later_results = results
@@ -157,7 +174,7 @@ class Client:
         """The result in the response, or in each of its events."""
         connection = self._connection
         async with (
-            connection.open(answer.who, request, adopts=call.adopts) as response,
+            connection.open(answer.who, request) as response,
             aclosing(connection.bodies(response)) as bodies,
         ):
             answer.is_stream = is_event_stream(response)
@@ -186,7 +203,7 @@ class Client:
         self, who: str, response: httpx.Response, document: Any, call: Call, profile: Profile
     ) -> Refusal:
         status = response.status_code
-        code, words = refusals.read_error(document, status)
+        code, words = errors.read_error(document, status)
         tokens = [config["token"] for config in (call.push_config or {}).values()]
         words = masked(words, [*self._connection.credentials.secrets(), *tokens])
         for part in (call.message or {}).get("parts", ()):
@@ -200,12 +217,10 @@ class Client:
             f"{who} answered with {what}{explanation}{advice}{_about_card(profile)}",
             code=code,
             retry_after=seconds_to_wait(response.headers.get("Retry-After", ""), self._clock.now()),
-            # A gateway's 502 or 504, or a bare 500, does not say how far the agent got.
-            lost=code is None
-            and (response.is_success or status >= 500)
-            and status not in (501, 503),
+            status=status,
+            lost=errors.may_have_started(code, status),
         )
-        refusal.status, refusal.words = status, words
+        refusal.words = words
         return refusal
 
 
@@ -222,7 +237,7 @@ def _shows_wrong_route(refusal: Refusal, call: Call) -> bool:
         return False
     starts_task = call.message is not None and "taskId" not in call.message
     # This is how agents that take only streaming sends turn a plain one down.
-    wants_stream = refusal.is_invalid_call and refusal.code in (None, refusals.UNSUPPORTED)
+    wants_stream = refusal.is_invalid_call and refusal.code in (None, errors.UNSUPPORTED)
     return refusal.is_wrong_route or (starts_task and wants_stream)
 
 

@@ -13,8 +13,9 @@ import httpx
 from receiver.client.bindings import Request
 from receiver.client.card import origin
 from receiver.client.credentials import Credentials, tls_context
+from receiver.client.errors import AgentSilent, AgentUnreachable
 from receiver.client.event_stream import is_event_stream, read_events
-from receiver.errors import AgentError, AgentSilent, AgentUnreachable, SetupError
+from receiver.errors import AgentError, SetupError
 from receiver.protocol import jsontext
 from receiver.settings import Settings
 from receiver.util import tracing
@@ -71,9 +72,7 @@ class Connection:
             await self._streams.aclose()
 
     @asynccontextmanager
-    async def open(
-        self, who: str, request: Request, *, adopts: bool = False
-    ) -> AsyncIterator[httpx.Response]:
+    async def open(self, who: str, request: Request) -> AsyncIterator[httpx.Response]:
         """Send a request. After a 401 it is sent once more, if a new token can be had."""
         client = self._streams if request.is_stream else self._calls
         url = request.url
@@ -95,7 +94,6 @@ class Connection:
                     url,
                     headers=headers,
                     content=content,
-                    extensions={"adopts": adopts},
                 ) as response:
                     expired = response.status_code == 401 and not is_last_try
                     if not (expired and self.credentials.discard_token(credentials)):

@@ -10,8 +10,8 @@ import httpx
 import msgspec
 from msgspec import Struct
 
-from receiver.client.refusals import read_error
-from receiver.errors import AgentUnreachable, InvalidPayload, SetupError
+from receiver.client.errors import AgentUnreachable, read_error
+from receiver.errors import InvalidPayload, SetupError
 from receiver.protocol import jsontext
 from receiver.protocol.text_files import open_text
 from receiver.settings import OAuth, Source, values

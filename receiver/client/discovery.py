@@ -2,8 +2,7 @@
 
 import asyncio
 import time
-from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
 import httpx
 import msgspec
@@ -12,29 +11,38 @@ from msgspec.structs import replace
 from receiver.client import card
 from receiver.client.bindings import Request
 from receiver.client.connection import Connection, within
-from receiver.client.profile import Profile, Route, update_mode
-from receiver.errors import AgentError, AgentUnreachable, InvalidPayload, LedgerUnavailable
-from receiver.ledger.ledger import Ledger
-from receiver.ledger.tasks.following import AgentStatus
+from receiver.client.errors import AgentUnreachable
+from receiver.client.model import Profile, Route
+from receiver.errors import AgentError, InvalidPayload
 from receiver.logs import log
 from receiver.protocol import jsontext
 from receiver.protocol.digest import digest
 from receiver.settings import Settings
 from receiver.util import tracing
+from receiver.util.clock import Clock
 from receiver.util.masking import masked
 
 # Seconds until the stored profile is loaded again, and until an unreadable card is tried again.
 _RECHECK_AFTER = 30.0
 
 
+class Memory(Protocol):
+    """Where a profile is kept between processes. Its methods do not raise."""
+
+    async def load(self) -> str | None: ...
+
+    async def save(self, profile: Profile, encoded: str) -> None: ...
+
+
 class Discovery:
     def __init__(
-        self, settings: Settings, source: str, ledger: Ledger, connection: Connection
+        self, settings: Settings, source: str, clock: Clock, memory: Memory, connection: Connection
     ) -> None:
         self._settings = settings
         self._name = source
         self._source = configured = settings.source(source)
-        self._ledger = ledger
+        self._clock = clock
+        self._memory = memory
         self._connection = connection
         self._agent_url = card.public_part(configured.agent or "")
         self._basis = digest(configured.agent, configured.agent_protocol, configured.agent_origins)
@@ -52,7 +60,7 @@ class Discovery:
             if self._failure and self._failure[0] > asked_at:
                 raise self._failure[1]  # it failed while this caller waited for the lock
             profile = await self._load()
-            now = self._ledger.clock.now()
+            now = self._clock.now()
             if fresh or profile is None or abs(now - profile.found_at) >= profile.valid_for:
                 if profile and not fresh:  # the agent may accept the push URL by now
                     profile = replace(profile, refused_push_url=None)
@@ -87,23 +95,14 @@ class Discovery:
 
     async def _load(self) -> Profile | None:
         try:
-            stored = await self._ledger.following.records.profile(self._name)
+            stored = await self._memory.load()
             profile = msgspec.json.decode(stored or "null", type=Profile | None)
-        except (LedgerUnavailable, msgspec.DecodeError):
+        except msgspec.DecodeError:
             return self.known
         return profile if profile and profile.basis == self._basis else None
 
     async def _save(self, profile: Profile) -> None:
-        status = AgentStatus(
-            source=self._name,
-            name=profile.name,
-            binding=profile.route.binding,
-            version=profile.route.version,
-            updates=update_mode(profile, self._settings, self._name),
-        )
-        with suppress(LedgerUnavailable):  # it can be found out again
-            encoded = jsontext.dumps(msgspec.to_builtins(profile))
-            await self._ledger.following.records.save_profile(status, encoded)
+        await self._memory.save(profile, jsontext.dumps(msgspec.to_builtins(profile)))
 
     async def _find(self, earlier: Profile | None) -> Profile:
         who = f"the agent of source {self._name!r}"

@@ -3,7 +3,7 @@
 from receiver.errors import SetupError
 from receiver.logs import log
 from receiver.settings import Settings, source_tokens
-from receiver.settings.values import is_loopback
+from receiver.util.loopback import is_loopback
 
 
 def check_settings(settings: Settings) -> None:

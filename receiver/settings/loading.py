@@ -58,9 +58,6 @@ def load_settings(
         unset.pop(f"sources.{DEFAULT_SOURCE}.tokens", None)
         unset |= reader.unset
 
-    if "agent_timeout" in found:
-        found.setdefault("send_timeout", found["agent_timeout"])
-
     settings = Settings(**found, unset=unset)
     settings.require_secrets("ledger")
     _check_together(settings, path)

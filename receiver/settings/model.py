@@ -157,8 +157,7 @@ class Settings(_Table, frozen=True, kw_only=True):
     reconcile_hold: Period = 5.0
     reconcile_concurrency: Count = 8
     agent_timeout: Timeout = 30.0
-    # Loading sets this to agent_timeout where only that is given. Read `send_limit`.
-    send_timeout: Timeout | None = None
+    send_timeout: Timeout = 900.0
     max_streams: Annotated[int, values.whole(0)] = 1000
     send_wait: Period = 10.0
 
@@ -167,11 +166,6 @@ class Settings(_Table, frozen=True, kw_only=True):
 
     # Secrets whose variable is not set: their key, and what to tell whoever needs them.
     unset: dict[str, str] = {}
-
-    @property
-    def send_limit(self) -> float:
-        """How many seconds a send waits for the agent's answer while its connection is alive."""
-        return self.send_timeout or 15 * 60.0
 
     @property
     def first_check(self) -> float:

@@ -5,12 +5,13 @@ Each returns the value in its working form, or raises a ValueError that complete
 """
 
 import base64
-import ipaddress
 import math
 import os
 import re
 from collections.abc import Callable
 from urllib.parse import urlsplit
+
+from receiver.util.loopback import is_loopback as is_loopback
 
 Reader = Callable[[object], object]
 
@@ -127,13 +128,6 @@ def origin(value: object) -> str:
 
 def is_postgres(location: str) -> bool:
     return location.startswith(("postgresql://", "postgres://"))
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def ledger(value: object) -> str:

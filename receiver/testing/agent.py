@@ -6,7 +6,7 @@ from typing import Literal
 import httpx
 from msgspec import Struct
 
-from receiver.client.refusals import METHOD_NOT_FOUND, TASK_NOT_FOUND
+from receiver.client.errors import METHOD_NOT_FOUND, TASK_NOT_FOUND
 from receiver.protocol.decode import decode
 from receiver.protocol.events import MessageEvent
 from receiver.protocol.jsontext import dumps, parse
@@ -53,7 +53,7 @@ class Agent:
             result = await self._cancel(source, params["id"])
         elif method == "GetTask":
             result = await self._get(source, params["id"])
-            if result is None and request.extensions.get("adopts"):
+            if result is None:  # so that any task can be tracked
                 result = _new_task(params["id"], State.WORKING, _CONTEXT_ID)
         else:
             error = {"code": METHOD_NOT_FOUND, "message": "Method not found"}

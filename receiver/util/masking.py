@@ -8,12 +8,16 @@ _PUBLIC_NAME = re.compile("(accept|content-|user-agent$|a2a-(version|extensions)
 _LONG = 8  # characters, from which a value is unlikely to appear in a text by chance
 
 
+def is_credential_name(header: str) -> bool:
+    return bool(_SECRET_NAME.search(header)) and "idempotency" not in header.lower()
+
+
 def credentials_in(headers: Mapping[str, str]) -> list[str]:
     """The header values that may be secret: those with a telling name, and other long ones."""
     return [
         value
         for name, value in headers.items()
-        if _SECRET_NAME.search(name) or (len(value) >= _LONG and not _PUBLIC_NAME.match(name))
+        if is_credential_name(name) or (len(value) >= _LONG and not _PUBLIC_NAME.match(name))
     ]
 
 

@@ -187,10 +187,10 @@ def test_a_default_source_with_another_method_gets_no_token():
 
 @pytest.mark.parametrize(
     ("toml", "seconds"),
-    [("", 900), ("agent_timeout = 30", 30), ("agent_timeout = 5\nsend_timeout = 60", 60)],
+    [("", 900), ("agent_timeout = 30", 900), ("agent_timeout = 5\nsend_timeout = 60", 60)],
 )
-def test_agent_timeout_limits_sends_unless_send_timeout_is_set(toml, seconds):
-    assert load(toml).send_limit == seconds
+def test_agent_timeout_does_not_limit_sends(toml, seconds):
+    assert load(toml).send_timeout == seconds
 
 
 def test_an_agents_credentials_survive_the_way_to_a_worker():

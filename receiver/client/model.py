@@ -1,17 +1,49 @@
-"""What is known of an agent: how to call it, and what it can do."""
+"""What is asked of an agent, and what is known of it: how to call it, and what it can do."""
 
-from ipaddress import ip_address
 from typing import Literal
 from urllib.parse import urlsplit
 
 from msgspec import Struct
 
-from receiver.ledger.tasks.following import Mode
 from receiver.protocol.digest import digest
+from receiver.protocol.events import Snapshot
+from receiver.protocol.model import Json
 from receiver.settings import Settings
+from receiver.util.loopback import is_loopback
 
 Binding = Literal["JSONRPC", "HTTP+JSON"]
 Version = Literal["1.0", "0.3"]
+Verb = Literal["send", "stream", "get", "list", "cancel", "subscribe"]
+Mode = Literal["push", "stream", "poll"]
+
+PAGE_SIZE = 100  # the most that ListTasks allows
+IDEMPOTENT_SEND = "urn:a2a-receiver:idempotent-send:1"  # the extension that the guard declares
+
+
+class Call(Struct, frozen=True, kw_only=True):
+    """What is asked of an agent, whatever the route."""
+
+    verb: Verb
+    account: str | None = None  # whose credentials it carries
+    task_id: str | None = None
+    context_id: str | None = None
+
+    message: Json | None = None  # in A2A 1.0 JSON
+    push_config: dict[str, Json] | None = None  # for each version
+    idempotency_key: str | None = None
+    accepted_output_modes: tuple[str, ...] = ()
+    blocks: bool = False  # the agent is to answer the send only when the task ends or asks
+    omits_history: bool = False  # the answer need not repeat the messages
+
+    page_token: str | None = None
+    lists_artifacts: bool = False
+
+
+class Page(Struct, frozen=True):
+    """One page of ListTasks."""
+
+    tasks: list[Snapshot]
+    next_token: str | None
 
 
 class Route(Struct, frozen=True, kw_only=True):
@@ -28,11 +60,15 @@ class Profile(Struct, frozen=True, kw_only=True):
     """The ledger stores it as JSON, so it holds no credential."""
 
     routes: tuple[Route, ...]  # the one that has worked, or should work, and then the fallbacks
+    route_works: bool = False  # the agent has accepted a message on the first route
     card_url: str | None = None
     card_problem: str | None = None  # why something that was served as a card was of no use
     name: str | None = None
     offers_push: bool = True
     offers_streams: bool = False
+    lists: bool = True
+    fetches: bool = True
+    keeps_keys_for: float | None = None  # seconds for which it recognises a repeated send
     refused_push_url: str | None = None  # digest
     basis: str = ""  # digest of the settings that it was found with
     found_at: float = 0
@@ -69,13 +105,6 @@ def _can_push(profile: Profile, settings: Settings, source: str) -> bool:
     push_url = settings.push_url(source)
     if not profile.offers_push or profile.refused_push_url == digest(push_url):
         return False
-    is_out_of_reach = _is_loopback(push_url) and not _is_loopback(profile.route.url)
+    ours, theirs = (urlsplit(url).hostname or "" for url in (push_url, profile.route.url))
+    is_out_of_reach = is_loopback(ours) and not is_loopback(theirs)
     return not (is_out_of_reach and profile.offers_streams and settings.public_url is None)
-
-
-def _is_loopback(url: str) -> bool:
-    host = urlsplit(url).hostname or ""
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -1,4 +1,4 @@
-"""Reading an agent's error answers, in either binding, and telling what they mean."""
+"""How a call to an agent fails, and what each failure proves."""
 
 import re
 from typing import Any
@@ -11,10 +11,22 @@ TASK_NOT_CANCELABLE = -32002
 PUSH_NOT_SUPPORTED = -32003
 UNSUPPORTED = -32004
 CONTENT_NOT_SUPPORTED = -32005
+EXTENSION_REQUIRED = -32008
 WRONG_VERSION = -32009
+UNAUTHENTICATED = -31401  # the Go SDK's, which come with HTTP 200
+FORBIDDEN = -31403
+PARSE_ERROR = -32700
 INVALID_REQUEST = -32600
 METHOD_NOT_FOUND = -32601
 INVALID_PARAMS = -32602
+INTERNAL_ERROR = -32603
+
+_NOT_NOW = (401, 403, 408, 429, 503)  # statuses after which the same call may work
+_NOT_STARTED = (
+    *(PARSE_ERROR, INVALID_REQUEST, METHOD_NOT_FOUND, INVALID_PARAMS, TASK_NOT_FOUND),
+    *(TASK_NOT_CANCELABLE, PUSH_NOT_SUPPORTED, UNSUPPORTED, CONTENT_NOT_SUPPORTED),
+    *(EXTENSION_REQUIRED, WRONG_VERSION, UNAUTHENTICATED, FORBIDDEN),
+)
 
 # HTTP+JSON names the error in place of giving its code.
 _CODE_BY_REASON = {
@@ -27,17 +39,30 @@ _CODE_BY_REASON = {
     "INVALID_REQUEST": INVALID_REQUEST,
     "METHOD_NOT_FOUND": METHOD_NOT_FOUND,
     "INVALID_PARAMS": INVALID_PARAMS,
-    "INTERNAL_ERROR": -32603,
+    "EXTENSION_SUPPORT_REQUIRED": EXTENSION_REQUIRED,
+    "INTERNAL_ERROR": INTERNAL_ERROR,
 }
 _EXPLANATIONS = ("message", "title", "detail", "error", "error_description", "data")
 _ABOUT_A_TASK = re.compile(r"\btask\b", re.IGNORECASE)
 _ABOUT_PUSH = re.compile("push|webhook|notification|callback", re.IGNORECASE)
 
 
+class AgentUnreachable(AgentError):
+    """No connection or no credential could be had, or the connection broke."""
+
+
+class AgentSilent(AgentUnreachable):
+    """The agent took the call, and has not answered in time."""
+
+
+class AnswerTooLarge(AgentError):
+    """The answer, or one event of it, has more than `max_body_bytes`."""
+
+
 class Refusal(AgentError):
     """The agent, or a gateway before it, answered with an error."""
 
-    status = 200  # of the HTTP response
+    status: int
     words = ""  # its explanation
 
     @property
@@ -69,6 +94,30 @@ class Refusal(AgentError):
         if self.code == UNSUPPORTED:  # which may also mean that the task has ended
             return "stream" in self.words.lower()
         return self.code == METHOD_NOT_FOUND or (self.code is None and self.status in (405, 501))
+
+
+class CannotFetch(Refusal):
+    """No route to the agent knows the call that gets a task."""
+
+
+def may_have_started(code: int | None, status: int) -> bool:
+    """Whether the agent may have acted on a call that was answered with this error."""
+    if status in (*_NOT_NOW, 409) or code in _NOT_STARTED:
+        return False
+    # Some gateways report the agent's internal error with a 4xx.
+    return code == INTERNAL_ERROR or not (300 <= status < 500 or status == 501)
+
+
+def is_temporary(error: AgentError) -> bool:
+    """Whether nothing was started, and the same call may work later."""
+    if isinstance(error, Refusal):
+        return error.status in _NOT_NOW or error.code in (UNAUTHENTICATED, FORBIDDEN)
+    return not error.lost and error.status is None
+
+
+def is_from_agent(error: AgentError) -> bool:
+    """Whether there was an answer, other than those that a proxy gives while its agent is down."""
+    return error.status is not None and error.status != 408 and error.status < 502
 
 
 def read_error(document: Any, status: int) -> tuple[int | None, str]:
