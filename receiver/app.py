@@ -5,8 +5,9 @@ import inspect
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
+from contextvars import ContextVar
+from functools import cached_property, partial, wraps
+from typing import Any, Literal, Self, TypeVar, cast
 
 from receiver.agents.push_config import push_config
 from receiver.agents.sent import Sent
@@ -19,13 +20,38 @@ from receiver.results.own_task import in_own_task
 from receiver.settings import DEFAULT_SOURCE, Settings, load_settings
 from receiver.util.clock import Clock
 from receiver.util.shared_context import SharedContext
-from receiver.wiring import Components, Lifespan, dispatching, local_executor, open_components
+from receiver.wiring import (
+    Components,
+    Lifespan,
+    Sandbox,
+    dispatching,
+    local_executor,
+    open_components,
+)
 
-if TYPE_CHECKING:
-    import httpx
+Method = TypeVar("Method", bound=Callable[..., Coroutine[Any, Any, Any]])
+_parts_of_call: ContextVar[Components] = ContextVar("parts_of_call")
 
-T = TypeVar("T")
-FROM_LIFESPAN: Any = object()
+
+def _call(*, create: bool) -> Callable[[Method], Method]:
+    """Run a method on the event loop of an open ledger, which it finds in `self._parts`.
+
+    With `create`, a ledger that does not exist yet is made.
+    """
+
+    def decorate(method: Method) -> Method:
+        @wraps(method)
+        async def call(app: "Receiver", /, *args: Any, **kwargs: Any) -> Any:
+            async with app._parts_for_call(create=create) as parts:
+                token = _parts_of_call.set(parts)
+                try:
+                    return await parts.run_on_ledger_loop(method(app, *args, **kwargs))
+                finally:
+                    _parts_of_call.reset(token)
+
+        return cast(Method, call)
+
+    return decorate
 
 
 class Receiver(Router):
@@ -60,7 +86,7 @@ class Receiver(Router):
         self._schema = schema
         self._is_open = False  # also while `_components` is being made
         self._components: Components | None = None
-        self._is_in_harness = False
+        self._sandbox: Sandbox | None = None  # while a harness is open
         self._shared: dict[tuple[asyncio.AbstractEventLoop, bool], SharedContext[Components]] = {}
         self._harness_guests: dict[asyncio.AbstractEventLoop, Components] = {}
 
@@ -98,23 +124,24 @@ class Receiver(Router):
         With `dispatch`, this process also runs the handlers, follows tasks, fires deadlines and
         prunes. Inside a `Harness`, which does that itself, it starts nothing.
         """
-        if self._is_in_harness:
-            async with self._borrow() as components:
+        if self._sandbox:
+            async with self._parts_for_call(create=True) as components:
                 self._harness_guests[components.loop] = components
                 try:
                     yield self
                 finally:
                     self._harness_guests.pop(components.loop, None)
             return
-        settings = self.settings()
+        settings = self._settings()
         if "asgi" in vars(self):  # the webhook is mounted, and every push would fail without them
             settings.require_secrets("sources")
-        async with self.open(settings, dispatch=dispatch, background=dispatch) as components:
+        async with self._open(settings, dispatch=dispatch, background=dispatch) as components:
             components.intake.watch_spool()
             if vars(self).keys() & {"dashboard", "unguarded_dashboard"}:
                 components.admin_context()  # so that its metrics count from the start
             yield self
 
+    @_call(create=True)
     async def send(
         self,
         content: Content,
@@ -134,19 +161,18 @@ class Receiver(Router):
         `ref` and `topic` on the task. After `deadline` seconds, `on_overdue` handlers run if the
         task has not ended. After `AgentError` or `LedgerUnavailable`, repeat the call.
         """
-        return await self._use(
-            lambda parts: parts.agents.send(
-                content,
-                key=key,
-                source=source,
-                ref=ref,
-                topic=topic,
-                deadline=deadline,
-                context_id=context_id,
-                metadata=metadata,
-            )
+        return await self._parts.agents.send(
+            content,
+            key=key,
+            source=source,
+            ref=ref,
+            topic=topic,
+            deadline=deadline,
+            context_id=context_id,
+            metadata=metadata,
         )
 
+    @_call(create=True)
     async def reply(
         self,
         task_id: str,
@@ -163,16 +189,16 @@ class Receiver(Router):
         that is open when the key is first used. If that question is no longer open, nothing is
         sent and the result is None.
         """
-        return await self._use(
-            lambda parts: parts.agents.reply(
-                task_id, content, key=key, source=source, question=question
-            )
+        return await self._parts.agents.reply(
+            task_id, content, key=key, source=source, question=question
         )
 
+    @_call(create=True)
     async def cancel(self, task_id: str, *, source: str = DEFAULT_SOURCE) -> None:
         """Ask the agent to cancel a task. It is safe to repeat."""
-        await self._use(lambda parts: parts.agents.cancel(task_id, source=source))
+        await self._parts.agents.cancel(task_id, source=source)
 
+    @_call(create=True)
     async def track(
         self,
         task_id: str,
@@ -183,12 +209,11 @@ class Receiver(Router):
         deadline: float | None = None,
     ) -> Sent:
         """Adopt a task that was started elsewhere, running or ended, and follow it."""
-        return await self._use(
-            lambda parts: parts.agents.track(
-                task_id, source=source, ref=ref, topic=topic, deadline=deadline
-            )
+        return await self._parts.agents.track(
+            task_id, source=source, ref=ref, topic=topic, deadline=deadline
         )
 
+    @_call(create=False)
     async def wait(
         self,
         task: Sent | str,
@@ -203,10 +228,7 @@ class Receiver(Router):
         With `handled`, also wait until none of its runs is pending, running or retrying. After
         `timeout` seconds this raises `TimeoutError`, and the task goes on.
         """
-        return await self._use(
-            lambda parts: parts.results.wait(task, source=source, timeout=timeout, handled=handled),
-            create=False,
-        )
+        return await self._parts.results.wait(task, source=source, timeout=timeout, handled=handled)
 
     def updates(
         self, task: Sent | str, /, *, source: str | None = None, after: str | None = None
@@ -220,7 +242,7 @@ class Receiver(Router):
     async def _updates(
         self, task: Sent | str, source: str | None, after: str | None
     ) -> AsyncGenerator[Update, None]:
-        async with self._borrow(create=False) as parts:
+        async with self._parts_for_call(create=False) as parts:
             updates = parts.results.updates(task, source=source, after=after)
 
             async def next_update() -> Update | None:
@@ -235,12 +257,12 @@ class Receiver(Router):
             finally:
                 await parts.run_on_ledger_loop(close())
 
+    @_call(create=False)
     async def get_task(self, task_id: str, *, source: str = DEFAULT_SOURCE) -> Task | None:
         """The task as the ledger knows it, or None. Raises `SetupError` if there is no ledger."""
-        return await self._use(
-            lambda parts: parts.results.get_task(task_id, source=source), create=False
-        )
+        return await self._parts.results.get_task(task_id, source=source)
 
+    @_call(create=False)
     async def get_tasks(
         self,
         *,
@@ -250,11 +272,9 @@ class Receiver(Router):
         source: str | None = None,
     ) -> list[Task]:
         """The tasks that match every filter given, oldest first. `state` may be several."""
-        return await self._use(
-            lambda parts: parts.results.get_tasks(ref=ref, topic=topic, state=state, source=source),
-            create=False,
-        )
+        return await self._parts.results.get_tasks(ref=ref, topic=topic, state=state, source=source)
 
+    @_call(create=True)
     async def push_config(
         self,
         *,
@@ -270,19 +290,18 @@ class Receiver(Router):
         With `one_task`, the token is good for one task only, which gets `ref`, `topic` and
         `deadline`. With `protocol`, the token is also given as that version's `authentication`.
         """
-        return await self._use(
-            lambda parts: push_config(
-                parts.settings,
-                parts.ledger,
-                source=source,
-                one_task=one_task,
-                ref=ref,
-                topic=topic,
-                deadline=deadline,
-                protocol=protocol,
-            )
+        return await push_config(
+            self._parts.settings,
+            self._parts.ledger,
+            source=source,
+            one_task=one_task,
+            ref=ref,
+            topic=topic,
+            deadline=deadline,
+            protocol=protocol,
         )
 
+    @_call(create=False)
     async def erase(
         self, task_id: str | None = None, *, source: str | None = None, ref: str | None = None
     ) -> Erased:
@@ -291,61 +310,47 @@ class Receiver(Router):
         Their digests stay, so a redelivery is still a duplicate. Their unfinished runs are
         dropped. Raises `ReceiverError` while a handler is running on one of them.
         """
-        return await self._use(
-            lambda parts: parts.ledger.eraser.erase(
-                task_id, source=source, ref=ref, record_spooled=parts.intake.record_spooled
-            ),
-            create=False,
+        return await self._parts.ledger.eraser.erase(
+            task_id, source=source, ref=ref, record_spooled=self._parts.intake.record_spooled
         )
 
-    # The rest is for the `receiver` command and the harness, and is not public.
+    # The `receiver` command and the harness use the next three.
 
-    def settings(self, **flags: object) -> Settings:
+    def _settings(self, **flags: object) -> Settings:
         return load_settings(flags=flags, arguments={"ledger": self._ledger}, config=self._config)
 
     @asynccontextmanager
-    async def open(
+    async def _open(
         self,
-        settings: Settings | None = None,
+        settings: Settings,
         *,
         dispatch: bool = False,
         background: bool = False,
         create: bool = True,
         clock: Clock | None = None,
-        resources: Any = FROM_LIFESPAN,
-        harness_transport: "httpx.AsyncBaseTransport | None" = None,
     ) -> AsyncIterator[Components]:
+        """Open the parts that all calls use, from any thread, until this is left."""
         if self._is_open:
             raise ReceiverError("this Receiver is already running")
         async with AsyncExitStack() as stack:
-            stack.callback(self._mark_closed)
-            self._is_open, self._is_in_harness = True, harness_transport is not None
+            self._is_open = True
+            stack.callback(setattr, self, "_is_open", False)
             components = self._components = await stack.enter_async_context(
-                open_components(
-                    settings or self.settings(),
-                    self.handlers,
-                    clock or Clock(),
-                    create=create,
-                    agent_transport=harness_transport,
-                )
+                self._sandbox.open(self.handlers)
+                if self._sandbox
+                else open_components(settings, self.handlers, clock or Clock(), create=create)
             )
             stack.callback(setattr, self, "_components", None)
-            components.results.follows = not self._is_in_harness
             if dispatch:
-                executor = await stack.enter_async_context(self.executor(components, resources))
+                executor = await stack.enter_async_context(self._executor(components))
                 await stack.enter_async_context(
                     dispatching(components, executor, background=background)
                 )
             yield components
 
-    def executor(
-        self, components: Components, resources: Any = FROM_LIFESPAN
-    ) -> AbstractAsyncContextManager[LocalExecutor]:
-        lifespan = self._lifespan if resources is FROM_LIFESPAN else partial(nullcontext, resources)
+    def _executor(self, components: Components) -> AbstractAsyncContextManager[LocalExecutor]:
+        lifespan = self._sandbox.lifespan if self._sandbox else self._lifespan
         return local_executor(components, lifespan, self._schema)
-
-    def _mark_closed(self) -> None:
-        self._is_open = self._is_in_harness = False
 
     def _add(self, handler: Handler) -> None:
         if self._is_open:
@@ -356,20 +361,16 @@ class Receiver(Router):
         """The parts that answer a request on this event loop."""
         return self._harness_guests.get(asyncio.get_running_loop(), self._components)
 
-    async def _use(
-        self, work: Callable[[Components], Coroutine[Any, Any, T]], *, create: bool = True
-    ) -> T:
-        async def on_its_loop(parts: Components) -> T:
-            return await work(parts)
+    @property
+    def _parts(self) -> Components:
+        """The parts that `_call` has opened for the method that is running."""
+        return _parts_of_call.get()
 
-        async with self._borrow(create=create) as parts:
-            return await parts.run_on_ledger_loop(on_its_loop(parts))
-
-    def _borrow(self, *, create: bool = True) -> AbstractAsyncContextManager[Components]:
+    def _parts_for_call(self, *, create: bool) -> AbstractAsyncContextManager[Components]:
         """The open parts, or else those that this loop's calls share while they last."""
         loop, opened = asyncio.get_running_loop(), self._components
         # A test client runs its host on a second loop, and blocks the harness's loop meanwhile.
-        if opened and (opened.loop is loop or not self._is_in_harness):
+        if opened and (opened.loop is loop or not self._sandbox):
             return nullcontext(opened)
         for key, shared in list(self._shared.items()):
             if shared.is_closing:
@@ -378,15 +379,7 @@ class Receiver(Router):
             self._shared[loop, create] = SharedContext(partial(self._open_for_calls, create))
         return self._shared[loop, create].use()
 
-    @asynccontextmanager
-    async def _open_for_calls(self, create: bool) -> AsyncIterator[Components]:
-        harness = self._components if self._is_in_harness else None
-        async with open_components(
-            harness.settings if harness else self.settings(),
-            self.handlers,
-            harness.clock if harness else Clock(),
-            create=create,
-            agent_transport=harness.agent_transport if harness else None,
-        ) as components:
-            components.results.follows = harness is None
-            yield components
+    def _open_for_calls(self, create: bool) -> AbstractAsyncContextManager[Components]:
+        if self._sandbox:
+            return self._sandbox.open(self.handlers)
+        return open_components(self._settings(), self.handlers, Clock(), create=create)

@@ -4,6 +4,7 @@ import asyncio
 import traceback
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -44,7 +45,6 @@ class Components:
         ledger: Ledger,
         handlers: Mapping[str, Handler],
         stack: AsyncExitStack,
-        agent_transport: "httpx.AsyncBaseTransport | None" = None,
     ) -> None:
         self.settings = settings
         self.ledger = ledger
@@ -55,7 +55,7 @@ class Components:
         self.dispatcher: Dispatcher | None = None
         self.answer_observers: list[Callable[[int, float], None]] = []
         self.attempt_observers: list[AttemptObserver] = []
-        self.agent_transport = agent_transport
+        self.agent_transport: httpx.AsyncBaseTransport | None = None  # None: the network
         self.loop = asyncio.get_running_loop()
         self._stack = stack
         self._background: AsyncExitStack | None = None
@@ -148,12 +148,7 @@ class Components:
 
 @asynccontextmanager
 async def open_components(
-    settings: Settings,
-    handlers: Mapping[str, Handler],
-    clock: Clock,
-    *,
-    create: bool = True,
-    agent_transport: "httpx.AsyncBaseTransport | None" = None,
+    settings: Settings, handlers: Mapping[str, Handler], clock: Clock, *, create: bool = True
 ) -> AsyncIterator[Components]:
     """Parts that record updates and call agents. They run no handler yet."""
     async with AsyncExitStack() as stack:
@@ -168,12 +163,29 @@ async def open_components(
         ledger = await stack.enter_async_context(
             open_ledger(settings.ledger, clock, policies, create=create)
         )
-        components = Components(settings, ledger, handlers, stack, agent_transport)
+        components = Components(settings, ledger, handlers, stack)
         stack.push_async_callback(components.intake.close)
         try:
             yield components
         finally:
             components.results.close()
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    """What an app has in place of its settings, clock, agents and lifespan inside a harness."""
+
+    settings: Settings
+    clock: Clock
+    agent_transport: "httpx.AsyncBaseTransport"
+    lifespan: Lifespan
+
+    @asynccontextmanager
+    async def open(self, handlers: Mapping[str, Handler]) -> AsyncIterator[Components]:
+        async with open_components(self.settings, handlers, self.clock) as components:
+            components.agent_transport = self.agent_transport
+            components.results.follows = False
+            yield components
 
 
 @asynccontextmanager

@@ -56,7 +56,7 @@ class Opened:
 @asynccontextmanager
 async def open_app(app, ledger, *, dispatch=True, clock=None, **settings):
     settings = Settings(ledger=ledger, **{"ending_grace": 0} | settings)
-    async with app.open(settings, dispatch=dispatch, clock=clock or StillClock()) as components:
+    async with app._open(settings, dispatch=dispatch, clock=clock or StillClock()) as components:
         yield Opened(components)
 
 

@@ -22,7 +22,7 @@ class Target:
         found = import_app(app_name)
         self.has_module = found is not None
         self.app = found or Receiver()
-        self.settings: Settings = self.app.settings(**flags)
+        self.settings: Settings = self.app._settings(**flags)
         logs.configure(self.settings.log_level)
 
     def require_handlers(self) -> None:
@@ -35,7 +35,7 @@ class Target:
     ) -> AsyncIterator[Components]:
         if dispatch:
             process.current().grace = self.settings.shutdown_grace
-        async with self.app.open(self.settings, dispatch=dispatch, create=create) as components:
+        async with self.app._open(self.settings, dispatch=dispatch, create=create) as components:
             yield components
 
 

@@ -89,10 +89,10 @@ class Sidecar:
         self._configure_process(configured)
         async with (
             open_ports(configured, self._inherited) as ports,
-            app.open(ports.settings) as components,
+            app._open(ports.settings) as components,
             AsyncExitStack() as handlers,
         ):
-            executor = await handlers.enter_async_context(app.executor(components))
+            executor = await handlers.enter_async_context(app._executor(components))
             async with self._serving(ports, components, executor, handlers, status):
                 await self._stop_requested.wait()
 

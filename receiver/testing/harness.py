@@ -3,31 +3,32 @@
 import math
 import sqlite3
 import time
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AsyncExitStack, closing
+from contextlib import AsyncExitStack, closing, nullcontext
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 import httpx
 
-from receiver.app import FROM_LIFESPAN, Receiver
+from receiver.app import Receiver
 from receiver.dispatch.attempts import Finished
-from receiver.errors import InvalidPayload, Reject, RetryLater, SetupError
+from receiver.errors import InvalidPayload, ReceiverError, Reject, RetryLater, SetupError
 from receiver.intake.intake import Receipt
 from receiver.ledger.reports.rows import RunRow
-from receiver.ledger.runs.model import RunId, RunState, Subscription
+from receiver.ledger.runs.model import RunId, RunState
 from receiver.ledger.tasks.labels import TaskLabels
 from receiver.protocol.jsontext import dumps
-from receiver.protocol.model import StatusUpdate, Task, Update
+from receiver.protocol.model import Task
 from receiver.replay.feed import replay
 from receiver.replay.files import read_paths
 from receiver.settings import DEFAULT_SOURCE, Settings, Source
 from receiver.testing.agent import Agent, AgentCall, agent_url
 from receiver.util.clock import Clock
-from receiver.wiring import Components
+from receiver.wiring import Components, Sandbox
 
+FROM_LIFESPAN: Any = object()
 _NO_LIMIT = 2**31
 _STUCK_HANDLER_WAIT = 5.0  # seconds, after its timeout
 
@@ -61,7 +62,9 @@ class Harness:
     ) -> None:
         self.errors: list[BaseException] = []  # the exception of each failed attempt
         self._app = app
-        self._resources = resources
+        self._lifespan = (
+            app._lifespan if resources is FROM_LIFESPAN else partial(nullcontext, resources)
+        )
         self._sources = [sources] if isinstance(sources, str) else list(sources)
         self._raise_errors = raise_errors
         self._errors_to_raise: list[BaseException] = []
@@ -70,6 +73,8 @@ class Harness:
         self._opened: Components | None = None
 
     async def __aenter__(self) -> Self:
+        if self._app._is_open:
+            raise ReceiverError("this Receiver is already running")
         named = (handler.policy.source for handler in self._app.handlers.values())
         names = [DEFAULT_SOURCE, *self._sources, *filter(None, named)]
         async with AsyncExitStack() as stack:
@@ -82,15 +87,10 @@ class Harness:
                 ending_grace=0,
                 shutdown_grace=1,  # a handler that a test left blocked will not return
             )
-            components = await stack.enter_async_context(
-                self._app.open(
-                    settings,
-                    dispatch=True,
-                    clock=_StillClock(),
-                    resources=self._resources,
-                    harness_transport=httpx.MockTransport(self._agent.answer),
-                )
-            )
+            transport = httpx.MockTransport(self._agent.answer)
+            self._app._sandbox = Sandbox(settings, _StillClock(), transport, self._lifespan)
+            stack.callback(setattr, self._app, "_sandbox", None)
+            components = await stack.enter_async_context(self._app._open(settings, dispatch=True))
             components.attempt_observers.append(self._collect_error)
             self._opened, self._stack = components, stack.pop_all()
         return self
@@ -121,7 +121,7 @@ class Harness:
         """Deliver one body, and unless `drain` is false, wait for the runs that it starts.
 
         `ref` and `topic` label the task, as they would in `send`. Without `source`, the body goes
-        to `default`, with a warning if it plainly belongs to another source.
+        to `default`.
         """
         if source is not None:
             self._check_source(source)
@@ -135,8 +135,6 @@ class Harness:
             sender_key=sender_key,
         )
         self._check_receipt(receipt, "the payload")
-        if source is None and (hint := self._forgotten_source(receipt)):
-            warnings.warn(hint, stacklevel=2)
         if drain:
             await self.drain()
         return receipt
@@ -224,24 +222,6 @@ class Harness:
         # Through the app, because a test client may call from another event loop.
         return await self._app.get_task(task_id, source=source)
 
-    def _forgotten_source(self, receipt: Receipt) -> str | None:
-        """A warning, if a push to `default` is plainly meant for another source."""
-        sent_to = {call.source for call in self.sent if call.task_id == receipt.task_id}
-        handled_in = {
-            handler.policy.source or DEFAULT_SOURCE
-            for handler in self._app.handlers.values()
-            if handler.policy.source == DEFAULT_SOURCE
-            or any(_subscribes(handler.policy, update) for update in receipt.new)
-        }
-        for owner, sources in (("its task belongs", sent_to), ("its handlers belong", handled_in)):
-            if sources and DEFAULT_SOURCE not in sources:
-                choices = " or ".join(f"source={name!r}" for name in sorted(sources))
-                return (
-                    f"this push went to the source 'default', but {owner} to another: "
-                    f"pass {choices}, or source='default' if you mean it"
-                )
-        return None
-
     def _check_handler(self, handler: str) -> None:
         if handler not in self._app.handlers:
             raise ValueError(f"the app has no handler {handler!r}")
@@ -275,10 +255,3 @@ class Harness:
             errors[0].add_note(f"{len(errors) - 1} more attempts failed: see harness.errors.")
         if errors:
             raise errors[0]
-
-
-def _subscribes(subscription: Subscription, update: Update) -> bool:
-    """Whether a handler takes this kind of update, whatever its source and topic."""
-    states = subscription.states
-    in_state = not states or (isinstance(update, StatusUpdate) and update.state in states)
-    return update.kind in subscription.kinds and in_state

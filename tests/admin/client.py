@@ -120,6 +120,6 @@ async def open_admin(ledger, app=None, *, dispatch=True, **settings):
     app = app or shop(payments)
     sources = {"default": Source(), "billing": Source(tokens=("billing-token",))}
     settings = Settings(**{"ledger": str(ledger), "sources": sources, "ending_grace": 0} | settings)
-    async with app.open(settings, dispatch=dispatch) as components, Admin(components) as client:
+    async with app._open(settings, dispatch=dispatch) as components, Admin(components) as client:
         client.app, client.payments = app, payments
         yield client

@@ -100,7 +100,7 @@ async def test_it_answers_only_while_running_and_honours_admin_token(tmp_path):
             answer = await client.get("/", headers={"Accept": "text/html"})
             assert (answer.status_code, "app.running()" in answer.text) == (503, True)
             assert (await client.get("/static/style.css")).status_code == 200
-            async with app.open(Settings(ledger=str(tmp_path / "ledger.db"), admin_token="key")):
+            async with app._open(Settings(ledger=str(tmp_path / "ledger.db"), admin_token="key")):
                 assert (await client.get("/")).status_code == 401
                 assert (await client.get("/", auth=("", "key"))).status_code == 200
 

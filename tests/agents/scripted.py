@@ -89,7 +89,7 @@ class ScriptedAgent:
         source = Source(agent=url, agent_protocol=protocol, **fields)
         sources = {"default": source, "other": source, "mute": Source()}
         settings = Settings(ledger=self.ledger, sources=sources, **{"send_wait": 0} | settings)
-        async with Receiver().open(settings) as self.components:
+        async with Receiver()._open(settings) as self.components:
             self.components.agent_transport = httpx.MockTransport(self._handle) if mock else None
             yield self.components.agents
 

@@ -107,7 +107,7 @@ class Shop:
         if serve:
             self.sidecar.start()
         self.app = Receiver()
-        async with self.app.open(loaded) as self.components:
+        async with self.app._open(loaded) as self.components:
             yield self.app
 
     def close(self):

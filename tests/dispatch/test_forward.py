@@ -60,7 +60,7 @@ async def forwarding(folder, **forward):
         forward={"orders": Forward(**forward)},
         ending_grace=0,
     )
-    async with Receiver().open(settings, dispatch=True, clock=StillClock()) as components:
+    async with Receiver()._open(settings, dispatch=True, clock=StillClock()) as components:
 
         async def push(*payloads, source="default", **options):
             for payload in payloads:

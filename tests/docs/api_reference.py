@@ -16,7 +16,7 @@ INTRODUCTION = """# API reference
 These names are public. Other modules and attributes may change in any release. Tasks, updates,
 artifacts, messages and parts also have `to_dict()`, which gives their content as A2A 1.0 JSON.
 """
-INTERNAL = {"settings", "open", "executor", "handlers"}
+INTERNAL = {"handlers"}
 # Listed first. The other names follow in alphabetical order, with the errors last.
 FIRST = [
     "Receiver",

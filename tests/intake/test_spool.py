@@ -70,7 +70,7 @@ def embed(ledger_url, spool):
         app = Receiver()
         transport = httpx.ASGITransport(app.asgi)
         async with (
-            app.open(Settings(ledger=ledger_url, spool=str(spool), **settings)) as components,
+            app._open(Settings(ledger=ledger_url, spool=str(spool), **settings)) as components,
             httpx.AsyncClient(transport=transport, base_url="http://localhost") as client,
         ):
             embedded = Embedded(components, client)
@@ -277,7 +277,7 @@ async def test_a_file_that_is_no_spool_is_left_alone_and_stops_no_push(embed, sp
 
 async def test_a_spool_in_a_missing_folder_is_reported_before_it_is_needed(tmp_path, capsys):
     settings = Settings(ledger=str(tmp_path / "receiver.db"), spool=str(tmp_path / "no" / "spool"))
-    async with Receiver().open(settings) as components:
+    async with Receiver()._open(settings) as components:
         components.intake.watch_spool()
     assert "spool.unwritable" in capsys.readouterr().err
 

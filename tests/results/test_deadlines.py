@@ -45,7 +45,7 @@ def working(opened, task_id, seconds):
 @asynccontextmanager
 async def with_job(app, ledger, **settings):
     settings = Settings(ledger=ledger, **settings)
-    async with app.open(settings, dispatch=True, background=True) as components:
+    async with app._open(settings, dispatch=True, background=True) as components:
         yield components
 
 
@@ -90,7 +90,7 @@ async def test_an_overdue_task_can_still_end_and_its_notice_is_no_update(app, ov
 
 
 async def test_the_job_wakes_for_earlier_deadlines_of_another_process(app, overdue, ledger_url):
-    async with with_job(app, ledger_url), Receiver().open(Settings(ledger=ledger_url)) as other:
+    async with with_job(app, ledger_url), Receiver()._open(Settings(ledger=ledger_url)) as other:
         for number in range(21):
             labels = TaskLabels(deadline_at=time.time() + (0.2 if number else 3600))
             body = encode(status(f"t{number}", "working"))

@@ -101,27 +101,6 @@ async def test_advance_keeps_to_a_rate_and_leaves_paused_runs_waiting(app, seen)
             await harness.pause("mial")
 
 
-async def test_a_push_without_its_source_warns(app, seen):
-    app.on_status("completed", source="billing", name="book")(lambda: seen.append("booked"))
-    async with Harness(app, sources=["legal"]) as harness:
-        with pytest.warns(UserWarning, match="handlers belong.*source='billing'") as warned:
-            await harness.push(status_update("completed"))
-        assert warned[0].filename == __file__
-        sent = await app.send("Check it", key="k", source="legal")
-        with pytest.warns(UserWarning, match="task belongs.*source='legal'"):
-            await harness.push(status_update("working", task_id=sent.task_id))
-        await harness.push(status_update("completed", task_id="meant"), source="default")
-    assert seen == []
-
-
-async def test_a_push_that_has_a_handler_does_not_warn(app, seen):
-    app.on_status("completed", source="billing", name="book")(lambda: seen.append("booked"))
-    app.on_update(name="log")(lambda: seen.append("logged"))
-    async with Harness(app) as harness:
-        await harness.push(status_update("completed"))
-    assert seen == ["logged"]
-
-
 @pytest.fixture
 def host(app, seen, tmp_path, monkeypatch):
     """A FastAPI app with the documented lifespan."""

@@ -85,7 +85,7 @@ def _load(link: "_Link", name: str | None, flags: dict[str, object], read: bool)
     distrust_fresh_bytecode()
     found = import_app(name)
     app = found or Receiver()
-    settings = app.settings(**flags) if read else None
+    settings = app._settings(**flags) if read else None
     if settings and not found:
         require_forwards(settings)
     pickled = pickle.dumps(settings) if settings else None
@@ -155,8 +155,8 @@ class _Worker:
         logs.configure(settings.log_level)
         tracing.configure()
         self._is_postgres = is_postgres(settings.ledger)
-        components = await stack.enter_async_context(app.open(settings, create=False))
-        self._executor = await stack.enter_async_context(app.executor(components))
+        components = await stack.enter_async_context(app._open(settings, create=False))
+        self._executor = await stack.enter_async_context(app._executor(components))
         self._executor.on_stuck = self._report_stuck
         gc.freeze()  # what the imports made stays for good, so collections need not walk it
         self.is_ready = True
