@@ -65,6 +65,15 @@ class OAuth(_Table, frozen=True, kw_only=True):
     client_id: Annotated[str, values.text, Mark.SECRET]
     client_secret: Credential
     scopes: Annotated[tuple[str, ...], values.text] = ()
+    audience: Text | None = None
+    resource: Text | None = None
+
+
+class Command(_Table, frozen=True):
+    """A program with its arguments, and the folder of the file that names it, where it runs."""
+
+    arguments: tuple[str, ...]
+    folder: str = "."
 
 
 class Source(_Table, frozen=True, kw_only=True):
@@ -86,6 +95,8 @@ class Source(_Table, frozen=True, kw_only=True):
     ] = {}
     agent_origins: Annotated[tuple[str, ...], values.origin] = ()
     agent_oauth: OAuth | None = None
+    agent_credentials: Annotated[Command, values.command] | None = None
+    agent_extensions: Annotated[tuple[str, ...], values.extension] = ()
     agent_cert: File | None = None
     agent_key: File | None = None
     agent_ca: File | None = None

@@ -12,7 +12,7 @@ from msgspec import Struct, structs
 
 from receiver.errors import SetupError
 from receiver.settings import values
-from receiver.settings.model import Mark, Settings
+from receiver.settings.model import Command, Mark, Settings
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 
@@ -55,6 +55,8 @@ class TableReader:
             if not all(map(values.is_header_name, value)):
                 raise self._error(f"{key} has a key that is not an HTTP header name")
             return {name: self._value(read, marks, value[name], f"{key}.{name}") for name in value}
+        if kind is Command:
+            return Command(self._value(read, marks, value, key), str(self._folder.absolute()))
         if get_origin(kind) is tuple:
             items = value if isinstance(value, list | tuple) else [value]
             if not items and Mark.NOT_EMPTY in marks:
@@ -79,7 +81,7 @@ class TableReader:
             raise self._error(f"{key} must be a table: write [{heading}] and its keys below")
         return value
 
-    def _value(self, read: values.Reader, marks: list[Mark], value: object, key: str) -> object:
+    def _value(self, read: values.Reader, marks: list[Mark], value: object, key: str) -> Any:
         if Mark.SECRET in marks and isinstance(value, str) and value.startswith("env:"):
             variable = value.removeprefix("env:")
             value = self._environ.get(variable, "")

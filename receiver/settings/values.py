@@ -154,6 +154,19 @@ def header_or_file(value: object) -> str:
     return content if content.startswith("file:") else header_value(content)
 
 
+def extension(value: object) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"[!-+\--~]+", value.strip()):
+        raise ValueError("a list of URIs, each in ASCII and without a space or a comma")
+    return value.strip()
+
+
+def command(value: object) -> tuple[str, ...]:
+    words = value if isinstance(value, list | tuple) else ()
+    if not (words and words[0] and all(type(word) is str and "\0" not in word for word in words)):
+        raise ValueError('a list of a program and its arguments, such as ["python", "keys.py"]')
+    return tuple(words)
+
+
 def is_header_name(name: str) -> bool:
     return _HEADER_NAME.fullmatch(name) is not None
 

@@ -6,7 +6,7 @@ then nothing here imports OpenTelemetry, and each call returns at once.
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from importlib.util import find_spec
@@ -15,9 +15,12 @@ from typing import TYPE_CHECKING, Literal
 from receiver.errors import SetupError
 
 if TYPE_CHECKING:
+    from opentelemetry.propagators.textmap import TextMapPropagator
     from opentelemetry.trace import Tracer, TracerProvider
 
 SpanKind = Literal["SERVER", "CLIENT", "CONSUMER"]
+
+HEADERS = ("traceparent", "tracestate", "baggage")
 
 _NO_SPAN = nullcontext()
 _EXPORT_VARIABLES = (
@@ -30,27 +33,37 @@ _EXPORT_VARIABLES = (
 def span(
     name: str, kind: SpanKind, parent: str | None = None, **attributes: str | int | None
 ) -> AbstractContextManager[object]:
-    """A span around a block. `parent` is a W3C `traceparent`; without it, the current span."""
+    """A span around a block. `parent` is a stored `context()`; without it, the current span."""
     if (provider := _provider()) is None:
         return _NO_SPAN
-    from opentelemetry import trace
-    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
-
-    started = _tracer(provider).start_as_current_span(
-        name,
-        TraceContextTextMapPropagator().extract({"traceparent": parent}) if parent else None,
-        trace.SpanKind[kind],
-        {f"a2a.{key}": _attribute(value) for key, value in attributes.items() if value is not None},
-        # Either would export the exception's text, which may hold a payload.
-        record_exception=False,
-        set_status_on_exception=False,
-    )
-    return _marking_errors(started)
+    return _span(provider, name, kind, parent, attributes)
 
 
 @contextmanager
-def _marking_errors(started: AbstractContextManager[object]) -> Iterator[None]:
-    with started:
+def _span(
+    provider: "TracerProvider",
+    name: str,
+    kind: SpanKind,
+    parent: str | None,
+    attributes: Mapping[str, str | int | None],
+) -> Iterator[None]:
+    from opentelemetry import trace
+
+    with (
+        continuing(parent),
+        _tracer(provider).start_as_current_span(
+            name,
+            kind=trace.SpanKind[kind],
+            attributes={
+                "a2a.task.id" if key == "task" else f"a2a.{key}": _attribute(value)
+                for key, value in attributes.items()
+                if value is not None
+            },
+            # Either would export the exception's text, which may hold a payload.
+            record_exception=False,
+            set_status_on_exception=False,
+        ),
+    ):
         try:
             yield
         except Exception as error:
@@ -58,15 +71,38 @@ def _marking_errors(started: AbstractContextManager[object]) -> Iterator[None]:
             raise
 
 
-def traceparent() -> str | None:
-    """The current span as a W3C `traceparent`, or None if there is none."""
-    if _provider() is None:
-        return None
-    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+@contextmanager
+def continuing(stored: str | None) -> Iterator[None]:
+    """Run a block in the trace, and with the baggage, that `context()` gave earlier."""
+    if not stored or _provider() is None:
+        yield
+        return
+    from opentelemetry.context import Context, attach, detach
 
+    carrier = dict(zip(HEADERS, stored.split("\n"), strict=False))
+    token = attach(_propagator().extract(carrier, Context()))
+    try:
+        yield
+    finally:
+        detach(token)
+
+
+def headers() -> dict[str, str]:
+    """The W3C headers that pass the current trace and its baggage on."""
     carrier: dict[str, str] = {}
-    TraceContextTextMapPropagator().inject(carrier)
-    return carrier.get("traceparent")
+    if _provider() is not None:
+        _propagator().inject(carrier)
+    return carrier
+
+
+def context(given: Mapping[str, str] | None = None) -> str | None:
+    """The current trace, or that of the `given` headers, as text with a line for each header."""
+    found = headers() if given is None else given
+    return "\n".join(found.get(name, "") for name in HEADERS).rstrip() or None
+
+
+def traceparent() -> str | None:
+    return headers().get("traceparent")
 
 
 def mark_failed(error_type: str) -> None:
@@ -135,6 +171,15 @@ def _provider() -> "TracerProvider | None":
 @cache
 def _tracer(provider: "TracerProvider") -> "Tracer":
     return provider.get_tracer("a2a-receiver")
+
+
+@cache
+def _propagator() -> "TextMapPropagator":
+    from opentelemetry.baggage.propagation import W3CBaggagePropagator
+    from opentelemetry.propagators.composite import CompositePropagator
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    return CompositePropagator([TraceContextTextMapPropagator(), W3CBaggagePropagator()])
 
 
 def _attribute(value: str | int) -> str | int:
