@@ -9,6 +9,7 @@ import pytest
 import structlog
 
 from tests.cli.project import Project
+from tests.db.columns import checking_columns
 from tests.postgres import Cluster, find_programs
 from tests.server.forked import Forked
 from tests.support import Sidecar, unavailable
@@ -25,6 +26,12 @@ def clean_environment(monkeypatch):
 def unconfigured_logging():
     """`capture_logs` leaves structlog marked as configured, which moves our events to stdout."""
     structlog.reset_defaults()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def columns_match_their_structs():
+    with checking_columns():
+        yield
 
 
 @pytest.fixture(autouse=True)

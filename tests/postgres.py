@@ -79,6 +79,24 @@ class Cluster:
         """The rows of a statement, as lines with | between the columns."""
         return self._run("psql", "-XAtq", "-c", statement, url).splitlines()
 
+    def dump(self, url):
+        """A file with the ledger's schema, made as the docs say."""
+        file = self._folder / f"{next(self._numbers)}.dump"
+        self._run("pg_dump", "--schema=a2a_receiver", "--format=custom", f"--file={file}", url)
+        return file
+
+    def restore(self, dump, url):
+        self._run("pg_restore", f"--dbname={url}", dump)
+
+    def upgrade_from(self, old):
+        """Take over another cluster's databases with pg_upgrade."""
+        old.stop()
+        self.stop()
+        ports = ["-p", str(old.port), "-P", str(self.port)]
+        folders = ["-b", self._programs, "-d", old._data, "-D", self._data]
+        self._run("pg_upgrade", "--no-sync", "--link", "-U", "receiver", *ports, *folders)
+        self.start()
+
     def _url(self, database):
         return f"postgresql://receiver@127.0.0.1:{self.port}/{database}"
 

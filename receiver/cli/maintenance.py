@@ -1,5 +1,6 @@
 """The commands that check, copy, move and trim the ledger."""
 
+import asyncio
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from receiver.cli import output
 from receiver.cli.filters import check_filters, filter_option, source_filter
 from receiver.cli.process import fail_if
 from receiver.cli.target import Target, always_json, json_option, with_target
+from receiver.db.database import LEDGER
+from receiver.db.sqlite_upkeep import back_up
 from receiver.errors import LedgerDamaged, SetupError
 from receiver.settings import Settings, token_path
 from receiver.settings.values import is_postgres
@@ -32,9 +35,13 @@ async def export(target: Target, source: str | None) -> None:
 @json_option
 @with_target
 async def backup(target: Target, path: Path, as_json: bool) -> None:
-    """Write a compact copy of a SQLite ledger to a new file. It fails if the ledger is damaged."""
-    async with target.open() as components:
-        await components.ledger.backup(path)
+    """Write a compact copy of a SQLite ledger, of any format, unless it is damaged."""
+    if is_postgres(target.settings.ledger):
+        raise SetupError(
+            f"back up a PostgreSQL ledger with: pg_dump --schema={LEDGER.name} --format=custom "
+            f"--file={path} URL (leave out --schema to include the tables of write_on_success)"
+        )
+    await asyncio.to_thread(back_up, Path(target.settings.ledger), path)
     size = path.stat().st_size
     if as_json:
         output.print_json({"path": str(path), "bytes": size})

@@ -10,6 +10,7 @@ import click
 from receiver import logs
 from receiver.app import Receiver
 from receiver.cli import process
+from receiver.db.opening import open_database
 from receiver.server.loading import import_app, require_forwards
 from receiver.settings import Settings
 from receiver.wiring import Components
@@ -33,6 +34,9 @@ class Target:
     async def open(
         self, *, create: bool = False, dispatch: bool = False
     ) -> AsyncIterator[Components]:
+        """Without `create`, a missing ledger is an error, and so is one of an older format."""
+        if not create:
+            await (await open_database(self.settings.ledger, create=False, upgrade=False)).close()
         if dispatch:
             process.current().grace = self.settings.shutdown_grace
         async with self.app._open(self.settings, dispatch=dispatch, create=create) as components:

@@ -29,9 +29,9 @@ async def migrate(source_path: Path, url: str) -> dict[str, int]:
     Runs that were running belong to no live dispatcher, so the first replica recovers them.
     """
     async with AsyncExitStack() as stack:
-        old = await Sqlite.open(str(source_path), LEDGER, create=False)
+        old = await Sqlite.open(str(source_path), LEDGER, create=False, upgrade=False)
         stack.push_async_callback(old.close)
-        _require_no_dispatcher(old)
+        _require_unused(old)
         new = cast("Postgres", await open_database(url))  # which makes the tables
         stack.push_async_callback(new.close)
 
@@ -39,7 +39,7 @@ async def migrate(source_path: Path, url: str) -> dict[str, int]:
 
         if await new.values("live_owners", owners=LEDGER.application_id + OWNERS):
             raise SetupError(
-                "a replica is running handlers on the PostgreSQL ledger; stop it first"
+                "a replica is running handlers or sending on the PostgreSQL ledger; stop it first"
             )
         target = await stack.enter_async_context(new.separate_connection())
         try:
@@ -48,16 +48,20 @@ async def migrate(source_path: Path, url: str) -> dict[str, int]:
             )
             await target.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
             copied = await _copy(source, target)
-            _require_no_dispatcher(old)
+            if await old.read(old.is_copy):  # then so is the new one
+                await target.execute("UPDATE ledger_mark SET name = ''")
+            _require_unused(old)
             await target.execute("COMMIT", timeout=_NO_HURRY)
         except (*DRIVER_ERRORS, sqlite3.Error) as error:
             raise ReceiverError(f"the copy failed: {error}") from None
         return copied
 
 
-def _require_no_dispatcher(ledger: Sqlite) -> None:
-    if ledger.has_dispatcher():
-        raise SetupError(f"a process is running handlers on {ledger.path}; stop it first")
+def _require_unused(ledger: Sqlite) -> None:
+    if ledger.has_owners():
+        raise SetupError(
+            f"a process is running handlers or sending on {ledger.path}; stop it first"
+        )
 
 
 async def _copy(source: aiosqlite.Connection, target: "PostgresConnection") -> dict[str, int]:
@@ -85,7 +89,7 @@ async def _copy(source: aiosqlite.Connection, target: "PostgresConnection") -> d
     present = await source.execute_fetchall(
         "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT GLOB 'sqlite_*'"
     )
-    if left := sorted({name for (name,) in present} - set(tables)):
+    if left := sorted({name for (name,) in present} - {*tables, "ledger_mark"}):
         log.warning("migrate.tables_left", tables=left, reason="only the ledger's own are copied")
     return copied
 
@@ -97,7 +101,7 @@ async def _lock_empty_tables(target: "PostgresConnection") -> list[str]:
     )
     found = await target.fetch(
         "SELECT tablename FROM pg_tables WHERE schemaname = $1 AND tablename ~ '^ledger_'"
-        " AND tablename <> 'ledger_version' ORDER BY tablename",
+        " AND tablename NOT IN ('ledger_version', 'ledger_mark') ORDER BY tablename",
         LEDGER.name,
     )
     tables = [name for (name,) in found]

@@ -8,9 +8,10 @@ from typing import Any, ClassVar, Protocol, TypeVar
 from msgspec import Struct
 
 from receiver.db.changes import Changes
-from receiver.db.statements import require_columns, script_for
+from receiver.db.statements import script_for
 from receiver.db.text import Dialect
 from receiver.errors import LedgerUnavailable, SetupError
+from receiver.logs import log
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Struct)
@@ -38,6 +39,24 @@ class Schema(Struct, frozen=True):
             scripts[path.name[:4]] = scripts.get(path.name[:4], "") + sql
         return tuple(scripts.values())
 
+    def missing(
+        self, version: int, dialect: Dialect, name: str, *, upgrade: bool = True
+    ) -> tuple[str, ...]:
+        """The scripts that the ledger `name` lacks. Raises if it cannot, or may not, have them."""
+        scripts = self.scripts(dialect)
+        if version > len(scripts):
+            raise SetupError(
+                f"{name} was written by a newer a2a-receiver: its format is {version}, and this "
+                f"version reads up to {len(scripts)}. Upgrade a2a-receiver."
+            )
+        if version < len(scripts) and not upgrade:
+            raise SetupError(
+                f"{name} has format {version}, and this version needs format {len(scripts)}. "
+                "Nothing was changed. To upgrade it, stop the older version, run `receiver "
+                "backup FILE`, and start `receiver serve` or your app"
+            )
+        return scripts[version:]
+
 
 LEDGER = Schema("a2a_receiver", 0x41324152, Path(__file__).with_name("migrations"))  # "A2AR"
 
@@ -53,7 +72,6 @@ class Transaction(ABC):
 
     async def fetch(self, row_type: type[R], name: str, /, **parameters: Any) -> list[R]:
         """Run a named statement whose columns are named and ordered as `row_type`'s fields."""
-        require_columns(name, row_type.__struct_fields__)
         return [row_type(*row) for row in await self.run(name, **parameters)]
 
     async def values(self, name: str, /, **parameters: Any) -> list[Any]:
@@ -101,10 +119,13 @@ class Database(ABC):
     dialect: ClassVar[Dialect]
     shared: ClassVar[bool]  # whether processes on several machines may use it
 
-    # Names this process as a dispatcher. None before `register_owner`, and once its lock is lost.
+    # Names this process on its runs and sends. None before `register_owner`, and once it is lost.
     owner: int | None = None
 
     roles: Roles
+
+    # Committed once for a restored copy, before anything else is written to it.
+    on_restore: Work[None] | None = None
 
     def __init__(self, schema: Schema) -> None:
         self.schema = schema
@@ -139,7 +160,7 @@ class Database(ABC):
 
     @abstractmethod
     async def live_owners(self, owners: Collection[int]) -> set[int]:
-        """Those of these dispatchers that still hold their locks."""
+        """Those of these owners that still hold their locks."""
 
     @abstractmethod
     async def apply_schema(self, script: str) -> None:
@@ -154,26 +175,23 @@ class Database(ABC):
         """Take what was ever deleted or overwritten out of the files, where that is possible."""
 
     @abstractmethod
-    async def backup(self, path: Path) -> None: ...
+    async def is_copy(self, tx: Transaction) -> bool:
+        """Whether this is a restored copy for which `on_restore` is still to be committed."""
 
     @abstractmethod
     async def close(self) -> None: ...
 
 
-def missing_migrations(
-    schema: Schema, version: int, dialect: Dialect, name: str
-) -> tuple[str, ...]:
-    scripts = schema.scripts(dialect)
-    if version > len(scripts):
-        raise SetupError(
-            f"{name} was written by a newer a2a-receiver: its format is {version}, and this "
-            f"version reads up to {len(scripts)}. Upgrade a2a-receiver."
-        )
-    return scripts[version:]
-
-
 def older_version_is_running(name: str) -> LedgerUnavailable:
     return LedgerUnavailable(
-        f"an older a2a-receiver is running handlers on {name}, and could not read it after this "
-        "version has migrated it. Nothing was changed. Stop the older one first"
+        f"{name} needs an upgrade, but an older a2a-receiver or another program has it open. "
+        "Nothing was changed. Stop the older one first"
+    )
+
+
+def log_restore() -> None:
+    log.warning(
+        "ledger.restored",
+        reason="this is a restored copy, so work may have been done since. Unfinished sends are "
+        "unsure, and at_most_once runs of unfinished tasks are held",
     )

@@ -5,14 +5,16 @@ import secrets
 import zlib
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager, suppress
-from pathlib import Path
 from typing import Self, TypeVar
 
 from receiver.db import postgres_schema
-from receiver.db.database import LOCK_TIMEOUT, Database, Schema, Work
+from receiver.db.changes import decode_topics
+from receiver.db.database import LOCK_TIMEOUT, Database, Schema, Transaction, Work, log_restore
 from receiver.db.postgres_server import PostgresServer, WrongConnectionSetting, close_connection
 from receiver.db.postgres_transaction import (
     DRIVER_ERRORS,
+    LISTENERS,
+    NO_HURRY,
     OWNERS,
     ROLES,
     PostgresConnection,
@@ -20,7 +22,6 @@ from receiver.db.postgres_transaction import (
     transact,
     translating_errors,
 )
-from receiver.db.postgres_wakeups import listen_on
 from receiver.errors import LedgerUnavailable, SetupError
 from receiver.util.forks import keep_from_children
 
@@ -45,22 +46,23 @@ class Postgres(Database):
         self._owners = schema.application_id + OWNERS
         self._roles = schema.application_id + ROLES
         self.roles = self
-        self._server = PostgresServer(url, schema.name)
+        self._server = PostgresServer(url, schema.name, postgres_schema.program_name(schema))
         self._writer: PostgresConnection | None = None
         self._writing = asyncio.Lock()
+        self._prepared: PostgresConnection | None = None
         self._listening_on: PostgresConnection | None = None
         self._held_roles: set[str] = set()
         self._idle_readers: list[PostgresConnection] = []
         self._readers = asyncio.Semaphore(_READERS)
 
     @classmethod
-    async def open(cls, url: str, schema: Schema, create: bool) -> Self:
+    async def open(cls, url: str, schema: Schema, create: bool, upgrade: bool) -> Self:
         self = cls(url, schema)
         try:
             connection = await self._server.connect()
             self._use_for_writing(connection)
             with translating_errors(connection):
-                await postgres_schema.migrate(connection, schema, create=create)
+                await postgres_schema.migrate(connection, schema, create=create, upgrade=upgrade)
         except BaseException as error:
             await self.close()
             if isinstance(error, (WrongConnectionSetting, *DRIVER_ERRORS)):
@@ -73,13 +75,31 @@ class Postgres(Database):
     async def write(self, work: Work[T]) -> T:
         async def commit() -> T:
             async with self._writer_connection() as connection:
+                if connection is not self._prepared:
+                    await self._prepare_to_write(connection)
                 tx = PostgresTransaction(connection, self.schema)
-                result = await transact(tx, work, "BEGIN ISOLATION LEVEL READ COMMITTED")
+                result = await transact(tx, work)
             self.changes.deliver(tx.announced)
             return result
 
         # anyio cancels a ROLLBACK too, which would cost the connection and interrupt every run.
         return await asyncio.shield(commit())
+
+    async def _prepare_to_write(self, connection: PostgresConnection) -> None:
+        """For each new connection, since the ledger may have been restored during an outage."""
+
+        async def take_over(tx: Transaction) -> bool:
+            if not (self.on_restore and await self.is_copy(tx)):
+                return False
+            await tx.lock(["ledger_mark"])
+            if is_first := await self.is_copy(tx):
+                await self.on_restore(tx)
+                await tx.run("renew_mark")
+            return is_first
+
+        if await transact(PostgresTransaction(connection, self.schema, NO_HURRY), take_over):
+            log_restore()
+        self._prepared = connection
 
     async def read(self, work: Work[T]) -> T:
         async with self._readers:
@@ -135,12 +155,8 @@ class Postgres(Database):
     async def remove_deleted_bytes(self) -> None:
         """Old row versions and the write-ahead log are the server's to remove."""
 
-    async def backup(self, path: Path) -> None:
-        raise SetupError(
-            f"back up a PostgreSQL ledger with: pg_dump --schema={self.schema.name} "
-            f"--format=custom --file={path} URL "
-            "(leave out --schema to include the tables of write_on_success)"
-        )
+    async def is_copy(self, tx: Transaction) -> bool:
+        return any(await tx.values("is_copy"))
 
     async def close(self) -> None:
         self._closed = True
@@ -175,8 +191,21 @@ class Postgres(Database):
                 if connection is self._listening_on:
                     await connection.execute("SELECT 1")  # notices a server that has vanished
                 else:
-                    await listen_on(connection, self.schema, self.changes)
-                    self._listening_on = connection
+                    await self._listen_on(connection)
+
+    async def _listen_on(self, connection: PostgresConnection) -> None:
+        own_pid = connection.get_server_pid()
+
+        def notified(_connection: object, pid: int, _channel: str, payload: object) -> None:
+            if pid != own_pid:
+                self.changes.deliver(decode_topics(str(payload)))
+
+        await connection.add_listener(f"{self.schema.name}_changes", notified)
+        # This waits for the commits that found no listener, so deliver_all comes after them.
+        listeners = self.schema.application_id + LISTENERS
+        await connection.execute(f"SELECT pg_advisory_lock_shared({listeners}, 0)")
+        self._listening_on = connection
+        self.changes.deliver_all()
 
     async def _connect(self) -> PostgresConnection:
         self._require_open()

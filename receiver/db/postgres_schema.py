@@ -1,9 +1,12 @@
 """Making, migrating and checking the ledger's tables on PostgreSQL."""
 
+import asyncio
+
 import asyncpg
 
-from receiver.db.database import Schema, missing_migrations, older_version_is_running
+from receiver.db.database import LEDGER, Schema, older_version_is_running
 from receiver.db.postgres_transaction import (
+    NO_HURRY,
     OWNERS,
     ROLES,
     USERS_PLANS,
@@ -14,8 +17,25 @@ from receiver.db.postgres_transaction import (
 )
 from receiver.errors import SetupError, StatementFailed
 
-NO_HURRY = 3600  # seconds for a statement that reads or changes whole tables
 _MIGRATOR = 1
+
+
+def program_name(schema: Schema, version: int | None = None) -> str:
+    """The `application_name` of the sessions that use a format, by default the newest."""
+    version = version or len(schema.scripts("postgresql"))
+    if schema is LEDGER and version < 3:
+        return "a2a-receiver"
+    return f"{schema.name.replace('_', '-')}/{version}"
+
+
+async def _is_in_older_use(tx: PostgresTransaction, version: int) -> bool:
+    for _ in range(10):  # the session of a process that has just ended may linger
+        await tx.connection.execute("SELECT pg_stat_clear_snapshot()")
+        owners = await tx.values("live_owners", owners=tx.schema.application_id + OWNERS)
+        if not owners and program_name(tx.schema, version) not in await tx.values("other_programs"):
+            return False
+        await asyncio.sleep(0.1)
+    return True
 
 
 def _wait_for_other_migrators(schema: Schema) -> str:
@@ -23,7 +43,9 @@ def _wait_for_other_migrators(schema: Schema) -> str:
     return f"{USERS_PLANS} SET LOCAL lock_timeout = 0; SELECT {lock}"
 
 
-async def migrate(connection: PostgresConnection, schema: Schema, *, create: bool) -> None:
+async def migrate(
+    connection: PostgresConnection, schema: Schema, *, create: bool, upgrade: bool
+) -> None:
     tx = PostgresTransaction(connection, schema)
 
     async def missing() -> tuple[int, tuple[str, ...]]:
@@ -36,14 +58,14 @@ async def migrate(connection: PostgresConnection, schema: Schema, *, create: boo
             )
         query = f"SELECT version FROM {schema.name}.ledger_version"
         version = await connection.fetchval(query) if tables else 0
-        return version, missing_migrations(schema, version, "postgresql", "the ledger")
+        return version, schema.missing(version, "postgresql", "the ledger", upgrade=upgrade)
 
     async def work(_: object) -> None:
         await connection.execute(_wait_for_other_migrators(schema), timeout=NO_HURRY)
         version, scripts = await missing()
         if not scripts:  # another replica was first
             return
-        if version and await tx.values("live_owners", owners=schema.application_id + OWNERS):
+        if version and await _is_in_older_use(tx, version):
             raise older_version_is_running("the ledger")
         if not await connection.fetchval("SELECT to_regnamespace($1) IS NOT NULL", schema.name):
             await connection.execute(f"CREATE SCHEMA {schema.name}")
@@ -51,6 +73,7 @@ async def migrate(connection: PostgresConnection, schema: Schema, *, create: boo
             f"""SET LOCAL search_path = {schema.name};
             {"".join(scripts)};
             CREATE TABLE IF NOT EXISTS ledger_version (version BIGINT NOT NULL);
+            ALTER TABLE ledger_version REPLICA IDENTITY FULL;
             DELETE FROM ledger_version;
             INSERT INTO ledger_version VALUES ({version + len(scripts)})""",
             timeout=NO_HURRY,
@@ -63,7 +86,7 @@ async def migrate(connection: PostgresConnection, schema: Schema, *, create: boo
         )
     _, scripts = await missing()
     if scripts:
-        await transact(tx, work, "BEGIN ISOLATION LEVEL READ COMMITTED")
+        await transact(tx, work)
 
 
 async def apply_users_schema(connection: PostgresConnection, schema: Schema, script: str) -> None:

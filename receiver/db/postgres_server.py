@@ -46,7 +46,8 @@ class WrongConnectionSetting(LedgerUnavailable):
 class PostgresServer:
     """The hosts of one URL. The host that answered last is tried first."""
 
-    def __init__(self, url: str, schema: str) -> None:
+    def __init__(self, url: str, schema: str, program: str) -> None:
+        self._program = program
         self._schema = schema
         parsed = read_url(url)
         self._hosts = list(parsed.hosts)
@@ -124,7 +125,9 @@ class PostgresServer:
         for url in tuple(self._hosts):
             try:
                 async with asyncio.timeout(self._connect_timeout):
-                    connection = await _open_connection(url, self._schema, self._connect_timeout)
+                    connection = await _open_connection(
+                        url, self._schema, self._program, self._connect_timeout
+                    )
             except (*DRIVER_ERRORS, ValueError) as error:
                 errors.append(error)
             else:
@@ -144,12 +147,14 @@ async def close_connection(connection: PostgresConnection) -> None:
         connection.terminate()
 
 
-async def _open_connection(url: str, schema: str, seconds: float) -> PostgresConnection:
+async def _open_connection(
+    url: str, schema: str, program: str, seconds: float
+) -> PostgresConnection:
     connection = await asyncpg.connect(
         url,
         timeout=seconds,
         command_timeout=_STATEMENT_TIMEOUT,
-        server_settings={"application_name": "a2a-receiver"},
+        server_settings={"application_name": program},
     )
     try:
         await connection.execute(_SESSION_SETTINGS.format(schema=schema))

@@ -1,6 +1,7 @@
 """One transaction on PostgreSQL, and whose fault its errors are."""
 
 import re
+import textwrap
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from hashlib import sha256
@@ -9,8 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import asyncpg
 
+from receiver.db.changes import encode_topics
 from receiver.db.database import LOCK_TIMEOUT, Parameters, Row, Schema, Transaction, Work
-from receiver.db.postgres_wakeups import notify_statement
 from receiver.db.statements import statement
 from receiver.db.text import from_stored
 from receiver.errors import LedgerDamaged, LedgerUnavailable, StatementFailed
@@ -23,7 +24,9 @@ else:
     PostgresConnection = asyncpg.Connection
 
 # Advisory locks with two keys are our own. The first is the schema's application id plus one of:
-OWNERS, ROLES = 0, 1
+OWNERS, ROLES, LISTENERS = range(3)
+NO_HURRY = 3600  # seconds for a statement that reads or changes whole tables
+_LONGEST_NOTIFICATION = 7900  # PostgreSQL takes less than 8,000 bytes
 
 DRIVER_ERRORS = (
     asyncpg.PostgresError,
@@ -53,20 +56,27 @@ _REFUSED = re.compile(
 
 
 class PostgresTransaction(Transaction):
-    def __init__(self, connection: PostgresConnection, schema: Schema) -> None:
+    def __init__(
+        self, connection: PostgresConnection, schema: Schema, timeout: float | None = None
+    ) -> None:
         super().__init__()
+        self._timeout = timeout  # None: the connection's own
         self.schema = schema
         self.connection = connection
         self.has_users_work = False
 
     async def run(self, name: str, /, **parameters: Any) -> list[Row]:
         query = statement(name, "postgresql")
-        records = await self.connection.fetch(query.sql, *query.arguments(parameters))
+        records = await self.connection.fetch(
+            query.sql, *query.arguments(parameters), timeout=self._timeout
+        )
         return from_stored(list(records[0].keys()), list(map(tuple, records))) if records else []
 
     async def change(self, name: str, /, **parameters: Any) -> int:
         query = statement(name, "postgresql")
-        status = await self.connection.execute(query.sql, *query.arguments(parameters))
+        status = await self.connection.execute(
+            query.sql, *query.arguments(parameters), timeout=self._timeout
+        )
         return int(status.rpartition(" ")[2])
 
     async def lock(self, keys: Collection[str]) -> None:
@@ -99,7 +109,9 @@ class PostgresTransaction(Transaction):
             raise StatementFailed(f"{cause}, {where}") from None
 
 
-async def transact(tx: PostgresTransaction, work: Work[T], begin: str) -> T:
+async def transact(
+    tx: PostgresTransaction, work: Work[T], begin: str = "BEGIN ISOLATION LEVEL READ COMMITTED"
+) -> T:
     """Run `work` from `begin` to the commit."""
     connection = tx.connection
     is_committing = False
@@ -108,7 +120,9 @@ async def transact(tx: PostgresTransaction, work: Work[T], begin: str) -> T:
             await connection.execute(begin)
             result = await work(tx)
             is_committing = True
-            await connection.execute(notify_statement(tx.schema, tx.announced_to_others) + "COMMIT")
+            await connection.execute(
+                _notify_statement(tx.schema, tx.announced_to_others) + "COMMIT"
+            )
         except BaseException as error:
             if _is_connection_lost(error, connection):
                 raise
@@ -120,6 +134,22 @@ async def transact(tx: PostgresTransaction, work: Work[T], begin: str) -> T:
                 raise StatementFailed(f"the commit failed: {error}") from None
             raise
     return result
+
+
+def _notify_statement(schema: Schema, topics: Collection[str]) -> str:
+    """SQL to send in front of COMMIT, in the same round trip.
+
+    A commit that notifies takes a lock on the whole server. So each listener holds a shared
+    advisory lock, and a writer notifies only when it finds that another session holds that lock.
+    """
+    if not topics:
+        return ""
+    payloads = [text := encode_topics(topics)]
+    if len(text) > _LONGEST_NOTIFICATION:
+        payloads = textwrap.wrap(text, _LONGEST_NOTIFICATION, break_on_hyphens=False)
+    calls = ", ".join(f"pg_notify('{schema.name}_changes', '{each}')" for each in payloads)
+    listeners = schema.application_id + LISTENERS
+    return f"SELECT {calls} WHERE NOT pg_try_advisory_xact_lock({listeners}, 0);"
 
 
 @contextmanager

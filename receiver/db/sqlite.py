@@ -5,24 +5,23 @@ import secrets
 import sqlite3
 import time
 from collections.abc import Callable, Collection
-from contextlib import AsyncExitStack, closing
-from functools import partial
+from contextlib import AsyncExitStack, closing, suppress
 from pathlib import Path
 from typing import Self, TypeVar
 
-from receiver.db import sqlite_schema, sqlite_upkeep
-from receiver.db.database import LOCK_TIMEOUT, Database, Schema, Work, older_version_is_running
+from receiver.db import sqlite_upkeep
+from receiver.db.database import LOCK_TIMEOUT, Database, Schema, Transaction, Work, log_restore
 from receiver.db.file_lock import FileLock, FileRoles
-from receiver.db.sqlite_files import OpenFiles, file_lost
+from receiver.db.sqlite_files import Mark, OpenFiles, file_lost
+from receiver.db.sqlite_thread import SqliteThread
 from receiver.db.sqlite_transaction import (
     DAMAGE_CODES,
     OUTAGE_CODES,
-    SqliteThread,
     SqliteTransaction,
     error_code,
     unavailable,
+    use_wal,
 )
-from receiver.db.sqlite_upkeep import LONG_WAIT
 from receiver.db.sqlite_wakeups import PipeWakeups
 from receiver.errors import LedgerUnavailable, SetupError
 from receiver.settings.file_errors import file_error
@@ -59,14 +58,14 @@ class Sqlite(Database):
         self._wakeups = PipeWakeups(locks, Path(f"{path}-wal"), self.changes)
         self._idle_readers: list[SqliteThread] = []
         self._readers = asyncio.Semaphore(_READERS)
+        self._mark = Mark(Path(f"{path}-mark"))
         self._has_written = False
 
     @classmethod
-    async def open(cls, location: str, schema: Schema, create: bool) -> Self:
-        sqlite_schema.require_recent_sqlite()
+    async def open(cls, location: str, schema: Schema, create: bool, upgrade: bool) -> Self:
         self = cls(Path(location).expanduser().resolve(), schema)
         try:
-            await self._open(create)
+            await self._open(create, upgrade)
         except BaseException as error:
             await self.close()
             message = f"cannot open the ledger {self.path}: {error}"
@@ -79,50 +78,32 @@ class Sqlite(Database):
             raise SetupError(message) from None
         return self
 
-    async def _open(self, create: bool) -> None:
-        is_current = False
-        if self.path.is_dir():
-            raise SetupError(f"cannot open the ledger {self.path}: it is a folder. Name a file")
-        if self.path.exists():
-            is_current = await asyncio.to_thread(sqlite_schema.is_current, self.path, self.schema)
-        elif create:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-        else:
-            raise SetupError(
-                f"there is no ledger at {self.path}. Check the current folder, or name the ledger "
-                "with --ledger or the `ledger` setting"
-            )
+    async def _open(self, create: bool, upgrade: bool) -> None:
+        version = await asyncio.to_thread(sqlite_upkeep.read_format, self.path, self.schema)
+        if not (version or create):
+            raise SetupError(sqlite_upkeep.no_ledger_at(self.path))
+        scripts = self.schema.missing(version, "sqlite", str(self.path), upgrade=upgrade)
+        self.path.parent.mkdir(parents=True, exist_ok=True)
         self._write_lock = self._resources.enter_context(closing(FileLock(self._write_lock_path)))
-        older_is_running = not self._keep_older_version_out()
-        self._writer = SqliteThread(self.path, "rwc")
-        await self._writer
+        if scripts:
+            await asyncio.to_thread(sqlite_upkeep.migrate, self.path, self.schema, self._write_lock)
+        self._writer = SqliteThread(self.path, "rw")
         self._resources.push_async_callback(self._close_writer)
-        if not is_current:
-            if older_is_running:
-                raise older_version_is_running(str(self.path))
-            await self._locked(
-                partial(sqlite_schema.migrate, path=self.path, schema=self.schema), LONG_WAIT
-            )
-        for pragma in _WRITER_PRAGMAS:
-            await self._writer.execute_fetchall(f"PRAGMA {pragma}")
-        ((journal_mode,),) = await self._writer.execute_fetchall("PRAGMA journal_mode")
-        if journal_mode != "wal":  # a restored backup
-            await self._locked(sqlite_schema.use_wal)
-        await self._writer.execute_fetchall("PRAGMA schema_version")  # a read opens the log
-        self._files = OpenFiles(self.path)
+        await self._writer.call(self._configure)
 
-    def _keep_older_version_out(self) -> bool:
-        """Share the lock that version 0.1 needs to run handlers. False if it holds that lock."""
-        path = Path(f"{self.path}-dispatch.lock")
-        if not path.exists():
-            return True
-        return self._resources.enter_context(closing(FileLock(path))).acquire(shared=True)
+    def _configure(self, tx: SqliteTransaction) -> None:
+        for pragma in _WRITER_PRAGMAS:
+            tx.connection.execute(f"PRAGMA {pragma}").fetchall()
+        self._files = OpenFiles(self.path, tx.connection)
 
     async def write(self, work: Work[T]) -> T:
         loop = asyncio.get_running_loop()
 
         def commit(tx: SqliteTransaction) -> T:
-            result = tx.transact(work, "BEGIN IMMEDIATE")
+            if not self._has_written:
+                self._prepare_to_write(tx)
+            is_due = self.on_restore and self._mark.is_due()
+            result = self._mark.transact(tx, work) if is_due else tx.transact(work)
             self._has_written = True
             # Started from this thread, because the caller may have been cancelled meanwhile.
             if tx.announced_to_others:
@@ -135,10 +116,26 @@ class Sqlite(Database):
         await self._require_files()
         return result
 
+    def _prepare_to_write(self, tx: SqliteTransaction) -> None:
+        """Not at the opening, since looking at a backup must not change it."""
+        try:
+            if self.on_restore:
+                if tx.transact(self.is_copy, "BEGIN"):
+                    tx.transact(self.on_restore)
+                    log_restore()
+                tx.transact(self._mark.start, "BEGIN")
+            use_wal(tx.connection)
+            self._files = OpenFiles(self.path, tx.connection)
+        except (sqlite3.OperationalError, OSError) as error:
+            raise LedgerUnavailable(f"SQLite: {error}") from None
+
+    async def is_copy(self, tx: Transaction) -> bool:
+        return await self._mark.is_copy(tx)
+
     async def read(self, work: Work[T]) -> T:
         async with self._readers:
             self._require_open()
-            reader = self._idle_readers.pop() if self._idle_readers else await self._new_reader()
+            reader = self._idle_readers.pop() if self._idle_readers else self._new_reader()
             try:
                 return await reader.call(lambda tx: tx.transact(work, "BEGIN"))
             finally:
@@ -158,12 +155,15 @@ class Sqlite(Database):
             self.roles.remove(f"{_OWNER_ROLE}{dead}")
         return alive
 
-    def has_dispatcher(self) -> bool:
-        """Whether any process runs handlers on this ledger."""
+    def has_owners(self) -> bool:
+        """Whether any process runs handlers or sends on this ledger."""
         return any(self.roles.is_held(name) for name in self.roles.names(_OWNER_ROLE))
 
     async def apply_schema(self, script: str) -> None:
-        await self._locked(partial(sqlite_schema.apply_users_schema, script=script), LONG_WAIT)
+        def apply(tx: SqliteTransaction) -> None:
+            tx.transact(lambda _: tx.run_users_script(script))
+
+        await self._locked(apply, sqlite_upkeep.LONG_WAIT)
 
     async def find_damage(self) -> list[str]:
         await self._require_files()
@@ -173,10 +173,6 @@ class Sqlite(Database):
         await self._require_files()
         await asyncio.to_thread(sqlite_upkeep.rewrite, self.path, self._write_lock_path)
         self._files.has_shrunk()  # as it should have
-
-    async def backup(self, path: Path) -> None:
-        await self._require_files()
-        await asyncio.to_thread(sqlite_upkeep.back_up, self.path, path)
 
     async def close(self) -> None:
         self._closed = True
@@ -214,15 +210,14 @@ class Sqlite(Database):
                 await self._locked(lambda tx: self._files.rescue(tx.connection))
             raise file_lost(missing)
 
-    async def _new_reader(self) -> SqliteThread:
+    def _new_reader(self) -> SqliteThread:
         if missing := self._files.missing():
             raise file_lost(missing)
-        reader = SqliteThread(self.path, "ro")  # which never checkpoints, not even on closing
-        self._resources.push_async_callback(reader.close)
         try:
-            await reader
+            reader = SqliteThread(self.path, "ro")  # which never checkpoints, not even on closing
         except sqlite3.Error as error:
             raise LedgerUnavailable(f"SQLite: {error}") from error
+        self._resources.push_async_callback(reader.close)
         return reader
 
     def _announce(self, here: set[str], to_others: set[str]) -> None:
@@ -235,7 +230,13 @@ class Sqlite(Database):
     async def _close_writer(self) -> None:
         # The last connection checkpoints as it closes. If the lock stays taken, this is not
         # the last one. Closing the lock's file frees it.
-        await self._writer.call(lambda _: self._write_lock.acquire(LOCK_TIMEOUT))
-        if self._has_written and self._files.missing():
-            await self._writer.call(lambda tx: self._files.rescue(tx.connection))
+        def finish(tx: SqliteTransaction) -> None:
+            is_locked = self._write_lock.acquire(LOCK_TIMEOUT)
+            if self._has_written and self._files.missing():
+                self._files.rescue(tx.connection)
+            elif self._has_written and self.on_restore and is_locked:
+                with suppress(LedgerUnavailable, OSError):
+                    self._mark.close(tx)
+
+        await self._writer.call(finish)
         await self._writer.close()

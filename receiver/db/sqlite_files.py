@@ -1,25 +1,94 @@
-"""Noticing that a SQLite ledger's files were deleted or replaced while it is open.
-
-SQLite would go on committing to the old files, which are gone once the process ends.
-"""
+"""Noticing that a SQLite ledger's files were replaced: while it was open, or by an older copy."""
 
 import os
 import sqlite3
 import time
+from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
-from receiver.db.sqlite_transaction import DAMAGE_CODES, error_code
+from receiver.db.database import Transaction, Work
+from receiver.db.sqlite_transaction import DAMAGE_CODES, SqliteTransaction, error_code
 from receiver.db.sqlite_upkeep import copy_compactly
 from receiver.errors import LedgerUnavailable
 from receiver.logs import log
 
+T = TypeVar("T")
 
-class OpenFiles:
-    """The files as they were when the ledger was opened."""
+_MARK_INTERVAL = 1.0  # seconds. Counting every commit would add a page to each.
+
+
+class Mark:
+    """A count of writes, kept in the ledger and again in a small file beside it.
+
+    The file is written after the commit, so a crash can leave it behind the ledger but not ahead.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._opened = {name: os.stat(name) for name in (str(path), f"{path}-wal", f"{path}-shm")}
+        self._next_at = 0.0
+
+    async def is_copy(self, tx: Transaction) -> bool:
+        # The file first, since another process may advance both meanwhile.
+        noted_name, noted_writes = self._read()
+        ((name, writes, is_open, journal_mode),) = await tx.run("read_mark")
+        if journal_mode != "wal":  # as `receiver backup` of every version leaves it
+            return True
+        # Without its file, a ledger that was closed may have been moved. An open one was copied.
+        return bool(writes < noted_writes if name == noted_name else is_open)
+
+    async def start(self, tx: Transaction) -> None:
+        """Make the file agree with the ledger, durably, before that is marked as open."""
+        ((name, writes, *_),) = await tx.run("read_mark")
+        if self._read() != (name, writes):
+            self._write(name, writes, sync=True)
+
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._next_at
+
+    def transact(self, tx: SqliteTransaction, work: Work[T]) -> T:
+        """Commit `work`, and count it."""
+
+        async def counted(_: object) -> tuple[T, tuple[str, int]]:
+            ((name, writes),) = await tx.run("advance_mark", is_open=1)
+            return await work(tx), (name, writes)
+
+        result, mark = tx.transact(counted)
+        self._next_at = time.monotonic() + _MARK_INTERVAL
+        with suppress(OSError):
+            self._write(*mark)
+        return result
+
+    def close(self, tx: SqliteTransaction) -> None:
+        self._write(*tx.transact(lambda _: tx.run("advance_mark", is_open=0))[0])
+
+    def _read(self) -> tuple[str, int]:
+        try:
+            name, writes = self._path.read_text("ascii").split()
+            return name, int(writes)
+        except (OSError, ValueError):
+            return "", 0
+
+    def _write(self, name: str, writes: int, *, sync: bool = False) -> None:
+        # In place and at one length, so that it is never found empty.
+        with open(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666), "wb", buffering=0) as file:
+            file.write(f"{name} {writes:020}\n".encode())
+            if sync:
+                os.fsync(file.fileno())
+
+
+class OpenFiles:
+    """The files as they were when the ledger was opened.
+
+    SQLite would go on committing to deleted files, which are gone once the process ends.
+    """
+
+    def __init__(self, path: Path, connection: sqlite3.Connection) -> None:
+        connection.execute("PRAGMA schema_version").fetchall()  # a read opens the log
+        has_log = connection.execute("PRAGMA journal_mode").fetchall() == [("wal",)]
+        endings = ("", "-wal", "-shm") if has_log else ("",)
+        self._path = path
+        self._opened = {f"{path}{ending}": os.stat(f"{path}{ending}") for ending in endings}
         self._size = self._opened[str(path)].st_size
         self._is_overwritten = False
         self._is_rescued = False
@@ -61,7 +130,7 @@ class OpenFiles:
         self._is_rescued = True
         copy = Path(f"{self._path}.rescued-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
         try:
-            copy_compactly(connection, copy)
+            copy_compactly(connection, copy, self._opened[str(self._path)].st_mode)
             # The old log must not be applied to another file that now has the ledger's name.
             connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         except (sqlite3.Error, OSError) as error:

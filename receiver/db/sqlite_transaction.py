@@ -1,14 +1,12 @@
-"""A SQLite connection on its own thread, its transactions, and whose fault their errors are."""
+"""A SQLite connection's transactions, and whose fault their errors are."""
 
 import re
 import sqlite3
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar, cast
-
-import aiosqlite
 
 from receiver.db.database import LOCK_TIMEOUT, Parameters, Row, Transaction, Work
 from receiver.db.statements import statement
@@ -52,7 +50,12 @@ def unavailable(error: sqlite3.Error, message: str) -> LedgerUnavailable:
 def connect(path: Path, mode: str, timeout: float = LOCK_TIMEOUT) -> sqlite3.Connection:
     uri = f"{path.as_uri()}?mode={mode}"
     return sqlite3.connect(
-        uri, timeout=timeout, uri=True, isolation_level=None, cached_statements=256
+        uri,
+        timeout=timeout,
+        uri=True,
+        isolation_level=None,
+        cached_statements=256,
+        check_same_thread=False,
     )
 
 
@@ -66,7 +69,7 @@ class SqliteTransaction(Transaction):
         self._has_users_work = False
         connection.set_authorizer(self._authorize)
 
-    def transact(self, work: Work[T], begin: str) -> T:
+    def transact(self, work: Work[T], begin: str = "BEGIN IMMEDIATE") -> T:
         """Run `work` from start to commit.
 
         It is a coroutine so that PostgreSQL can run the same code. Here it never suspends.
@@ -127,13 +130,18 @@ class SqliteTransaction(Transaction):
         deadline = time.monotonic() + LOCK_TIMEOUT
         self.connection.set_progress_handler(lambda: time.monotonic() > deadline, 100_000)
         try:
-            with self.running_users_statement(sql):
+            with self._running_users_statement(sql):
                 self.connection.execute(sql, parameters).fetchall()
         finally:
             self.connection.set_progress_handler(None, 0)
 
+    async def run_users_script(self, script: str) -> None:
+        for sql in split_script(script):
+            with self._running_users_statement(sql):
+                self.connection.execute(sql).fetchall()
+
     @contextmanager
-    def running_users_statement(self, sql: str) -> Iterator[None]:
+    def _running_users_statement(self, sql: str) -> Iterator[None]:
         """Refuse what would end or alter the transaction, and blame errors on the statement.
 
         That includes codes such as CORRUPT and FULL, which a statement can cause by itself. A
@@ -157,20 +165,18 @@ class SqliteTransaction(Transaction):
         return sqlite3.SQLITE_DENY if refused else sqlite3.SQLITE_OK
 
 
-class SqliteThread(aiosqlite.Connection):
-    """aiosqlite, but with one thread hop for a whole function and not for each statement."""
+def use_wal(connection: sqlite3.Connection) -> None:
+    if connection.execute("PRAGMA journal_mode = WAL").fetchone() != ("wal",):
+        raise sqlite3.OperationalError("its file system does not support SQLite's WAL mode")
 
-    def __init__(self, path: Path, mode: str) -> None:
-        def start() -> sqlite3.Connection:
-            self._transaction = SqliteTransaction(connect(path, mode))
-            return self._transaction.connection
 
-        super().__init__(start, iter_chunk_size=64)
-        self._thread.daemon = True  # a second Ctrl-C must not leave the process waiting for it
-
-    async def call(self, function: Callable[[SqliteTransaction], T]) -> T:
-        return cast(T, await self._execute(function, self._transaction))  # type: ignore[no-untyped-call]
-
-    async def close(self) -> None:
-        await super().close()
-        self._thread.join(1)
+def split_script(script: str) -> Iterator[str]:
+    """The statements of a script. `executescript` would commit the open transaction."""
+    pending = ""
+    for piece in script.split(";"):
+        pending += piece + ";"
+        if sqlite3.complete_statement(pending):
+            yield pending
+            pending = ""
+    if pending:
+        yield pending

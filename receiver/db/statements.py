@@ -21,7 +21,6 @@ _PACKAGE = Path(__file__).parents[1]
 _HEADING = re.compile(r"^-- name: (\w+)(?: \[(\w+)\])?\s*$", re.MULTILINE)
 _COMMENT = re.compile(r"--.*")
 _ROWS = re.compile(r"\brows\(\s*:(\w+),([^()]+)\)")
-_PARENTHESES = re.compile(r"\([^()]*\)")
 _PARAMETER = re.compile(r"(?<![:\w]):([a-z_]\w*)")
 _SQLITE_ONLY = re.compile(r" WITHOUT ROWID| INDEXED BY \w+")
 _TYPES = {
@@ -70,19 +69,6 @@ def statement(name: str, dialect: Dialect) -> Statement:
     sign = "?" if dialect == "sqlite" else "$"
     sql = _PARAMETER.sub(lambda match: f"{sign}{parameters.index(match[1]) + 1}", sql)
     return Statement(_for(dialect, sql), parameters, lists)
-
-
-@cache
-def require_columns(name: str, fields: tuple[str, ...]) -> None:
-    """Raise unless the statement returns columns of these names, in this order."""
-    texts = _texts()
-    sql = _COMMENT.sub("", texts.get((name, None)) or texts[name, "postgresql"])
-    while _PARENTHESES.search(sql):
-        sql = _PARENTHESES.sub(" ", sql)
-    listed = re.search(r"RETURNING\b([^;]*)", sql) or re.search(r"SELECT\b(.*?)(FROM|;)", sql, re.S)
-    columns = tuple(re.findall(r"(\w+)\s*(?:,|$)", listed[1].strip())) if listed else ()
-    if columns != fields:
-        raise TypeError(f"the statement {name} returns {columns}, but its row type has {fields}")
 
 
 def script_for(dialect: Dialect, sql: str) -> str:

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from pathlib import Path
 
 from receiver.db.database import Database, Transaction
 from receiver.db.opening import open_database
@@ -28,6 +27,7 @@ from receiver.ledger.tasks.reading import TaskResults
 from receiver.ledger.upkeep.erase import Eraser
 from receiver.ledger.upkeep.health import Health
 from receiver.ledger.upkeep.integrity import Integrity
+from receiver.ledger.upkeep.restore import Restores
 from receiver.ledger.upkeep.retention import Retention
 from receiver.ledger.writer import Writer
 from receiver.util.clock import Clock
@@ -51,6 +51,8 @@ class Ledger:
         self.deadlines = DeadlineStore(db, clock)
         self.eraser = Eraser(db, clock)
         self.integrity = Integrity(db, clock)
+        self.restores = Restores(db, clock)
+        db.on_restore = self.restores.hold_unfinished_work
         self.retention = Retention(db, clock)
         self.runs = Runs(db, clock, self._writer, policies)
         self.notify: Notify = self.runs.notify
@@ -68,9 +70,6 @@ class Ledger:
             await self.db.apply_schema(script)
         except StatementFailed as error:
             raise SetupError(f"Receiver(schema=...) failed: {error}") from None
-
-    async def backup(self, path: str | Path) -> None:
-        await self.db.backup(Path(path))
 
     async def flush(self) -> None:
         """Commit what is queued, and accept no more."""

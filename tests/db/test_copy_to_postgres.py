@@ -80,7 +80,7 @@ async def test_every_row_moves_and_what_was_a_duplicate_stays_one(source, postgr
         "ledger_retention",
     }
     names = rows(source, "SELECT name FROM sqlite_master WHERE type = 'table'")
-    assert copied.keys() == {name for (name,) in names} - {"sqlite_sequence"}
+    assert copied.keys() == {name for (name,) in names} - {"sqlite_sequence", "ledger_mark"}
     for name, count in copied.items():
         moved = await table(postgres_url, name)
         assert moved == await table(source, name)

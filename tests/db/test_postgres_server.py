@@ -7,7 +7,6 @@ from contextlib import asynccontextmanager, closing, suppress
 import pytest
 
 from receiver import Receiver
-from receiver.db.database import LEDGER
 from receiver.errors import LedgerDamaged, LedgerUnavailable, SetupError
 from tests.opened import open_app
 from tests.ports import free_port
@@ -73,6 +72,7 @@ async def test_several_hosts_lead_to_the_primary_before_and_after_a_failover(pos
             assert await pushed(r, status("a")) == "duplicate"
             assert await pushed(r, status("b")) == "accepted"
             assert (await r.ledger.reports.summary()).tasks == 2
+            assert await r.ledger.restores.last() is None
 
 
 async def test_a_host_that_never_answers_is_passed_over(connect, postgres, postgres_url):
@@ -115,24 +115,6 @@ def test_a_start_while_the_server_is_down_exits_with_1(tmp_path):
     url = f"postgresql://receiver@127.0.0.1:{free_port()}/shop"
     done = cli("serve", "--ledger", url, "--port", "0", "--admin-port", "0", cwd=tmp_path)
     assert (done.returncode, "cannot open the ledger" in done.stderr) == (1, True), done.stderr
-
-
-async def test_no_migration_while_an_older_replica_runs_handlers(connect, postgres_url):
-    old = await asyncpg.connect(postgres_url)
-    try:
-        await old.execute(
-            f"""CREATE SCHEMA a2a_receiver; SET search_path = a2a_receiver;
-            {LEDGER.scripts("postgresql")[0]};
-            CREATE TABLE ledger_version AS SELECT CAST(1 AS BIGINT) AS version;
-            SELECT pg_advisory_lock({0x41324152}, 7)"""
-        )
-        with pytest.raises(LedgerUnavailable, match="Stop the older one first"):
-            await connect(postgres_url)
-        await old.execute("SELECT pg_advisory_unlock_all()")
-        await connect(postgres_url)
-        assert await old.fetchval("TABLE ledger_version") == 2
-    finally:
-        await old.close()
 
 
 async def test_a_damaged_page_is_found_and_fails_only_what_meets_it(postgres, postgres_url):

@@ -1,4 +1,4 @@
-"""What a delivery or a run costs must not grow with the ledger."""
+"""The named statements: their columns, and that their cost does not grow with the ledger."""
 
 import re
 import sqlite3
@@ -6,47 +6,50 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from msgspec import Struct
 
-from receiver.db import database, statements
+from receiver.db import statements
+from receiver.db.database import LEDGER
 
-LEDGER = Path(statements.__file__).parents[1] / "ledger"
-PATTERNS = (
-    "deliveries/*",
-    "tasks/deadlines",
-    "tasks/reading",
-    "runs/*",
-    "counts",
-    "reports/export",
-    "upkeep/health",
-    "upkeep/integrity",
-    "upkeep/retention",
-    "tasks/loading",
-    "sends/tokens",
-)
-FILES = sorted(file for pattern in PATTERNS for file in LEDGER.glob(f"{pattern}.sql"))
+FOLDER = Path(statements.__file__).parents[1] / "ledger"
+# A statement that reads a whole table says so in its comment, in one of these ways.
+ADMITTED = re.compile(r"reads (the whole table|every)")
 NAMES = [
     name
-    for file in FILES
-    for name in re.findall(
-        r"^-- name: (\w+)$",
-        file.read_text(),
-        re.MULTILINE,
+    for file in sorted(FOLDER.rglob("*.sql"))
+    if file.parent.name != "reports" or file.stem == "export"
+    for name, comment in re.findall(
+        r"^-- name: (\w+)(?: \[sqlite\])?\n((?:--.*\n)*)", file.read_text(), re.MULTILINE
     )
-    if name != "tasks_in_states"  # get_tasks without a ref or a topic reads every task
+    if not ADMITTED.search(comment.replace("\n--", "")) and name != "withdraw_approvals"
 ]
-# Lists of parameters, subqueries, and tables with a cap on their rows.
-SMALL = re.compile(
-    r"SCAN (json_each|w\b|\(subquery|SUBQUERY|CONSTANT|n\b"
-    r"|ledger_(dispatchers|handlers|refused|retention))"
-)
+# Tables with a row for each source, process or handler, or with a cap on their rows.
+SMALL = re.compile(r"ledger_(agents|apps|dispatchers|handlers|mark|refused|retention)")
+
+
+@pytest.fixture(scope="module")
+def empty():
+    with closing(sqlite3.connect(":memory:")) as connection:
+        connection.executescript("".join(LEDGER.scripts("sqlite")))
+        yield connection
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_no_statement_scans_a_table(name):
+def test_no_statement_scans_a_table(empty, name):
     query = statements.statement(name, "sqlite")
-    with closing(sqlite3.connect(":memory:")) as connection:
-        connection.executescript("".join(database.LEDGER.scripts("sqlite")))
-        plan = connection.execute(f"EXPLAIN QUERY PLAN {query.sql}", [1] * len(query.parameters))
-        # SQLite 3.35 says "SCAN TABLE name AS alias".
-        steps = [re.sub(r"TABLE (\w+ AS )?", "", row[3]) for row in plan]
-    assert [step for step in steps if step.startswith("SCAN") and not SMALL.match(step)] == []
+    plan = empty.execute(f"EXPLAIN QUERY PLAN {query.sql}", [1] * len(query.parameters))
+    aliases = {
+        alias: table for table, alias in re.findall(r"(ledger_\w+) (?:AS )?(\w+)", query.sql)
+    }
+    scanned = re.findall(r"^SCAN (?:TABLE )?(\w+)", "\n".join(row[3] for row in plan), re.MULTILINE)
+    tables = {aliases.get(each, each) for each in scanned}
+    assert [each for each in tables if each.startswith("ledger_") and not SMALL.match(each)] == []
+
+
+async def test_a_struct_that_does_not_match_its_statement_fails_the_test(connect, ledger_url):
+    class Wrong(Struct):
+        restored: float
+
+    db = await connect(ledger_url)
+    with pytest.raises(AssertionError, match="last_restore returns"):
+        await db.fetch(Wrong, "last_restore")

@@ -1,6 +1,5 @@
 """A SQLite ledger's file at start, under a running process, and in a backup."""
 
-import fcntl
 import os
 import resource
 import shutil
@@ -13,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from receiver import Receiver
-from receiver.db.database import LEDGER
+from receiver.db.sqlite_upkeep import back_up
 from receiver.errors import LedgerDamaged, LedgerUnavailable, SetupError
 from tests.db.damage import damage
 from tests.opened import open_app
@@ -59,19 +58,6 @@ async def test_a_path_that_cannot_be_a_ledger_is_a_mistake(connect, tmp_path):
             await connect(wrong)
 
 
-async def test_no_migration_while_the_older_version_runs_handlers(connect, path):
-    with closing(sqlite3.connect(path)) as old:
-        old.executescript(LEDGER.scripts("sqlite")[0])
-        old.executescript(f"PRAGMA application_id = {0x41324152}; PRAGMA user_version = 1")
-    with open(f"{path}-dispatch.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        with pytest.raises(LedgerUnavailable, match="Stop the older one first"):
-            await connect(path)
-        assert rows(path, "PRAGMA user_version") == [(1,)]
-    await connect(path)
-    assert rows(path, "PRAGMA user_version") == [(2,)]
-
-
 def delete(path):
     path.unlink()
 
@@ -93,7 +79,7 @@ def replace(path):
 async def test_a_lost_file_takes_no_push_and_what_was_answered_is_saved(path, harm):
     async with open_app(Receiver(), str(path), dispatch=False) as r:
         await r.push(status("first"))
-        await r.ledger.backup(path.with_name("backup.db"))
+        back_up(path, path.with_name("backup.db"))
         await r.push(status("second"))
         harm(path)
         with pytest.raises(LedgerUnavailable, match="deleted or replaced"):
@@ -115,7 +101,7 @@ async def test_a_file_that_was_deleted_after_the_last_push_is_saved_at_the_end(p
 
 async def test_a_backup_copied_over_the_open_file_takes_no_push(path):
     async with open_app(Receiver(), str(path), dispatch=False) as r:
-        await r.ledger.backup(path.with_name("backup.db"))
+        back_up(path, path.with_name("backup.db"))
         await r.push(artifact("large", text="x" * 200_000))
     async with open_app(Receiver(), str(path), dispatch=False) as r:
         await r.push(status("second"))
@@ -147,7 +133,7 @@ async def test_a_backup_leaves_out_free_pages(path):
         await r.push(status("large"))
         r.components.clock.advance(8 * 86400)
         await r.ledger.retention.prune(r.components.settings)
-        await r.ledger.backup(backup := path.with_name("backup.db"))
+        back_up(path, backup := path.with_name("backup.db"))
     assert backup.stat().st_size < 500_000 < path.stat().st_size
     async with open_app(Receiver(), str(backup), dispatch=False) as r:
         assert (await r.push(status("large"))).result == "duplicate"
@@ -159,7 +145,7 @@ async def test_a_damaged_page_fails_the_backup_and_the_reads_that_meet_it(path):
     damage(path, "ledger_updates")
     async with open_app(Receiver(), str(path), dispatch=False) as r:
         with pytest.raises(LedgerDamaged, match="no backup was written"):
-            await r.ledger.backup(path.with_name("backup.db"))
+            back_up(path, path.with_name("backup.db"))
         with pytest.raises(LedgerDamaged):
             await r.ledger.tasks.load("default", "a")
     assert list(path.parent.glob("backup*")) == []

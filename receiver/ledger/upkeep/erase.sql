@@ -9,8 +9,8 @@ SELECT number, key, source, task_id, ref FROM ledger_tasks WHERE task_id = :task
 -- name: tasks_to_erase_by_ref
 -- The tasks with a reference, and the messages with it that have no task.
 SELECT number, key, source, task_id, ref FROM ledger_tasks INDEXED BY ledger_tasks_by_ref
-WHERE ref IS NOT NULL AND substr(ref, 1, 200) = substr(CAST(:ref AS TEXT), 1, 200) AND ref = :ref
-  AND source = coalesce(:source, source)
+WHERE ref IS NOT NULL AND substr(ref, 1, 200) = substr(CAST(:ref AS TEXT), 1, 200)
+  AND ref || '' = :ref AND source = coalesce(:source, source)
 ORDER BY number;
 
 -- name: unfinished_runs_to_erase
@@ -23,7 +23,7 @@ WHERE r.task = n.task AND r.state NOT IN ('succeeded', 'discarded');
 SELECT number, source, ref FROM ledger_refused WHERE source = coalesce(:source, source);
 
 -- name: answers_by_task
--- What agents answered to the sends and replies of some tasks.
+-- What agents answered to the sends and replies of some tasks. It reads the whole table.
 SELECT key, answer FROM ledger_sends
 WHERE answer IS NOT NULL AND (
     task_key IN (SELECT k.key FROM rows(:keys, key TEXT) k)
@@ -33,7 +33,7 @@ WHERE answer IS NOT NULL AND (
 );
 
 -- name: answers_by_ref
--- What agents answered to the sends whose tokens have a reference.
+-- What agents answered to the sends whose tokens have a reference. It reads the whole table.
 SELECT key, answer FROM ledger_sends
 WHERE answer IS NOT NULL AND key IN (
     SELECT send FROM ledger_tokens WHERE ref = :ref AND source = coalesce(:source, source)
@@ -44,7 +44,8 @@ WHERE answer IS NOT NULL AND key IN (
 UPDATE ledger_sends SET answer = :answer WHERE key = :key;
 
 -- name: erase_ref_from_tokens
--- Take a reference off its one-task tokens, also off those that no task has used.
+-- Take a reference off its one-task tokens, also off those that no task has used. It reads the
+-- whole table.
 UPDATE ledger_tokens SET ref = NULL WHERE ref = :ref AND source = coalesce(:source, source);
 
 -- name: erase_labels
@@ -54,7 +55,7 @@ UPDATE ledger_tasks SET ref = NULL, traceparent = NULL, deadline_at = NULL, held
 WHERE number IN (SELECT n.task FROM rows(:tasks, task BIGINT) n);
 
 -- name: erase_tokens_labels
--- The same for their one-task tokens, and for those of their sends' other tries.
+-- The same for their one-task tokens, and for those of their sends' other tries. It reads the whole table.
 UPDATE ledger_tokens SET ref = NULL, traceparent = NULL, deadline_at = NULL
 WHERE task IN (SELECT n.task FROM rows(:tasks, task BIGINT) n) OR send IN (
     SELECT s.key FROM ledger_sends s, ledger_tasks t

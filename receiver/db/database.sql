@@ -23,3 +23,28 @@ FROM pg_class i, pg_proc f
 WHERE i.relnamespace = to_regnamespace(:schema) AND i.relkind = 'i'
   AND i.relam = (SELECT oid FROM pg_am WHERE amname = 'btree')
   AND f.proname = 'bt_index_check' AND f.pronargs = 2 AND has_function_privilege(f.oid, 'EXECUTE');
+
+-- name: other_programs [postgresql]
+-- The names that the database's other sessions go by.
+SELECT application_name FROM pg_stat_activity
+WHERE datname = current_database() AND pid <> pg_backend_pid();
+
+-- name: is_copy [postgresql]
+-- Whether the mark has been written anew, as by pg_restore. A standby and pg_upgrade keep all three.
+SELECT name <> concat_ws(' ', (SELECT oid FROM pg_database WHERE datname = current_database()),
+    tableoid, xmin)
+FROM ledger_mark;
+
+-- name: renew_mark [postgresql]
+-- Name the database, the table and the transaction that writes the row.
+UPDATE ledger_mark SET name = concat_ws(' ',
+    (SELECT oid FROM pg_database WHERE datname = current_database()), tableoid,
+    txid_current() % 4294967296);
+
+-- name: read_mark [sqlite]
+-- The mark, and whether the file has a write-ahead log.
+SELECT name, writes, is_open, journal_mode FROM ledger_mark, pragma_journal_mode;
+
+-- name: advance_mark [sqlite]
+-- Count a write.
+UPDATE ledger_mark SET writes = writes + 1, is_open = :is_open RETURNING name, writes;

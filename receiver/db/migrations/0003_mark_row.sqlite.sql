@@ -1,0 +1,1 @@
+INSERT INTO ledger_mark (name) VALUES (hex(randomblob(8)));
