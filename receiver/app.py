@@ -1,35 +1,29 @@
 """The `Receiver`: handlers, and the calls that use their ledger."""
 
-import asyncio
 import inspect
 import os
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping
+from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from contextvars import ContextVar
-from functools import cached_property, partial, wraps
-from typing import Any, Literal, Self, TypeVar, cast
+from functools import cached_property, wraps
+from typing import Any, Literal, Self, cast
 
 from receiver.agents.push_config import push_config
 from receiver.agents.sent import Sent
 from receiver.dispatch.local import LocalExecutor
 from receiver.dispatch.registry import Handler, Router
-from receiver.errors import ReceiverError, SetupError
+from receiver.errors import SetupError
 from receiver.ledger.upkeep.erase import Erased
+from receiver.open_parts import OpenParts
 from receiver.protocol.model import Content, Task, Update
 from receiver.results.own_task import in_own_task
 from receiver.settings import DEFAULT_SOURCE, Settings, load_settings
+from receiver.sync import Sync, blocking, blocking_iterator
+from receiver.util.awaited import Method, must_be_awaited
 from receiver.util.clock import Clock
-from receiver.util.shared_context import SharedContext
-from receiver.wiring import (
-    Components,
-    Lifespan,
-    Sandbox,
-    dispatching,
-    local_executor,
-    open_components,
-)
+from receiver.wiring import Components, Lifespan, dispatching, local_executor
 
-Method = TypeVar("Method", bound=Callable[..., Coroutine[Any, Any, Any]])
 _parts_of_call: ContextVar[Components] = ContextVar("parts_of_call")
 
 
@@ -42,14 +36,14 @@ def _call(*, create: bool) -> Callable[[Method], Method]:
     def decorate(method: Method) -> Method:
         @wraps(method)
         async def call(app: "Receiver", /, *args: Any, **kwargs: Any) -> Any:
-            async with app._parts_for_call(create=create) as parts:
+            async with app._open_parts.for_call(create=create) as parts:
                 token = _parts_of_call.set(parts)
                 try:
                     return await parts.run_on_ledger_loop(method(app, *args, **kwargs))
                 finally:
                     _parts_of_call.reset(token)
 
-        return cast(Method, call)
+        return must_be_awaited(cast(Method, call))
 
     return decorate
 
@@ -61,8 +55,8 @@ class Receiver(Router):
     `lifespan` yields is the handlers' `resources`. `schema` is SQL that is run at every start,
     for the tables of `run.write_on_success`.
 
-    The calls work in any process. Outside `running`, each opens the ledger for itself, so a
-    program that calls often should hold `running(dispatch=False)`.
+    The calls work in any process. Outside `running`, each awaited call opens the ledger for
+    itself, so async code that calls often should hold `running(dispatch=False)`.
     """
 
     def __init__(
@@ -84,18 +78,24 @@ class Receiver(Router):
             asynccontextmanager(given) if inspect.isasyncgenfunction(given) else given
         )
         self._schema = schema
-        self._is_open = False  # also while `_components` is being made
-        self._components: Components | None = None
-        self._sandbox: Sandbox | None = None  # while a harness is open
-        self._shared: dict[tuple[asyncio.AbstractEventLoop, bool], SharedContext[Components]] = {}
-        self._harness_guests: dict[asyncio.AbstractEventLoop, Components] = {}
+        self._by_process = {os.getpid(): OpenParts(self.handlers, self._settings)}
+
+    @cached_property
+    def sync(self) -> "SyncReceiver":
+        """The same calls without `await`, such as `app.sync.send(...)`, for any thread.
+
+        The first one opens the ledger, which then stays open until the program exits or forks.
+        """
+        return SyncReceiver(self)
 
     @cached_property
     def asgi(self) -> Any:
         """The webhook, to mount in another ASGI app. It answers 503 outside `running`."""
         from receiver.webhook.app import create_app
 
-        return create_app(lambda: parts.push_route if (parts := self._serving()) else None)
+        return create_app(
+            lambda: parts.push_route if (parts := self._open_parts.for_request()) else None
+        )
 
     @cached_property
     def dashboard(self) -> Any:
@@ -114,7 +114,8 @@ class Receiver(Router):
         from receiver.admin import create_dashboard
 
         return create_dashboard(
-            lambda: parts.admin_context() if (parts := self._serving()) else None, guarded=guarded
+            lambda: parts.admin_context() if (parts := self._open_parts.for_request()) else None,
+            guarded=guarded,
         )
 
     @asynccontextmanager
@@ -124,13 +125,9 @@ class Receiver(Router):
         With `dispatch`, this process also runs the handlers, follows tasks, fires deadlines and
         prunes. Inside a `Harness`, which does that itself, it starts nothing.
         """
-        if self._sandbox:
-            async with self._parts_for_call(create=True) as components:
-                self._harness_guests[components.loop] = components
-                try:
-                    yield self
-                finally:
-                    self._harness_guests.pop(components.loop, None)
+        if self._open_parts.sandbox:
+            async with self._open_parts.for_call(create=True):
+                yield self
             return
         settings = self._settings()
         if "asgi" in vars(self):  # the webhook is mounted, and every push would fail without them
@@ -242,7 +239,7 @@ class Receiver(Router):
     async def _updates(
         self, task: Sent | str, source: str | None, after: str | None
     ) -> AsyncGenerator[Update, None]:
-        async with self._parts_for_call(create=False) as parts:
+        async with self._open_parts.for_call(create=False) as parts:
             updates = parts.results.updates(task, source=source, after=after)
 
             async def next_update() -> Update | None:
@@ -314,7 +311,7 @@ class Receiver(Router):
             task_id, source=source, ref=ref, record_spooled=self._parts.intake.record_spooled
         )
 
-    # The `receiver` command and the harness use the next three.
+    # The `receiver` command uses the next three.
 
     def _settings(self, **flags: object) -> Settings:
         return load_settings(flags=flags, arguments={"ledger": self._ledger}, config=self._config)
@@ -330,17 +327,10 @@ class Receiver(Router):
         clock: Clock | None = None,
     ) -> AsyncIterator[Components]:
         """Open the parts that all calls use, from any thread, until this is left."""
-        if self._is_open:
-            raise ReceiverError("this Receiver is already running")
         async with AsyncExitStack() as stack:
-            self._is_open = True
-            stack.callback(setattr, self, "_is_open", False)
-            components = self._components = await stack.enter_async_context(
-                self._sandbox.open(self.handlers)
-                if self._sandbox
-                else open_components(settings, self.handlers, clock or Clock(), create=create)
+            components = await stack.enter_async_context(
+                self._open_parts.run(settings, clock or Clock(), create=create)
             )
-            stack.callback(setattr, self, "_components", None)
             if dispatch:
                 executor = await stack.enter_async_context(self._executor(components))
                 await stack.enter_async_context(
@@ -349,37 +339,45 @@ class Receiver(Router):
             yield components
 
     def _executor(self, components: Components) -> AbstractAsyncContextManager[LocalExecutor]:
-        lifespan = self._sandbox.lifespan if self._sandbox else self._lifespan
-        return local_executor(components, lifespan, self._schema)
+        return local_executor(components, self._lifespan, self._schema)
 
     def _add(self, handler: Handler) -> None:
-        if self._is_open:
+        if self._open_parts.is_running:
             raise SetupError(f"handler {handler.name}: register it before the Receiver is running")
         super()._add(handler)
-
-    def _serving(self) -> Components | None:
-        """The parts that answer a request on this event loop."""
-        return self._harness_guests.get(asyncio.get_running_loop(), self._components)
 
     @property
     def _parts(self) -> Components:
         """The parts that `_call` has opened for the method that is running."""
         return _parts_of_call.get()
 
-    def _parts_for_call(self, *, create: bool) -> AbstractAsyncContextManager[Components]:
-        """The open parts, or else those that this loop's calls share while they last."""
-        loop, opened = asyncio.get_running_loop(), self._components
-        # A test client runs its host on a second loop, and blocks the harness's loop meanwhile.
-        if opened and (opened.loop is loop or not self._sandbox):
-            return nullcontext(opened)
-        for key, shared in list(self._shared.items()):
-            if shared.is_closing:
-                self._shared.pop(key, None)
-        if (loop, create) not in self._shared:
-            self._shared[loop, create] = SharedContext(partial(self._open_for_calls, create))
-        return self._shared[loop, create].use()
+    @property
+    def _open_parts(self) -> OpenParts:
+        """This process's. A forked child keeps its parent's too, so that nothing closes them."""
+        if (pid := os.getpid()) not in self._by_process:
+            *_, parent = self._by_process.values()
+            self._by_process.setdefault(pid, OpenParts(self.handlers, self._settings, parent))
+        return self._by_process[pid]
 
-    def _open_for_calls(self, create: bool) -> AbstractAsyncContextManager[Components]:
-        if self._sandbox:
-            return self._sandbox.open(self.handlers)
-        return open_components(self._settings(), self.handlers, Clock(), create=create)
+
+class SyncReceiver(Sync):
+    """The type of `app.sync`."""
+
+    send = blocking(Receiver.send)
+    reply = blocking(Receiver.reply)
+    cancel = blocking(Receiver.cancel)
+    track = blocking(Receiver.track)
+    wait = blocking(Receiver.wait)
+    updates = blocking_iterator(Receiver.updates)
+    get_task = blocking(Receiver.get_task)
+    get_tasks = blocking(Receiver.get_tasks)
+    push_config = blocking(Receiver.push_config)
+    erase = blocking(Receiver.erase)
+
+    def __init__(self, app: Receiver) -> None:
+        super().__init__(app, "app", lambda call: app._open_parts.submit(call))
+        self._app = app
+
+    def _block(self, name: str, call: Future[Any]) -> None:
+        if name == "wait" and (sandbox := self._app._open_parts.sandbox):
+            sandbox.wait_for_handlers(call)

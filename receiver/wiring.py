@@ -4,13 +4,13 @@ import asyncio
 import traceback
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from receiver.background import in_background, prune_forever
 from receiver.dispatch.attempts import AttemptObserver
 from receiver.dispatch.dispatcher import Dispatcher
+from receiver.dispatch.django import with_django_connections
 from receiver.dispatch.executor import Executor
 from receiver.dispatch.local import LocalExecutor
 from receiver.dispatch.outcomes import describe
@@ -171,26 +171,12 @@ async def open_components(
             components.results.close()
 
 
-@dataclass(frozen=True)
-class Sandbox:
-    """What an app has in place of its settings, clock, agents and lifespan inside a harness."""
-
-    settings: Settings
-    clock: Clock
-    agent_transport: "httpx.AsyncBaseTransport"
-    lifespan: Lifespan
-
-    @asynccontextmanager
-    async def open(self, handlers: Mapping[str, Handler]) -> AsyncIterator[Components]:
-        async with open_components(self.settings, handlers, self.clock) as components:
-            components.agent_transport = self.agent_transport
-            components.results.follows = False
-            yield components
-
-
 @asynccontextmanager
 async def local_executor(
-    components: Components, lifespan: Lifespan, schema: str | None
+    components: Components,
+    lifespan: Lifespan,
+    schema: str | None,
+    adapt: Callable[[Handler], Handler] = with_django_connections,
 ) -> AsyncIterator[LocalExecutor]:
     """Get this process ready to run the handlers: apply the schema, and enter the lifespan."""
     settings, ledger = components.settings, components.ledger
@@ -210,7 +196,7 @@ async def local_executor(
                 f"Receiver(lifespan=...) failed: {describe(error)} ({where})"
             ) from error
         yield LocalExecutor(
-            components.handlers,
+            {name: adapt(each) for name, each in components.handlers.items()},
             ledger.tasks,
             resources,
             components.reply_for_run,

@@ -1,11 +1,13 @@
 """An app's real intake and dispatcher, on a temporary ledger and a clock that stands still."""
 
+import asyncio
 import math
 import sqlite3
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AsyncExitStack, closing, nullcontext
-from functools import partial
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import ExitStack, closing, nullcontext
+from functools import cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
@@ -14,19 +16,24 @@ import httpx
 
 from receiver.app import Receiver
 from receiver.dispatch.attempts import Finished
-from receiver.errors import InvalidPayload, ReceiverError, Reject, RetryLater, SetupError
+from receiver.dispatch.django import with_django_connections
+from receiver.dispatch.registry import Handler
+from receiver.errors import InvalidPayload, Reject, RetryLater, SetupError
 from receiver.intake.intake import Receipt
 from receiver.ledger.reports.rows import RunRow
 from receiver.ledger.runs.model import RunId, RunState
 from receiver.ledger.tasks.labels import TaskLabels
+from receiver.open_parts import Sandbox
 from receiver.protocol.jsontext import dumps
 from receiver.protocol.model import Task
 from receiver.replay.feed import replay
 from receiver.replay.files import read_paths
 from receiver.settings import DEFAULT_SOURCE, Settings, Source
+from receiver.sync import Sync, blocking, is_loop_running
 from receiver.testing.agent import Agent, AgentCall, agent_url
+from receiver.testing.calling_thread import CallingThread
 from receiver.util.clock import Clock
-from receiver.wiring import Components, Sandbox
+from receiver.wiring import Components, dispatching, local_executor
 
 FROM_LIFESPAN: Any = object()
 _NO_LIMIT = 2**31
@@ -46,6 +53,9 @@ class _StillClock(Clock):
 
 class Harness:
     """Runs an app's handlers in a test. Use it as `async with Harness(app) as harness`.
+
+    A synchronous test uses `with Harness(app) as harness`, and `harness.sync`. Plain handlers then
+    run on the test's thread, while it is in `harness.sync` or `app.sync.wait`.
 
     `resources` stands in for what the app's lifespan yields, which is then not entered. `sources`
     names sources besides `default` and those of the handlers. With `raise_errors`, a handler's
@@ -69,39 +79,55 @@ class Harness:
         self._raise_errors = raise_errors
         self._errors_to_raise: list[BaseException] = []
         self._agent = Agent(self._load_task)
-        self._stack = AsyncExitStack()
+        self._calling_thread = CallingThread()
+        self._sandboxed = ExitStack()
         self._opened: Components | None = None
 
     async def __aenter__(self) -> Self:
-        if self._app._is_open:
-            raise ReceiverError("this Receiver is already running")
-        named = (handler.policy.source for handler in self._app.handlers.values())
-        names = [DEFAULT_SOURCE, *self._sources, *filter(None, named)]
-        async with AsyncExitStack() as stack:
-            folder = stack.enter_context(TemporaryDirectory(prefix="receiver-harness-"))
-            settings = Settings(
-                ledger=str(Path(folder, "receiver.db")),
-                sources={name: Source(agent=agent_url(name)) for name in names},
-                # No artifact overtakes an ending here, so an ending's runs need not wait.
-                reconcile_hold=0,
-                ending_grace=0,
-                shutdown_grace=1,  # a handler that a test left blocked will not return
-            )
-            transport = httpx.MockTransport(self._agent.answer)
-            self._app._sandbox = Sandbox(settings, _StillClock(), transport, self._lifespan)
-            stack.callback(setattr, self._app, "_sandbox", None)
-            components = await stack.enter_async_context(self._app._open(settings, dispatch=True))
-            components.attempt_observers.append(self._collect_error)
-            self._opened, self._stack = components, stack.pop_all()
+        self._enter_sandbox()
+        self._holder = asyncio.create_task(self._hold(with_django_connections))
+        try:
+            started = asyncio.wrap_future(self._started)
+            await asyncio.wait([started, self._holder], return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:
+            self._holder.cancel()
+            await self._leave()
+            raise
+        if not self._started.done():
+            await self._leave()
         return self
 
     async def __aexit__(self, error_type: object, *_: object) -> None:
-        try:
-            await self._stack.aclose()
-        finally:
-            self._opened = None
+        await self._leave()
         if error_type is None:
             self._raise_new_errors()
+
+    def __enter__(self) -> Self:
+        if is_loop_running():
+            raise SetupError("in an async test, write `async with Harness(app)`")
+
+        def finish() -> None:
+            self._finished.set_result(None)
+            self._calling_thread.run_handlers_until(holder)
+            holder.result()
+
+        self._enter_sandbox()
+        holder = self._app._open_parts.submit(self._hold(self._calling_thread.adapt))
+        self._sandboxed.callback(finish)
+        wait([self._started, holder], return_when=FIRST_COMPLETED)
+        if not self._started.done():
+            self._sandboxed.close()
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        self._sandboxed.close()
+        if error_type is None:
+            self._raise_new_errors()
+
+    @cached_property
+    def sync(self) -> "SyncHarness":
+        """The same calls without `await`, such as `harness.sync.push(...)`."""
+        return SyncHarness(self)
 
     @property
     def sent(self) -> list[AgentCall]:
@@ -212,10 +238,65 @@ class Harness:
         with closing(sqlite3.connect(f"{uri}?mode=ro", uri=True)) as connection:
             return connection.execute(sql, params).fetchall()
 
+    def _enter_sandbox(self) -> None:
+        """Keep the app from its own ledger and agents. This outlasts the event loop, if need be."""
+        open_parts = self._app._open_parts
+        open_parts.require_not_running()
+        named = (handler.policy.source for handler in self._app.handlers.values())
+        names = [DEFAULT_SOURCE, *self._sources, *filter(None, named)]
+        folder = self._sandboxed.enter_context(TemporaryDirectory(prefix="receiver-harness-"))
+        settings = Settings(
+            ledger=str(Path(folder, "receiver.db")),
+            sources={name: Source(agent=agent_url(name)) for name in names},
+            # No artifact overtakes an ending here, so an ending's runs need not wait.
+            reconcile_hold=0,
+            ending_grace=0,
+            shutdown_grace=1,  # a handler that a test left blocked will not return
+        )
+        self._sandboxed.callback(setattr, open_parts, "sandbox", open_parts.sandbox)
+        self._sandboxed.callback(open_parts.thread.stop)
+        self._sandboxed.callback(setattr, self, "_opened", None)
+        self._started: Future[None] = Future()
+        self._finished: Future[None] = Future()
+        self._sandbox = open_parts.sandbox = Sandbox(
+            settings,
+            _StillClock(),
+            httpx.MockTransport(self._agent.answer),
+            self._calling_thread.run_handlers_until,
+        )
+
+    async def _hold(self, adapt: Callable[[Handler], Handler]) -> None:
+        """Run the app until `_finished`. In a task of its own, it closes if its loop ends first."""
+        async with (
+            self._app._open(self._sandbox.settings) as components,
+            local_executor(components, self._lifespan, self._app._schema, adapt) as executor,
+            dispatching(components, executor, background=False),
+        ):
+            components.attempt_observers.append(self._collect_error)
+            self._opened = components
+            self._started.set_result(None)
+            await asyncio.shield(asyncio.wrap_future(self._finished))
+
+    async def _leave(self) -> None:
+        """Raises what opening or closing the app has raised."""
+        try:
+            if not self._holder.done():
+                self._finished.set_result(None)
+                await asyncio.wait([self._holder])
+            if not self._holder.cancelled():
+                self._holder.result()
+        finally:
+            await asyncio.to_thread(self._sandboxed.close)
+
     @property
     def _components(self) -> Components:
         if self._opened is None:
             raise SetupError("the harness is not open: use it in `async with Harness(app) as ...`")
+        if self._opened.loop.is_closed():
+            raise SetupError(
+                "the event loop that opened the harness has ended. In a synchronous test, "
+                "write `with Harness(app) as harness`, and call `harness.sync`"
+            )
         return self._opened
 
     async def _load_task(self, source: str, task_id: str) -> Task | None:
@@ -255,3 +336,29 @@ class Harness:
             errors[0].add_note(f"{len(errors) - 1} more attempts failed: see harness.errors.")
         if errors:
             raise errors[0]
+
+
+class SyncHarness(Sync):
+    """The type of `harness.sync`."""
+
+    push = blocking(Harness.push)
+    replay = blocking(Harness.replay)
+    drain = blocking(Harness.drain)
+    advance = blocking(Harness.advance)
+    pause = blocking(Harness.pause)
+    resume = blocking(Harness.resume)
+    runs = blocking(Harness.runs)
+
+    def __init__(self, harness: Harness) -> None:
+        super().__init__(harness, "harness", self._start)
+        self._harness = harness
+
+    def _start(self, call: Coroutine[Any, Any, Any]) -> Future[Any]:
+        try:
+            return asyncio.run_coroutine_threadsafe(call, self._harness._components.loop)
+        except SetupError:
+            call.close()
+            raise
+
+    def _block(self, name: str, call: Future[Any]) -> None:
+        self._harness._calling_thread.run_handlers_until(call)

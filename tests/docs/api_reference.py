@@ -42,7 +42,8 @@ def public_names(module):
 
 def members(cls):
     """The methods and properties that the class itself defines."""
-    for name, value in vars(cls).items():
+    for name in vars(cls):
+        value = getattr(cls, name, None)
         function = getattr(value, "fget", None) or getattr(value, "func", None) or value
         if inspect.isfunction(function) and name[0] != "_" and name not in INTERNAL:
             yield name, function, function is not value

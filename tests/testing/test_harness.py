@@ -200,7 +200,8 @@ async def test_a_default_timestamp_follows_one_of_the_present():
     assert not asked.stale
 
 
-async def test_a_plain_handler_that_never_returns_does_not_hang_the_test():
+async def test_a_plain_handler_that_never_returns_does_not_hang_the_test(monkeypatch):
+    monkeypatch.setattr("receiver.testing.harness._STUCK_HANDLER_WAIT", 0.05)
     app, release = Receiver(), threading.Event()
     app.on_status(name="hangs", timeout=0.05, max_attempts=1)(lambda: release.wait())
     async with Harness(app, raise_errors=False) as harness:

@@ -1,0 +1,139 @@
+"""Which open ledger serves a call: on any event loop or thread, in a harness, and after a fork."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from receiver.dispatch.registry import Handler
+from receiver.errors import ReceiverError, SetupError
+from receiver.settings import Settings
+from receiver.settings.values import is_postgres
+from receiver.sync import LoopThread
+from receiver.util.clock import Clock
+from receiver.util.shared_context import SharedContext
+from receiver.wiring import Components, open_components
+
+if TYPE_CHECKING:
+    import httpx
+
+T = TypeVar("T")
+Loop = asyncio.AbstractEventLoop
+
+
+@dataclass(frozen=True, eq=False)
+class Sandbox:
+    """What an app has in place of its settings, clock and agents while a harness is open."""
+
+    settings: Settings
+    clock: Clock
+    agent_transport: "httpx.AsyncBaseTransport"
+    wait_for_handlers: Callable[[Future[Any]], None]  # blocks until that call has ended
+
+
+class OpenParts:
+    """The parts that one process has open for one app.
+
+    While the app is running, all calls use its parts. Otherwise the calls on one loop share parts
+    that close after the last of them. Only the loop of `app.sync` keeps its parts open.
+    """
+
+    def __init__(
+        self,
+        handlers: Mapping[str, Handler],
+        load_settings: Callable[[], Settings],
+        parent: "OpenParts | None" = None,
+    ) -> None:
+        """`parent` is that of the process from which this one was forked."""
+        self.sandbox: Sandbox | None = parent.sandbox if parent else None
+        self.is_running = False  # also while `running` is being made
+        self.running: Components | None = None
+        self.thread = LoopThread(self._close_kept)
+        self._handlers = handlers
+        self._load_settings = load_settings
+        self._parents_settings: Settings | None = parent._settings_in_use() if parent else None
+        self._shared: dict[tuple[Loop, Sandbox | None, bool], SharedContext[Components]] = {}
+
+    @asynccontextmanager
+    async def run(
+        self, settings: Settings, clock: Clock, *, create: bool
+    ) -> AsyncIterator[Components]:
+        """Open the parts that all calls use until this is left."""
+        self.require_not_running()
+        self.is_running = True
+        try:
+            async with self._open(self.sandbox, create, settings, clock) as self.running:
+                try:
+                    yield self.running
+                finally:
+                    self.running = None
+        finally:
+            self.is_running = False
+
+    def require_not_running(self) -> None:
+        if self.is_running:
+            raise ReceiverError("this Receiver is already running")
+
+    def for_call(self, *, create: bool) -> AbstractAsyncContextManager[Components]:
+        loop, running, sandbox = asyncio.get_running_loop(), self.running, self.sandbox
+        # A test client runs its host on a second loop, and blocks the harness's loop meanwhile.
+        if running and (running.loop is loop or not sandbox):
+            return nullcontext(running)
+        for key, shared in self._shared.copy().items():
+            if shared.is_closing:
+                self._shared.pop(key, None)
+            elif key[:2] == (loop, sandbox) and (shared.value or key[2] == create):
+                return shared.use()
+        shared = self._shared[loop, sandbox, create] = SharedContext(
+            partial(self._open, sandbox, create), keep=self.thread.is_current
+        )
+        return shared.use()
+
+    def for_request(self) -> Components | None:
+        """The parts that answer a request on this event loop."""
+        loop = asyncio.get_running_loop()
+        guest = self._shared.get((loop, self.sandbox, True)) if self.sandbox else None
+        return (guest and guest.value) or self.running
+
+    def submit(self, call: Coroutine[Any, Any, T]) -> Future[T]:
+        """Start a call of `app.sync`."""
+        if (running := self.running) and not self.sandbox:
+            return asyncio.run_coroutine_threadsafe(call, running.loop)
+        return self.thread.submit(call)
+
+    async def _close_kept(self) -> None:
+        for (loop, *_), shared in self._shared.copy().items():
+            if loop is asyncio.get_running_loop():
+                await shared.release()
+
+    def _settings_in_use(self) -> Settings | None:
+        opened = [self.running, *(shared.value for shared in self._shared.values())]
+        return next((parts.settings for parts in opened if parts), self._parents_settings)
+
+    @asynccontextmanager
+    async def _open(
+        self,
+        sandbox: Sandbox | None,
+        create: bool,
+        settings: Settings | None = None,
+        clock: Clock | None = None,
+    ) -> AsyncIterator[Components]:
+        if sandbox:
+            settings, clock = sandbox.settings, sandbox.clock
+        inherited = self._parents_settings
+        settings = settings or inherited or self._load_settings()
+        if inherited and inherited.ledger == settings.ledger and not is_postgres(settings.ledger):
+            raise SetupError(
+                "this process was forked while its parent was using the ledger, and SQLite would "
+                "then take no locks here. Start it with multiprocessing's method 'spawn'"
+            )
+        async with open_components(
+            settings, self._handlers, clock or Clock(), create=create
+        ) as components:
+            if sandbox:
+                components.agent_transport = sandbox.agent_transport
+                components.results.follows = False
+            yield components
