@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 
 from litestar.exceptions import NotAuthorizedException, PermissionDeniedException
 
-from receiver.settings.values import is_loopback
+from receiver.util.loopback import is_loopback
 
 # The sidecar's admin listener, `app.dashboard` and `app.unguarded_dashboard`.
 Place = Literal["listener", "mounted", "behind sign-in"]

@@ -1,8 +1,7 @@
 """The JSON routes under `/api`, for apps in other languages."""
 
-import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from importlib.metadata import version
 from typing import Annotated, Any
@@ -18,8 +17,6 @@ from msgspec import Meta, Struct
 
 from receiver.agents.agents import Agents
 from receiver.agents.sent import Sent
-from receiver.client.errors import TASK_NOT_FOUND
-from receiver.errors import AgentError, InvalidPayload, KeyConflict, SetupError
 from receiver.protocol.jsontext import dumps
 from receiver.results.documents import TaskDocument, task_document
 from receiver.results.results import Results
@@ -109,17 +106,16 @@ def _problems(*statuses: int) -> dict[int, ResponseSpec]:
 @post("/send", status_code=200, operation_id="send", responses=_problems(409, 502))
 async def send(agents: NamedDependency[Agents], data: JSONBody[SendRequest]) -> SentDocument:
     """Start a task at the source's agent, once for each key."""
-    with _http_errors():
-        sent = await agents.send(
-            data.content,
-            key=data.key,
-            source=data.source,
-            ref=data.ref,
-            topic=data.topic,
-            deadline=data.deadline,
-            context_id=data.context_id,
-            metadata=data.metadata,
-        )
+    sent = await agents.send(
+        data.content,
+        key=data.key,
+        source=data.source,
+        ref=data.ref,
+        topic=data.topic,
+        deadline=data.deadline,
+        context_id=data.context_id,
+        metadata=data.metadata,
+    )
     return _sent_document(sent)
 
 
@@ -128,10 +124,9 @@ async def reply(
     results: NamedDependency[Results], agents: NamedDependency[Agents], data: JSONBody[ReplyRequest]
 ) -> SentDocument:
     """Answer a task's question, once for each key."""
-    with _http_errors():
-        sent = await agents.reply(
-            data.task_id, data.content, key=data.key, source=data.source, question=data.question
-        )
+    sent = await agents.reply(
+        data.task_id, data.content, key=data.key, source=data.source, question=data.question
+    )
     if sent is None:
         hint = await results.other_source_hint(data.source, data.task_id)
         reason = hint or "the task is unknown, asks no question, or has moved on from that one"
@@ -142,17 +137,15 @@ async def reply(
 @post("/cancel", status_code=204, operation_id="cancel", responses=_problems(502))
 async def cancel(agents: NamedDependency[Agents], data: JSONBody[CancelRequest]) -> None:
     """Ask the agent to cancel a task. It is safe to repeat."""
-    with _http_errors():
-        await agents.cancel(data.task_id, source=data.source)
+    await agents.cancel(data.task_id, source=data.source)
 
 
 @post("/track", status_code=200, operation_id="track", responses=_problems(404, 502))
 async def track(agents: NamedDependency[Agents], data: JSONBody[TrackRequest]) -> SentDocument:
     """Adopt a task that was started elsewhere."""
-    with _http_errors():
-        sent = await agents.track(
-            data.task_id, source=data.source, ref=data.ref, topic=data.topic, deadline=data.deadline
-        )
+    sent = await agents.track(
+        data.task_id, source=data.source, ref=data.ref, topic=data.topic, deadline=data.deadline
+    )
     return _sent_document(sent)
 
 
@@ -170,8 +163,7 @@ async def get_task(
 
     When the time is up, the answer is the task as it then is: look at `ended` and `question`.
     """
-    with _http_errors():
-        watched = await results.resolve(task_id, source)
+    watched = await results.resolve(task_id, source)
     if wait:
         with suppress(TimeoutError):
             return task_document(await results.outcome(watched, timeout=wait, handled=handled))
@@ -223,22 +215,6 @@ class _JsonResponse(Response[Any]):
         if isinstance(content, Struct):
             content = msgspec.structs.asdict(content)
         return b"" if content is None else dumps(content).encode()
-
-
-@contextmanager
-def _http_errors() -> Iterator[None]:
-    """Give an error its status. The admin app turns it into a problem document."""
-    try:
-        yield
-    except (InvalidPayload, SetupError) as error:
-        raise HTTPException(str(error), status_code=400) from None
-    except KeyConflict as error:
-        raise HTTPException(str(error), status_code=409) from None
-    except AgentError as error:
-        if error.code == TASK_NOT_FOUND:
-            raise NotFoundException(str(error)) from None
-        headers = {"Retry-After": str(math.ceil(error.retry_after))} if error.retry_after else None
-        raise HTTPException(str(error), status_code=502, headers=headers) from None
 
 
 def _sent_document(sent: Sent) -> SentDocument:

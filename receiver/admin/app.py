@@ -1,20 +1,24 @@
 """The ASGI apps: the sidecar's admin listener, and the dashboard that a program mounts."""
 
+import math
 from collections.abc import Callable, Sequence
+from http import HTTPStatus
 from importlib.resources import files
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
-from litestar import Litestar, Response, get, post
-from litestar.exceptions import NotFoundException, ValidationException
+from litestar import Litestar, MediaType, Response, get, post
+from litestar.exceptions import HTTPException, NotFoundException, ValidationException
 from litestar.types import ControllerRouterHandler
 
 from receiver.admin import access, api, metrics, pages
 from receiver.admin.context import AdminContext
-from receiver.admin.errors import answer_error
-from receiver.admin.requests import AnyRequest, context_of
+from receiver.admin.requests import AnyRequest, context_of, render_page
 from receiver.agents.push_config import push_config
-from receiver.errors import SetupError
+from receiver.client.errors import TASK_NOT_FOUND
+from receiver.errors import AgentError, InvalidPayload, KeyConflict, LedgerUnavailable, SetupError
+from receiver.logs import log
+from receiver.util.problem import PROBLEM_TYPE, problem_document
 from receiver.webhook.app import own_scope
 from receiver.webhook.responses import App, Receive, Scope, Send
 
@@ -61,7 +65,7 @@ def _serve(
     routes: App = Litestar(
         [*pages.ROUTES, _static, _metrics, *more_routes],
         before_request=check_access,
-        exception_handlers={Exception: answer_error},
+        exception_handlers={Exception: _answer_error},
         response_headers=access.HEADERS,
         request_max_body_size=64 * 1024,
         openapi_config=None,
@@ -88,6 +92,40 @@ def _relative_root(scope: Scope) -> str:
         return f"./{last_segment}" if last_segment else "."
     depth = scope["path"].count("/") - bool(last_segment)
     return "/".join([".."] * depth) or "."
+
+
+def _answer_error(request: AnyRequest, error: Exception) -> Response[Any]:
+    """A page for a browser, else a problem document."""
+    headers, detail, spool = dict(access.HEADERS), str(error), None
+    is_for_programs = access.is_for_programs(request.scope["path"])
+    match error:
+        case HTTPException():
+            status, detail = error.status_code, error.detail
+            headers.update(error.headers or {})
+            if isinstance(error.extra, list):  # the fields that failed validation
+                detail = "; ".join(f"{each['key']}: {each['message']}" for each in error.extra)
+        case KeyConflict():
+            status = 409
+        case InvalidPayload() | SetupError():
+            status = 400
+        case RecursionError() if is_for_programs:
+            status, detail = 400, "The body is nested too deeply."
+        case AgentError():
+            status = 404 if error.code == TASK_NOT_FOUND else 502
+            if error.retry_after:
+                headers["Retry-After"] = str(math.ceil(error.retry_after))
+        case LedgerUnavailable():
+            status, headers["Retry-After"] = 503, "5"
+            spool = context_of(request).intake.spool_status()
+        case _:
+            log.error("admin.failed", cause=error)
+            status, detail = 500, "The log has the traceback, under admin.failed."
+    if is_for_programs or MediaType.HTML not in request.headers.get("accept", ""):
+        problem = problem_document(status, detail)
+        return Response(problem, status_code=status, headers=headers, media_type=PROBLEM_TYPE)
+    values = {"status": status, "title": HTTPStatus(status).phrase, "detail": detail}
+    text = render_page(request, "error.html", feedback=None, spool=spool, **values)
+    return Response(text, status_code=status, headers=headers, media_type=MediaType.HTML)
 
 
 @get("/static/{name:str}")

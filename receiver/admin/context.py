@@ -61,6 +61,7 @@ class AdminContext(Struct, kw_only=True):
     agents: Callable[[], Agents]  # a function, because a reload replaces them
     workers: Callable[[], WorkersStatus] | None = None  # None outside the sidecar
     push_config_command: str | None = None  # what to type for a push config of this sidecar
+    sample_push: str | None = None  # what to type for a first push to it
     counters: Counters = field(default_factory=Counters)
 
     def __post_init__(self) -> None:

@@ -13,12 +13,18 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from receiver import logs
 from receiver.admin.context import AdminContext, WorkersStatus, WorkerState
 from receiver.errors import LedgerUnavailable
-from receiver.ledger.reports.rows import Summary
+from receiver.ledger.reports.rows import TASK_PROBLEMS, Summary
 from receiver.ledger.runs.model import UNFINISHED
 from receiver.ledger.runs.store import HandlerStatus
 from receiver.ledger.tasks.following import AgentStatus
 
 LEDGER_TIMEOUT = 8.0  # seconds. Prometheus gives up on a scrape after 10 by default.
+_TASK_METRICS = {
+    "questions": "receiver_open_questions",
+    "overdue": "receiver_overdue_tasks",
+    "gone": "receiver_gone_tasks",
+    "unfollowed": "receiver_unfollowed_tasks",
+}
 
 
 class _Collected(Struct):
@@ -105,6 +111,9 @@ def _ledger_metrics(summary: Summary, size: int) -> Iterator[Metric]:
         summary.oldest_due_age or 0,
     )
     yield GaugeMetricFamily("receiver_ledger_tasks", "Tasks in the ledger.", summary.tasks)
+    for problem, phrase in TASK_PROBLEMS.items():
+        name, value = _TASK_METRICS[problem], getattr(summary, problem)
+        yield GaugeMetricFamily(name, f"Unfinished tasks {phrase}.", value)
     yield GaugeMetricFamily("receiver_ledger_updates", "Updates in the ledger.", summary.updates)
     yield GaugeMetricFamily("receiver_ledger_refused", "Refused bodies kept.", summary.refused)
     yield GaugeMetricFamily("receiver_ledger_bytes", "Size of the ledger.", size)

@@ -10,7 +10,9 @@ from urllib.parse import urlencode, urlsplit
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from receiver.ledger.runs.model import DISCARDABLE, NOTICE_KINDS, RETRIABLE
+from receiver.ledger.reports.rows import TASK_PROBLEMS
+from receiver.ledger.runs.model import DISCARDABLE, RETRIABLE
+from receiver.ledger.tasks.notice import NOTICES
 from receiver.protocol.model import TERMINAL, Part, join_text
 
 # Control characters are invisible, direction overrides mislead, and lone surrogates cannot be
@@ -25,13 +27,13 @@ def render(template: str, **context: Any) -> str:
     return _UNPRINTABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", page)
 
 
-def link(address: str, **query: object) -> str:
+def link(address: str, /, **query: object) -> str:
     """`address`, with those query parameters added that have a value."""
     if not (given := {name: value for name, value in query.items() if value}):
         return address
     path, hash_sign, fragment = address.partition("#")
     separator = "&" if "?" in path else "?"
-    return f"{path}{separator}{urlencode(given, errors='replace')}{hash_sign}{fragment}"
+    return f"{path}{separator}{urlencode(given, doseq=True, errors='replace')}{hash_sign}{fragment}"
 
 
 def join_chunks(parts: Iterable[Part]) -> Iterator[Part | str]:
@@ -94,7 +96,11 @@ _templates = Environment(
     lstrip_blocks=True,
 )
 _templates.globals.update(
-    retriable=RETRIABLE, discardable=DISCARDABLE, terminal=TERMINAL, notice_kinds=NOTICE_KINDS
+    retriable=RETRIABLE,
+    discardable=DISCARDABLE,
+    terminal=TERMINAL,
+    notices=NOTICES,
+    task_problems=TASK_PROBLEMS,
 )
 _templates.filters.update(
     clip=_clip,

@@ -1,6 +1,10 @@
 """What the routes share: reading a request, and answering with a page or a redirect.
 
 Every link is relative, so the pages work under any path prefix without being told of it.
+
+A form names its row, and the version of it that the page showed. If the row has changed since,
+nothing is done. Either way the form leads back to its page with `did=ACTION.COUNT` and `row=ID`.
+That row is read again at each refresh, so the message about it never goes out of date.
 """
 
 import re
@@ -14,17 +18,11 @@ from litestar.response import Redirect
 
 from receiver.admin.context import AdminContext
 from receiver.admin.rendering import link, render
-from receiver.errors import SetupError
 from receiver.ledger.runs.model import RunId
 
 PAGE_SIZE = 50
 NUMBER = r"[0-9]{1,18}"
-_ANY_TEXT = "(?s).*"
-_OWN_PAGE = re.compile(
-    r"/(runs|handlers|refused|tasks/[0-9]+)?(\?[\w=&%.+~-]*)?(#[\w-]+)?", re.ASCII
-)
-# The query parameters that say which part of a page is shown, and so outlast a change.
-_VIEW_PARAMETERS = ("span", "state", "handler", "overdue", "before", "after")
+_OWN_PAGE = re.compile(r"/([a-z]+(/[0-9]+)?)?(\?[\w=&%.+~-]*)?(#[\w-]+)?", re.ASCII)
 
 AnyRequest = Request[Any, Any, State]
 
@@ -38,7 +36,7 @@ def context_of(request: AnyRequest) -> AdminContext:
     return context
 
 
-def field(values: Mapping[str, Any], name: str, pattern: str = _ANY_TEXT) -> str | None:
+def field(values: Mapping[str, Any], name: str, pattern: str = "(?s).*") -> str | None:
     """A query parameter or form field, or None if it is empty. A mismatch gives a 400."""
     value = str(values.get(name, "")).strip()
     if value and not re.fullmatch(pattern, value):
@@ -46,17 +44,12 @@ def field(values: Mapping[str, Any], name: str, pattern: str = _ANY_TEXT) -> str
     return value or None
 
 
+def number_field(values: Mapping[str, Any], name: str) -> int | None:
+    return int(text) if (text := field(values, name, NUMBER)) else None
+
+
 def time_field(values: Mapping[str, Any], name: str) -> float | None:
-    text = field(values, name, rf"{NUMBER}(\.[0-9]+)?")
-    return None if text is None else float(text)
-
-
-def run_id_field(values: Mapping[str, Any], name: str) -> RunId | None:
-    text = field(values, name)
-    try:
-        return None if text is None else RunId.parse(text)
-    except SetupError as error:
-        raise ValidationException(str(error)) from None
+    return float(text) if (text := field(values, name, rf"{NUMBER}(\.[0-9]+)?")) else None
 
 
 def path_number(request: AnyRequest, name: str = "number") -> int:
@@ -79,16 +72,36 @@ def redirect(request: AnyRequest, page: str, **query: object) -> Redirect:
     )
 
 
-def page(request: AnyRequest, template: str, **values: Any) -> Response[str]:
-    query, root = request.query_params, request.state.root
-    context: AdminContext | None = request.state.context
-    text = render(
-        template,
-        url=lambda path, **query: root + link(path, **query),
-        now=context.ledger.clock.now() if context else None,
-        here=link(request.scope["path"], **{name: query.get(name) for name in _VIEW_PARAMETERS}),
-        paged="before" in query,
-        size=PAGE_SIZE,
-        **{"feedback": None} | values,
-    )
+async def page(request: AnyRequest, template: str, **values: Any) -> Response[str]:
+    text = render_page(request, template, feedback=await _feedback(request), **values)
     return Response(text, media_type=MediaType.HTML)
+
+
+def render_page(request: AnyRequest, template: str, **values: Any) -> str:
+    context: AdminContext | None = request.state.context
+    path = request.scope["path"]
+    view: dict[str, Any] = request.query_params.dict() | {"did": [], "row": []}
+    return render(
+        template,
+        url=lambda path, **query: request.state.root + link(path, **query),
+        now=context.ledger.clock.now() if context else None,
+        here=link(path, **view),
+        here_with=lambda **changes: link(path, **view | changes),
+        # The cursor of this page of a list, then those of the newer pages that led to it.
+        cursors=view.get("before", []),
+        size=PAGE_SIZE,
+        **values,
+    )
+
+
+async def _feedback(request: AnyRequest) -> dict[str, Any] | None:
+    if not (did := field(request.query_params, "did", rf"[a-z]+\.{NUMBER}")):
+        return None
+    context, (action, changed) = context_of(request), did.split(".")
+    row: object = None
+    if name := field(request.query_params, "row"):
+        if action in ("pause", "resume"):
+            row = (await context.handler_statuses()).get(name)
+        elif action in ("retry", "discard"):
+            row = await context.ledger.reports.run(RunId.parse(name))
+    return {"action": action, "changed": int(changed), "row": row}

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import click
 
 from receiver.errors import ReceiverError, SetupError
+from receiver.ledger.reports.rows import TaskRow
 from receiver.ledger.runs.model import RunState
 from receiver.wiring import Components
 
@@ -23,7 +24,22 @@ def filter_option(*names: str, **details: Any) -> Callable[[F], F]:
     return click.option(*names, multiple=True, callback=only, **details)
 
 
+def read_with(read: Callable[[str], object]) -> Callable[[str], object]:
+    """An option's `type`, from the reader of a setting."""
+
+    def convert(text: str) -> object:
+        try:
+            return read(text)
+        except ValueError as error:
+            raise click.BadParameter(f"it must be {error}.") from None
+
+    return convert
+
+
 source_filter = filter_option("--source", metavar="NAME", help="Only this source.")
+task_source_option = click.option(
+    "--source", metavar="NAME", help="The task's source, if several have this id."
+)
 run_state_option = filter_option(
     "--run-state", type=click.Choice([*map(str, RunState)]), help="Only runs in this state."
 )
@@ -53,21 +69,21 @@ async def check_filters(
     if source is not None and source not in sources and not await ledger.reports.has_source(source):
         raise SetupError(f"there is no source {source!r}; the sources are {', '.join(sources)}")
     if task_id is not None:
-        found = await ledger.reports.sources_of(task_id)
-        if not found:
-            raise unknown_task(task_id)
-        if source is None and len(found) > 1:
-            raise ambiguous_task(task_id, found)
-        if source is not None and source not in found:
-            raise ReceiverError(
-                f"the source {source} has no task {task_id!r}; it is in {' and '.join(found)}"
-            )
+        await find_task(components, task_id, source)
 
 
-def unknown_task(task_id: str) -> ReceiverError:
-    return ReceiverError(f"there is no task {task_id!r}. `receiver tasks TEXT` searches")
-
-
-def ambiguous_task(task_id: str, sources: list[str]) -> SetupError:
-    names = " and ".join(sources)
-    return SetupError(f"the sources {names} each have a task {task_id!r}. Choose with --source")
+async def find_task(components: Components, task_id: str, source: str | None) -> TaskRow:
+    """The one task with this id, in `source` if that is given."""
+    reports = components.ledger.reports
+    found = await reports.find(task_id, [source] if source else components.settings.sources)
+    # Slower. The ledger may know sources that these settings do not.
+    found = found or await reports.find(task_id)
+    names = " and ".join(sorted(task.source for task in found))
+    if not found:
+        raise ReceiverError(f"there is no task {task_id!r}. `receiver tasks TEXT` searches")
+    if source not in (None, found[0].source):
+        await check_filters(components, source=source)
+        raise ReceiverError(f"the source {source} has no task {task_id!r}; it is in {names}")
+    if len(found) > 1:
+        raise SetupError(f"the sources {names} each have a task {task_id!r}. Choose with --source")
+    return found[0]

@@ -13,20 +13,22 @@ from receiver.cli.filters import (
     check_filters,
     filter_option,
     handler_option,
+    read_with,
     run_state_option,
     source_filter,
     task_option,
 )
-from receiver.cli.listing import each_item, limit_option, print_list
+from receiver.cli.output import each_item, limit_option, print_list
 from receiver.cli.process import fail_if
 from receiver.cli.show import load_task
 from receiver.cli.target import Target, json_option, with_target
 from receiver.intake import spool_file
 from receiver.ledger.reports.refused import file_name
-from receiver.ledger.reports.rows import Page, RefusedRow, RunRow, Summary
+from receiver.ledger.reports.rows import TASK_PROBLEMS, Page, RefusedRow, RunRow, Summary
 from receiver.ledger.runs.model import NEEDS_OPERATOR
 from receiver.ledger.tasks.following import AgentStatus
 from receiver.protocol.model import State
+from receiver.settings import values
 
 
 @click.command()
@@ -87,14 +89,15 @@ def _advice(
         )
     if any(summary.runs[state] for state in NEEDS_OPERATOR):
         yield "Failed, rejected and held runs wait for `receiver retry` or `discard`."
-    if (summary.oldest_due_age or 0) >= 5:
+    if summary.behind:
         yield f"A run has been due for {summary.oldest_due_age:,.0f} s."
     if summary.refused:
         bodies = output.count(summary.refused, "body was", "bodies were")
         yield f"{bodies} refused: see `receiver refused`."
-    if summary.gone:
-        gone = output.count(summary.gone, "task")
-        yield f"Agents no longer know {gone}: see `receiver tasks --gone`."
+    for problem, phrase in TASK_PROBLEMS.items():
+        if number := getattr(summary, problem):
+            option = {"questions": "--questions", "gone": "--gone"}.get(problem, "--overdue")
+            yield f"{output.count(number, 'task')} {phrase}: see `receiver tasks {option}`."
 
 
 def _by_state(counts: dict[str, int]) -> str:
@@ -105,6 +108,14 @@ def _by_state(counts: dict[str, int]) -> str:
 @click.argument("search", required=False)
 @filter_option("--state", type=click.Choice([*map(str, State)]), help="Only tasks in this state.")
 @click.option("--gone", is_flag=True, help="Only tasks that their agent no longer knows.")
+@click.option("--overdue", is_flag=True, help="Only unfinished tasks that are overdue.")
+@click.option("--questions", is_flag=True, help="Only tasks whose question has no reply yet.")
+@click.option(
+    "--silent",
+    metavar="PERIOD",
+    type=read_with(values.period),
+    help="Only unfinished tasks without a new update for this long, such as 30m.",
+)
 @filter_option("--topic", metavar="NAME", help="Only tasks with this topic.")
 @click.option("--answers", is_flag=True, help="With --json, add each answer. It is much slower.")
 @source_filter
@@ -115,27 +126,29 @@ async def tasks(
     target: Target,
     search: str | None,
     state: str | None,
-    gone: bool,
+    silent: float | None,
     topic: str | None,
     answers: bool,
     source: str | None,
     limit: int | None,
     as_json: bool,
+    **problems: bool,
 ) -> None:
     """List tasks, newest first. SEARCH is any part of an id or a ref."""
 
     def cells(task: dict[str, Any]) -> dict[str, object]:
-        notes = {"gone": task["gone_at"], "overdue": task["overdue_at"], "pruned": task["pruned"]}
+        notes = {"gone": task["gone_at"], "overdue": task["overdue"], "pruned": task["pruned"]}
         return {
             "Task": task["task_id"],
             "Source": task["source"],
             "State": (task["state"] or "-") + "".join(f" ({n})" for n in notes if notes[n]),
             "Updates": task["updates"],
-            "Last heard": output.moment(task["heard_at"]),
+            "Last update": output.moment(task["updated_at"]),
             "Ref": task["ref"],
             "Topic": task["topic"],
             "Deadline": task["deadline_at"] and output.moment(task["deadline_at"]),
             "Answer": output.printable(task["answer"], 60) if task["answer"] else None,
+            "Error": task["error"] and output.printable(task["error"], 200),
         }
 
     async with target.open() as components:
@@ -145,7 +158,8 @@ async def tasks(
             page = await components.ledger.reports.tasks(
                 search=search,
                 state=state,
-                gone=gone,
+                problems=[name for name in problems if problems[name]],
+                silent=silent,
                 source=source,
                 topic=topic,
                 before=before,
@@ -158,7 +172,8 @@ async def tasks(
                     item["answer"] = task and task.text
             return Page(items, page.next)
 
-        await print_list(fetch, limit, as_json, "tasks", cells, ("Topic", "Deadline", "Answer"))
+        optional = ("Topic", "Deadline", "Answer", "Error")
+        await print_list(fetch, limit, as_json, "tasks", cells, optional)
 
 
 @click.command()

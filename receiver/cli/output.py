@@ -4,17 +4,32 @@ import json
 import os
 import sys
 import time
-from collections.abc import AsyncIterable, Iterable, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from typing import TypeVar
 
 import click
 import msgspec
 
 from receiver import logs
+from receiver.ledger.reports.rows import Page
+
+T = TypeVar("T")
+Fetch = Callable[..., Awaitable[Page[T]]]
+
+_PAGE = 500
+_SCREEN = 50
+
+limit_option = click.option(
+    "--limit",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help=f"The most to list.  [default: {_SCREEN}; all with --json]",
+)
 
 _COLOURS = {
-    **dict.fromkeys(["accepted", "succeeded", "completed"], "green"),
+    **dict.fromkeys(["accepted", "succeeded", "completed", "sent"], "green"),
     **dict.fromkeys(["duplicate", "retrying", "input-required", "auth-required"], "yellow"),
-    **dict.fromkeys(["refused", "failed", "rejected", "held"], "red"),
+    **dict.fromkeys(["refused", "failed", "rejected", "held", "unsure"], "red"),
 }
 
 
@@ -84,6 +99,48 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
         console.print(table)
     for line in rendered.get().splitlines():
         print(line.rstrip())
+
+
+async def each_item(fetch: Fetch[T], limit: int | None) -> AsyncIterator[T]:
+    """A page at a time, so that no read stays open while the output waits."""
+    before = None
+    while limit is None or limit > 0:
+        page = await fetch(before=before, limit=min(limit or _PAGE, _PAGE))
+        for item in page.items:
+            yield item
+        if (before := page.next) is None:
+            return
+        limit = limit and limit - len(page.items)
+
+
+async def print_list(
+    fetch: Fetch[T],
+    limit: int | None,
+    as_json: bool,
+    plural: str,
+    cells: Callable[[T], dict[str, object]],
+    optional: Sequence[str] = (),
+) -> None:
+    """`cells` gives a row by its headings. An `optional` column is left out if it is empty."""
+    if as_json:
+        await print_json_array(each_item(fetch, limit))
+        return
+    limit = limit or _SCREEN
+    rows = [cells(item) async for item in each_item(fetch, limit + 1)]
+    if not (shown := rows[:limit]):
+        print(f"No {plural}.")
+        return
+    columns = [name for name in shown[0] if name not in optional or any(row[name] for row in shown)]
+    print_table(columns, [[row[name] for name in columns] for row in shown])
+    if len(rows) > limit:
+        note(f"There are more {plural}: raise --limit, or use --json for all.")
+
+
+def print_facts(facts: Iterable[tuple[str, str | None]]) -> None:
+    """A line for each label that has a text."""
+    for label, text in facts:
+        if text:
+            print(f"{label:8}  {printable(text, 1000)}")
 
 
 def ledger_name(ledger: str) -> str:

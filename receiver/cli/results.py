@@ -8,21 +8,20 @@ import click
 from receiver import logs
 from receiver.agents.sent import Sent
 from receiver.cli import output
-from receiver.cli.filters import check_filters
+from receiver.cli.filters import find_task, task_source_option
 from receiver.cli.process import fail_if
 from receiver.cli.target import Target, json_option, with_target
 from receiver.protocol.model import ArtifactUpdate, State, StatusUpdate, Task, Update
 from receiver.results.documents import task_document
 from receiver.results.results import Results, Step
 from receiver.results.watched import Watched
-from receiver.wiring import Components
 
 _NOT_LAYOUT = re.compile(r"(?:[^\r\n\t]|\r(?!\n))+")
 
 
 @click.command()
 @click.argument("task_id", metavar="TASK")
-@click.option("--source", metavar="NAME", help="The task's source, if several have this id.")
+@task_source_option
 @json_option
 @with_target
 async def watch(target: Target, task_id: str, source: str | None, as_json: bool) -> None:
@@ -32,7 +31,7 @@ async def watch(target: Target, task_id: str, source: str | None, as_json: bool)
     task is completed.
     """
     async with target.open() as components:
-        task = Sent(task_id, None, source=await _find_source(components, task_id, source))
+        task = Sent(task_id, None, source=(await find_task(components, task_id, source)).source)
         await watch_task(components.results, task, as_json=as_json)
 
 
@@ -72,16 +71,6 @@ async def watch_task(
     if problem := _problem(step.task, step):
         output.note(problem)
     fail_if(step.task.state != State.COMPLETED)
-
-
-async def _find_source(components: Components, task_id: str, source: str | None) -> str:
-    found = await components.ledger.results.sources_with(task_id, components.settings.sources)
-    found = [each for each in found if source in (None, each)]
-    if len(found) == 1:
-        return found[0]
-    # Slower. It names a mistake, and also finds a source that is only in the ledger.
-    await check_filters(components, source=source, task_id=task_id)
-    return source or (await components.ledger.reports.sources_of(task_id))[0]
 
 
 def _tell_update(update: Update) -> None:

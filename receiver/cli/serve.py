@@ -105,8 +105,8 @@ def _announce(
     if settings.no_auth:
         lines.append("Warning    --no-auth: whoever reaches the webhook can run your handlers")
     if (header := _token_header(settings)) is not None:
-        lines += ["", "Send a first push:", f"  curl {webhook_url}/push {header}\\"]
-        lines.append(f"    -d '{_FIRST_PUSH}'")
+        context.sample_push = f"curl {webhook_url}/push {header}\\\n    -d '{_FIRST_PUSH}'"
+        lines += ["", "Send a first push:", f"  {context.sample_push}"]
     command = context.push_config_command = _push_config_command(flags, configured, settings.port)
     lines += ["", "Print what to give an agent:", f"  {output.printable(command)}", ""]
     # From a thread, since standard output may be a full pipe, and the webhook is open already.

@@ -6,29 +6,27 @@ from collections.abc import AsyncIterator
 import click
 
 from receiver.cli import output
-from receiver.cli.filters import ambiguous_task, unknown_task
+from receiver.cli.filters import find_task, task_source_option
 from receiver.cli.output import printable
 from receiver.cli.target import Target, json_option, with_target
 from receiver.errors import LedgerDamaged
 from receiver.ledger.ledger import Ledger
-from receiver.ledger.reports.rows import TaskRow, Timeline, TimelineRun, TimelineUpdate
+from receiver.ledger.reports.rows import TaskRow, TimelineRun, TimelineUpdate
 from receiver.ledger.runs.model import NOTICE_KINDS, RunState
 from receiver.protocol.model import Task
-from receiver.wiring import Components
 
 
 @click.command()
 @click.argument("task_id", metavar="TASK")
-@click.option("--source", metavar="NAME", help="The task's source, if several have this id.")
+@task_source_option
 @json_option
 @with_target
 async def show(target: Target, task_id: str, source: str | None, as_json: bool) -> None:
     """Show a task, with its answer, updates, runs and errors."""
     async with target.open() as components:
-        timeline = await _find(components, task_id, source)
-        row = timeline.task
+        row = await find_task(components, task_id, source)
         task = await load_task(components.ledger, row)
-        updates = _updates(components.ledger, timeline)
+        updates = _updates(components.ledger, row.number)
         if as_json:
             head = {
                 "task": task and task.to_dict(),
@@ -57,46 +55,34 @@ async def load_task(ledger: Ledger, row: TaskRow) -> Task | None:
         return None
 
 
-async def _find(components: Components, task_id: str, source: str | None) -> Timeline:
-    async def among(sources: list[str]) -> list[Timeline]:
-        return [t for s in sources if (t := await components.ledger.reports.timeline(s, task_id))]
-
-    found = await among([source] if source else list(components.settings.sources))
-    if not found and not source:  # The ledger may know sources that these settings do not.
-        found = await among(await components.ledger.reports.sources_of(task_id))
-    if not found:
-        raise unknown_task(task_id)
-    if len(found) > 1:
-        raise ambiguous_task(task_id, [timeline.task.source for timeline in found])
-    return found[0]
-
-
-async def _updates(ledger: Ledger, timeline: Timeline | None) -> AsyncIterator[TimelineUpdate]:
-    while timeline is not None:
+async def _updates(ledger: Ledger, number: int) -> AsyncIterator[TimelineUpdate]:
+    after: int | None = 0
+    while after is not None and (timeline := await ledger.reports.timeline_at(number, after=after)):
         for update in timeline.updates:
             yield update
-        if timeline.next is None:
-            return
-        timeline = await ledger.reports.timeline_at(timeline.task.number, after=timeline.next)
+        after = timeline.next
 
 
 def _print_task(row: TaskRow, task: Task | None) -> None:
-    print(f"Task      {printable(row.task_id or '')}")
-    print(f"State     {output.word(row.state or 'unknown')}")
-    labels = {"Source": row.source, "Context": row.context_id, "Ref": row.ref, "Topic": row.topic}
-    for label, value in labels.items():
-        if value:
-            print(f"{label:8}  {printable(value)}")
-    if row.deadline_at is not None:
-        print(f"Deadline  {output.moment(row.deadline_at)}")
-    if row.overdue_at is not None:
-        print(f"Overdue   since {output.moment(row.overdue_at)}")
-    if row.gone_at is not None:
-        print(f"Gone      its agent has not known it since {output.moment(row.gone_at)}")
-    if row.pruned:
-        print("Pruned    its payloads are deleted; its duplicates are still recognised")
-    if task and task.text:
-        print(f"Answer    {printable(task.text, 1000)}")
+    def when(moment: float | None, words: str = "") -> str | None:
+        return None if moment is None else words + output.moment(moment)
+
+    facts = {
+        "Task": row.task_id,
+        "State": row.state or "unknown",
+        "Source": row.source,
+        "Context": row.context_id,
+        "Ref": row.ref,
+        "Topic": row.topic,
+        "Account": row.account,
+        "Deadline": when(row.deadline_at),
+        "Overdue": when(row.overdue_at, "since "),
+        "Gone": when(row.gone_at, "its agent has not known it since "),
+        "Error": row.error,
+        "Pruned": "its payloads are deleted; its duplicates are still recognised" * row.pruned,
+        "Answer": task.text if task else None,
+    }
+    output.print_facts(facts.items())
     for artifact in task.artifacts if task else ():
         content = artifact.text or output.count(len(artifact.parts), "part") + " without text"
         print(f"Artifact  {printable(artifact.name or artifact.id)}: {printable(content, 300)}")

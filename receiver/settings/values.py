@@ -11,8 +11,6 @@ import re
 from collections.abc import Callable
 from urllib.parse import urlsplit
 
-from receiver.util.loopback import is_loopback as is_loopback
-
 Reader = Callable[[object], object]
 
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001, "": 1}

@@ -8,6 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from receiver import Receiver
+from receiver.ledger.runs.manual import Selection
 from tests.admin.browser import chromium, open_site
 from tests.support import artifact, eventually, status
 
@@ -25,10 +26,11 @@ def refund(task):
         print(task.id, file=refunds)
 """
 PHONE = {"viewport": {"width": 360, "height": 740}, "is_mobile": True, "has_touch": True}
+DEVICES = {"mouse": {}, "phone": PHONE, "no script": {"java_script_enabled": False}}
 # Shortens the pause between refreshes, so that the tests need not wait for it.
 HURRY = """
 const later = window.setTimeout;
-window.setTimeout = (call, delay) => later(call, delay === 3000 ? 300 : delay);
+window.setTimeout = (call, delay) => later(call, delay === 3000 ? 150 : delay);
 """
 
 
@@ -70,6 +72,20 @@ def button(page, name):
     return page.get_by_role("button", name=name, exact=True)
 
 
+def row(page, text):
+    return page.get_by_role("row").filter(has_text=text)
+
+
+def refreshed(page):
+    """Wait until the page has shown an answer that it asked for after this call."""
+    for _ in range(2):
+        page.wait_for_event("request", lambda request: request.resource_type == "fetch")
+
+
+def press(page, spot):
+    (page.touchscreen.tap if page.evaluate("navigator.maxTouchPoints") else page.mouse.click)(*spot)
+
+
 def centre(locator):
     box = locator.bounding_box()
     return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
@@ -107,13 +123,15 @@ def test_an_operator_finds_a_failure_reads_it_and_mends_it(sidecar, new_page):
 
     (served.folder / "bank-is-up").touch()
     page.get_by_role("button", name="Retry").click()
-    expect(page.get_by_role("status")).to_have_text("Retried. The run of refund is now succeeded")
+    expect(page.get_by_role("status")).to_have_text(
+        "Retried the run of refund for the task task-a. It is now succeeded"
+    )
 
     page.get_by_role("link", name="Runs", exact=True).click()
     page.get_by_role("link", name="failed 1").click()
     page.get_by_role("button", name="Discard all failed").click()
     expect(page.get_by_text("1 run of refund")).to_be_visible()
-    page.get_by_role("link", name="Cancel").click()
+    page.get_by_role("link", name="Back").click()
     assert served.json("status")["runs"]["failed"] == 1
     page.get_by_role("button", name="Discard all failed").click()
     page.get_by_role("button", name="Discard 1 run").click()
@@ -130,43 +148,113 @@ def test_an_operator_finds_a_failure_reads_it_and_mends_it(sidecar, new_page):
     assert all(url.startswith(served.admin_url) for url in requested)
 
 
-@pytest.mark.parametrize("scripts", [True, False], ids=["script", "no-script"])
-def test_a_second_click_on_the_spot_of_discard_does_not_repeat_a_payment(site, new_page, scripts):
-    site.push(status("t1", "canceled"))
-    page = new_page(java_script_enabled=scripts)
-    page.goto(f"{site.url}/tasks/1")
-    spot = centre(button(page, "Discard"))
-    page.mouse.click(*spot)
-    expect(page.get_by_role("status")).to_contain_text("Discarded.")
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("label", ["Discard", "Retry"])
+def test_a_second_click_on_the_same_spot_hits_no_other_row(mounted, new_page, device, label):
+    mounted.push(*(status(f"bad-{number}") for number in range(3)))
+    page = new_page(**DEVICES[device])
+    page.goto(f"{mounted.url}/runs?state=failed")
+    press(page, spot := centre(button(page, label).first))
+    expect(page.get_by_role("status")).to_contain_text("the run of refund for the task bad-2")
     page.wait_for_load_state()
+    if device != "no script":
+        refreshed(page)
+    press(page, spot)
+    if device != "no script":
+        expect(page.get_by_role("status")).to_contain_text("Nothing was done")
+    outcome = {"Discard": "discarded", "Retry": "succeeded"}[label]
+    assert mounted.states() == {"bad-0": "failed", "bad-1": "failed", "bad-2": outcome}
 
-    page.mouse.click(spot[0], centre(button(page, "Retry"))[1])
+    page.get_by_text("Continue" if device == "no script" else "Show", exact=True).click()
+    expect(page.locator("td.lead")).to_have_text(["bad-1", "bad-0"])
+    expect(button(page, label)).to_have_count(2)
+
+
+@pytest.mark.parametrize("device", ["mouse", "phone"])
+def test_a_new_row_does_not_move_the_one_that_is_aimed_at(mounted, new_page, device):
+    mounted.push(status("t1", "canceled"))
+    page = new_page(**DEVICES[device])
+    page.goto(f"{mounted.url}/runs?state=held")
+    spot = centre(button(page, "Discard"))
+    if device == "mouse":
+        page.mouse.move(*spot)
+    mounted.push(status("t2", "canceled"))
+    expect(page.get_by_role("link", name="held 2")).to_be_visible()  # the counts go on
+    expect(page.get_by_role("alert")).to_contain_text("Some changes wait")
+    press(page, spot)
+    expect(page.get_by_role("status")).to_contain_text("Discarded the run of pay for the task t1")
+    refreshed(page)
+    press(page, spot)
+    refreshed(page)
+    assert mounted.states() == {"t1": "discarded", "t2": "held"}
+    if device == "mouse":
+        page.mouse.move(0, 0)
+        expect(page.locator("td.lead")).to_have_text(["t2"])
+
+
+def test_a_retry_that_may_repeat_a_payment_asks_first(site, new_page):
+    site.push(status("t1", "canceled"))
+    page = new_page()
+    page.goto(f"{site.url}/tasks/1")
+    page.mouse.dblclick(*centre(button(page, "Discard")))
+    expect(page.get_by_role("status")).to_contain_text("Discarded the run")
+    button(page, "Retry").click()
     expect(page.get_by_text("This may repeat an effect")).to_be_visible()
-    page.mouse.click(*spot)
     assert (site.states(), site.admin.payments) == ({"t1": "discarded"}, ["t1"])
 
     button(page, "Retry 1 run").click()
-    expect(page.get_by_role("status")).to_contain_text("Retried.")
+    expect(page.get_by_role("status")).to_contain_text("Retried the run")
     assert (site.states(), site.admin.payments) == ({"t1": "held"}, ["t1", "t1"])
 
 
-def test_a_double_click_discards_one_run_and_says_so(site, new_page):
-    site.push(*(status(f"bad-{number}") for number in range(3)))
+def test_a_page_that_is_out_of_date_discards_nothing(site, new_page):
+    site.push(status("worse"))
     page = new_page()
-    page.goto(f"{site.url}/runs?state=failed")
-    page.mouse.dblclick(*centre(button(page, "Discard").first))
-    expect(page.get_by_role("status")).to_have_text("Discarded. The run of refund is now discarded")
+    page.goto(f"{site.url}/runs")
+    button(page, "Live").click()
+    site.call(site.admin.ledger.manual.retry, Selection(task_id="worse"))
+    assert site.states() == {"worse": "failed"}  # again, after its second attempt
+    button(page, "Discard").click()
+    expect(page.get_by_role("status")).to_contain_text(
+        "Nothing was done, because the run of refund for the task worse had changed"
+    )
+    assert site.states() == {"worse": "failed"}
 
-    # A slow double click, whose second half meets the next run's button.
-    page.mouse.down()
-    page.mouse.up()
-    expect(button(page, "Discard")).to_have_count(1)
-    page.mouse.down(click_count=2)
-    page.mouse.up(click_count=2)
-    page.mouse.move(0, 0)
-    site.push(status("bad-3"))
-    expect(page.get_by_role("link", name="bad-3")).to_be_visible()
-    assert site.states()["bad-0"] == "failed"
+
+def test_a_second_click_on_pause_does_not_resume_and_counts_go_on(site, new_page):
+    page = new_page()
+    page.goto(f"{site.url}/handlers")
+    refund = row(page, "refund")
+    page.mouse.click(*(spot := centre(button(refund, "Pause"))))
+    expect(page.get_by_role("status")).to_have_text("refund is now paused")
+    page.mouse.click(*spot)
+    site.push(status("t1"))
+    expect(refund.locator("[data-label=Waiting]")).to_have_text("1")
+    assert site.states() == {"t1": "pending"}
+    button(refund, "Resume").click()
+    expect(page.get_by_role("status")).to_have_text("refund is now active")
+
+
+def test_keyboard_focus_outlasts_refreshes_and_actions(mounted, new_page):
+    mounted.push(status("bad-0"), status("bad-1"))
+    page = new_page()
+    page.goto(f"{mounted.url}/tasks")
+    page.keyboard.press("Tab")
+    (link := page.get_by_role("link", name="bad-0")).focus()
+    mounted.push(status("t1"))
+    expect(page.get_by_role("link", name="t1")).to_be_visible()
+    expect(link).to_be_focused()
+
+    for path, task_id in {"/runs?state=failed": "bad-0", "/runs": "bad-1"}.items():
+        page.goto(mounted.url + path)
+        page.keyboard.press("Tab")
+        button(row(page, task_id), "Discard").focus()
+        mounted.push(status(f"worse-than-{path}"))
+        refreshed(page)
+        page.keyboard.press("Enter")
+        expect(page.get_by_role("status")).to_contain_text(f"{task_id}. It is now discarded")
+        refreshed(page)
+        expect(page.locator("tr:focus-within")).to_contain_text(task_id)
 
 
 @pytest.mark.parametrize("scripts", [True, False], ids=["script", "no-script"])
@@ -175,9 +263,9 @@ def test_a_retry_keeps_the_place_and_tells_of_a_new_failure(mounted, new_page, s
     page = new_page(java_script_enabled=scripts)
     page.goto(f"{mounted.url}/tasks/1?after=50")
     button(page, "Retry").click()
-    expect(page.get_by_role("status")).to_contain_text("Retried.")
+    expect(page.get_by_role("status")).to_contain_text("Retried the run")
     expect(page.locator("#update-91 .run")).to_be_in_viewport()
-    expect(page.get_by_text("Retried.")).to_be_in_viewport()
+    expect(page.get_by_text("Retried the run")).to_be_in_viewport()
 
     assert mounted.states() == {"worse": "failed"}
     if not scripts:
@@ -185,29 +273,31 @@ def test_a_retry_keeps_the_place_and_tells_of_a_new_failure(mounted, new_page, s
     expect(page.get_by_role("status")).to_contain_text("is now failed after 2 attempts")
 
 
-def test_the_page_is_either_live_or_says_that_it_is_not(mounted, new_page):
-    mounted.push(status("bad-0"))
+def test_a_refresh_leaves_selected_text_alone_and_says_so(mounted, new_page):
     page = new_page()
     page.goto(f"{mounted.url}/runs")
-    page.keyboard.press("Tab")
-    button(page, "Discard").focus()
-    mounted.push(status("bad-1"))
-    expect(page.get_by_role("link", name="bad-1")).to_be_visible()
-    expect(page.get_by_role("row", name="bad-0").get_by_text("Discard")).to_be_focused()
-    expect(button(page, "Live")).to_be_visible()
-
-    button(page, "Discard").first.hover()
-    expect(page.get_by_role("alert")).to_contain_text("paused while you point at a button")
-    expect(button(page, "Paused")).to_be_visible()
-    mounted.push(status("bad-2"))
     page.get_by_role("heading").click(click_count=3)
     expect(page.get_by_role("alert")).to_contain_text("paused while text is selected")
-    expect(page.get_by_role("link", name="bad-2")).to_have_count(0)
+    mounted.push(status("bad"))
+    refreshed(page)
+    expect(page.get_by_role("link", name="bad")).to_have_count(0)
 
     page.evaluate("getSelection().empty()")
-    expect(page.get_by_role("link", name="bad-2")).to_be_visible()
-    expect(button(page, "Live")).to_be_visible()
+    expect(page.get_by_role("link", name="bad")).to_be_visible()
     expect(page.get_by_role("alert")).to_be_hidden()
+
+
+def test_a_confirmation_page_notices_that_the_receiver_is_back(mounted, new_page):
+    mounted.push(status("bad"))
+    page = new_page()
+    page.goto(f"{mounted.url}/runs/confirm?action=discard&state=failed")
+    mounted.stop()
+    button(page, "Discard 1 run").click()
+    expect(page.get_by_role("alert")).to_contain_text("does not answer")
+    mounted.start()
+    expect(page.get_by_role("alert")).to_be_hidden()
+    button(page, "Discard 1 run").click()
+    expect(page.get_by_role("status")).to_have_text("Discarded 1 run.")
 
 
 def test_without_the_server_the_page_says_so_and_stays(mounted, new_page):
@@ -220,11 +310,11 @@ def test_without_the_server_the_page_says_so_and_stays(mounted, new_page):
     expect(page.get_by_role("alert")).to_have_text(
         re.compile(r"does not answer\. This page shows the state at \d\d:\d\d:\d\d UTC")
     )
-    expect(button(page, "Retry")).to_be_disabled()
+    expect(button(page, "Offline")).to_be_visible()
     page.get_by_role("link", name="Overview").click()
 
     mounted.start()
-    expect(button(page, "Retry")).to_be_enabled()
+    expect(page.get_by_role("alert")).to_be_hidden()
     assert (page.url, mounted.states()) == (address, {"bad": "failed"})
 
 
@@ -234,14 +324,14 @@ def test_a_change_that_the_server_refuses_says_why(mounted, new_page):
     button(page, "Live").click()
     # As if the handler had been removed since the page was shown.
     page.locator("input[value=refund]").evaluate("input => input.value = 'removed'")
-    button(page, "Pause").first.click()
+    button(row(page, "refund"), "Pause").click()
     expect(page.get_by_role("alert")).to_contain_text("There is no handler 'removed'")
     button(page, "Paused").click()
     expect(page.locator("input[value=refund]")).to_have_count(1)
     expect(page.get_by_role("alert")).to_contain_text("That did not work")
 
-    button(page, "Pause").first.click()
-    expect(page.get_by_role("row", name="refund")).to_contain_text("Resume")
+    button(row(page, "refund"), "Pause").click()
+    expect(button(row(page, "refund"), "Resume")).to_be_visible()
 
 
 def test_without_the_database_the_page_gives_the_reason(postgres, postgres_url, new_page):
@@ -289,6 +379,8 @@ def test_every_page_fits_a_phone(tmp_path, new_page):
             )
             assert all(0 < edge <= 360 for edge in edges), path
 
+        heights = page.locator(".top nav a").evaluate_all("all => all.map(a => a.offsetHeight)")
+        assert min(heights) >= 44
         dates = page.locator(".chart :is(.major, .minor):visible").evaluate_all(
             "all => all.map(each => each.getBoundingClientRect().toJSON())"
         )

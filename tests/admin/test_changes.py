@@ -19,12 +19,15 @@ async def test_one_run_is_retried_and_the_rest_discarded(admin):
     page = await admin.submit("/runs/retry", id=run, back="/runs?state=failed")
     assert (page.url.path, page.url.params["state"]) == ("/runs", "failed")
     await admin.drain()
-    assert "Retried. The run of refund is now succeeded" in (await admin.page(page.url)).words
+    assert (
+        "Retried the run of refund for the task bad-1 . It is now succeeded"
+        in (await admin.page(page.url)).words
+    )
 
     page = await admin.submit("/runs/discard", state="failed", back="//example.com")
     assert page.url == admin.base_url.join("/runs?did=discard.2")
     assert "Discarded 2 runs" in page.words
-    assert "Not discarded" in (await admin.submit("/runs/discard", id=run)).words
+    assert "Nothing was done" in (await admin.submit("/runs/discard", id=run)).words
     assert await admin.states() == {
         "bad-1": "succeeded",
         "bad-2": "discarded",
@@ -102,9 +105,10 @@ async def test_a_confirmation_names_handlers_and_counts_and_covers_no_later_run(
 
 async def test_a_discard_that_is_sent_twice_says_that_the_run_is_discarded(admin):
     await admin.push(status("bad"))
-    for _ in range(2):
+    for outcome in ("Discarded the run", "Nothing was done"):
         page = await admin.submit("/runs/discard", id=await admin.run_id("bad"))
-        assert "Discarded. The run of refund is now discarded" in page.words
+        assert outcome in page.words
+        assert "It is now discarded" in page.words
 
 
 async def test_a_paused_handlers_runs_wait_until_it_is_resumed(ledger_url):
@@ -112,7 +116,7 @@ async def test_a_paused_handlers_runs_wait_until_it_is_resumed(ledger_url):
     app.on_status("completed", name="mail", concurrency=2, rate="50/s")(lambda: None)
     async with open_admin(ledger_url, app) as admin:
         page = await admin.submit("/handlers/pause", handler="mail")
-        assert "mail paused 2 50/s 0 0 0 Resume" in page.words
+        assert "mail paused 2 50/s 0 0 0" in page.words
         await admin.push(status("t1"))
         admin.ledger.clock.advance(600)
         overview = (await admin.page("/")).words

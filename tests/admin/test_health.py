@@ -5,13 +5,14 @@ import json
 import re
 import shlex
 import signal
+import subprocess
 
 import httpx
 
 from receiver import Receiver
 from receiver.admin.context import WorkersStatus, WorkerStatus
 from tests.admin.client import Page, open_admin, samples
-from tests.support import Sidecar, cli, eventually, free_port, status
+from tests.support import Sidecar, cli, environment, eventually, free_port, status
 
 
 def fetch(served, path):
@@ -91,12 +92,15 @@ def test_in_an_outage_the_page_and_the_metrics_show_the_spool(sidecar, postgres,
     eventually(lambda: "Spool empty" in Page(fetch(served, "/")).words)
 
 
-def test_the_empty_overview_suggests_a_command_that_prints_this_sidecars_url(tmp_path):
+def test_the_empty_overview_suggests_commands_that_push_and_print_this_sidecars_url(tmp_path):
     port = free_port()
     served = Sidecar(tmp_path, env={"RECEIVER_PORT": None}, args=["--port", port])
     served.http.base_url = f"http://127.0.0.1:{port}"
     with served:
-        [command] = re.findall("<pre>(.*)</pre>", fetch(served, "/").text)
+        sample, command = re.findall("(?s)<pre>(.*?)</pre>", fetch(served, "/").text)
+        shell = ["sh", "-c", html.unescape(sample)]
+        subprocess.run(shell, cwd=tmp_path, env=environment(served.env), check=True)
+        assert served.json("status")["tasks"] == 1
     words = shlex.split(html.unescape(command))
     variables = dict(word.split("=", 1) for word in words if word.startswith("RECEIVER_"))
     printed = cli(words[-1], cwd=tmp_path, env=variables)

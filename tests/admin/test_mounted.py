@@ -40,7 +40,7 @@ async def crawl(client, start, prefix):
         for address in re.findall(r'(?:href|src|action)="([^"#?]+)', answer.text):
             url = answer.url.join(address)
             assert url.path.startswith(f"{prefix}/"), (answer.url, address)
-            is_change = url.path.endswith(("pause", "retry", "discard", "confirm"))
+            is_change = url.path.endswith(("pause", "resume", "retry", "discard", "confirm"))
             if url.path not in found and not is_change:
                 waiting.append(url)
             found.add(url.path)

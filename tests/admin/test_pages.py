@@ -40,10 +40,42 @@ async def test_orphaned_runs_waiting_retries_and_gone_tasks_need_attention(ledge
         overview = await admin.page("/")
         assert "retrying 1 run of renamed" in overview.words
         assert "no handler 1 run of renamed" in overview.words
-        assert "next in" in (await admin.page("/runs", handler="renamed")).words
+        orphans = overview.links("1 run of <code>renamed")[-1]
+        assert orphans.params["state"] == "retrying"
+        assert "next in" in (await admin.page(orphans)).words
         gone = await admin.page(*overview.links("1 task"))
         assert not gone.links("other")
         assert "does not know this task" in (await admin.page(*gone.links("lost"))).words
+
+
+async def test_a_count_of_runs_leads_to_just_those_runs(ledger_url):
+    async with open_admin(ledger_url) as admin:
+        await admin.push(status("ok"), status("bad"), status("no"))
+        await admin.submit("/handlers/pause", handler="refund")
+        await admin.push(*(status(f"waiting-{number}") for number in range(51)))
+        overview = await admin.page("/")
+        backlog = await admin.page(*overview.links("Backlog"))
+        assert len(backlog.links("waiting")) == 50
+        for page, task_ids in [
+            (await admin.page(*backlog.links("Older")), ["waiting-0"]),
+            (await admin.page(*overview.links("Runs stopped")), ["no", "bad"]),
+        ]:
+            assert re.findall(r'#update-1">([^<]*)', page.html) == task_ids
+
+
+async def test_silence_counts_from_the_last_new_update(admin):
+    labels = TaskLabels(deadline_at=admin.ledger.clock.now() + 60)
+    await admin.push(status("dead", "working"), status("ended"), status("alive", "working", at=1))
+    await admin.push(status("late", "working"), labels=labels)
+    admin.ledger.clock.advance(3600)
+    await admin.push(status("dead", "working"), status("alive", "working", at=2))
+    await admin.push(status("late", "working", text="soon"))
+    assert "dead working default 1 1 h ago" in (await admin.page("/tasks")).words
+    for query, task_ids in {"silent=30m": ["dead"], "silent=2h": [], "overdue=1": ["late"]}.items():
+        page = await admin.page(f"/tasks?{query}")
+        assert re.findall(r'/tasks/\d+">([^<]*)', page.html) == task_ids
+    assert "overdue 1 task" in (await admin.page("/")).words
+    assert (await admin.metrics())["receiver_overdue_tasks",] == 1
 
 
 async def test_every_recorded_task_has_a_page(admin):
@@ -85,7 +117,7 @@ async def test_a_whole_id_leads_to_its_task_unless_two_sources_have_it(admin):
 
 async def test_a_message_without_a_task_shows_its_traceback(admin):
     await admin.push(message(text="lost words"))
-    [path] = (await admin.page("/runs", state="failed")).links(r"\(a message\)")
+    [path] = (await admin.page("/runs", state="failed")).links(r"\(no task\)")
     assert "ValueError: lost words" in (await admin.page(path)).words
 
 
@@ -106,6 +138,7 @@ async def test_long_lists_and_timelines_are_paged(admin):
         second = await admin.page(*first.links("Older"))
         assert [len(page.links(r"ok-\d+")) for page in (first, second)] == [50, 10]
         assert not second.links("Older")
+        assert second.links("Newer") == [first.url]
 
     await admin.push(*(status("bad", "working", at=at) for at in range(60)), status("bad"))
     [failure] = (await admin.page("/runs", state="failed")).links("bad")
@@ -220,8 +253,13 @@ async def test_wrong_addresses_and_forms_are_refused_and_change_nothing(admin):
             assert (await admin.get(path, headers=headers)).status_code == 404, path
     for path in (
         *("/?span=1y", "/runs?state=broken", "/runs?before=x", f"/runs?before={huge}.1.refund"),
-        *(f"/tasks?before={huge}", "/tasks/1?after=-1", "/refused?before=%00"),
-        *("/runs/confirm", "/runs/confirm?action=delete&state=failed", "/runs?did=retry.1&run=x"),
+        *(
+            f"/tasks?before={huge}",
+            "/tasks/1?after=-1",
+            "/tasks?silent=soon",
+            "/refused?before=%00",
+        ),
+        *("/runs/confirm", "/runs/confirm?action=delete&state=failed", "/runs?did=retry.1&row=x"),
     ):
         assert (await admin.get(path)).status_code == 400, path
     for form in ({}, {"id": "x"}, {"id": "1.1.\0"}, {"state": "broken"}, {"handler": "refund"}):

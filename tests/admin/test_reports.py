@@ -58,7 +58,10 @@ async def test_runs_of_one_task_in_one_or_every_source(admin):
     assert len(await everything(admin.ledger.reports.runs, task_id="bad", source="default")) == 2
     assert len(await everything(admin.ledger.reports.runs, state="failed", handler="refund")) == 2
     assert await everything(admin.ledger.reports.runs, task_id="absent") == []
-    assert await admin.ledger.reports.sources_of("bad") == ["billing", "default"]
+    assert [task.source for task in await admin.ledger.reports.find("bad")] == [
+        "billing",
+        "default",
+    ]
 
 
 async def test_search_takes_its_text_literally(admin):

@@ -1,13 +1,5 @@
-"""The dashboard's routes, in one module for each tab."""
+"""The dashboard's routes, in one module for each kind of row."""
 
-from receiver.admin.pages import agents, handlers, overview, refused, runs, task, tasks
+from receiver.admin.pages import overview, refused, runs, tasks
 
-ROUTES = [
-    *overview.ROUTES,
-    *tasks.ROUTES,
-    *task.ROUTES,
-    *runs.ROUTES,
-    *handlers.ROUTES,
-    *agents.ROUTES,
-    *refused.ROUTES,
-]
+ROUTES = [*overview.ROUTES, *tasks.ROUTES, *runs.ROUTES, *refused.ROUTES]

@@ -1,4 +1,4 @@
-"""The overview: counts, traffic, and whatever needs attention."""
+"""The pages that only show: the overview, and the agents."""
 
 from litestar import Response, get
 
@@ -13,7 +13,7 @@ async def overview(request: AnyRequest) -> Response[str]:
     span_name = field(request.query_params, "span", "|".join(chart.SPANS)) or "1h"
     span = chart.SPANS[span_name]
     traffic = await ledger.reports.traffic(steps=span.steps, minutes=span.minutes)
-    return page(
+    return await page(
         request,
         "overview.html",
         summary=await ledger.reports.summary(),
@@ -25,6 +25,7 @@ async def overview(request: AnyRequest) -> Response[str]:
         spool=context.intake.spool_status(),
         ledger_error=ledger.health.last_error,
         push_config_command=context.push_config_command,
+        sample_push=context.sample_push,
         chart=chart.lay_out(traffic, span),
         span_name=span_name,
         spans=chart.SPANS,
@@ -32,4 +33,11 @@ async def overview(request: AnyRequest) -> Response[str]:
     )
 
 
-ROUTES = [overview]
+@get("/agents")
+async def agents(request: AnyRequest) -> Response[str]:
+    context = context_of(request)
+    statuses = {agent.source: agent for agent in await context.agent_statuses()}
+    return await page(request, "agents.html", sources=context.settings.sources, statuses=statuses)
+
+
+ROUTES = [overview, agents]

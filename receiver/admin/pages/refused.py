@@ -7,7 +7,6 @@ from litestar import Response, get, post
 from litestar.exceptions import NotFoundException, ValidationException
 from litestar.response import Redirect
 
-from receiver.admin.feedback import read_feedback
 from receiver.admin.requests import (
     NUMBER,
     PAGE_SIZE,
@@ -27,7 +26,7 @@ from receiver.ledger.reports.rows import RefusedRow
 async def refused(request: AnyRequest) -> Response[str]:
     before = field(request.query_params, "before", NUMBER)
     found = await context_of(request).ledger.reports.refused(before=before, limit=PAGE_SIZE)
-    return page(request, "refused.html", page=found, feedback=await read_feedback(request))
+    return await page(request, "refused.html", page=found)
 
 
 @get("/refused/{number:str}")
@@ -45,9 +44,9 @@ async def download(request: AnyRequest) -> Response[bytes]:
 async def confirm(request: AnyRequest) -> Response[str]:
     """Ask before dismissing the body `number`, or all of them, since there is no other copy."""
     query = request.query_params
-    rows = await _select(request, query)
-    back = back_field(query, "/refused")
-    return page(request, "confirm_refused.html", rows=rows, number=query.get("number"), back=back)
+    rows, back = await _select(request, query), back_field(query, "/refused")
+    number = query.get("number")
+    return await page(request, "confirm_refused.html", rows=rows, number=number, back=back)
 
 
 @post("/refused/dismiss")

@@ -3,15 +3,16 @@
 Lists are paged by cursor, so that every read is short however large the ledger is.
 """
 
-from collections import defaultdict
+from collections import Counter
+from collections.abc import Collection, Iterable
 from functools import partial
-
-from msgspec import Struct
+from typing import TypeVar
 
 from receiver.db.database import Transaction
 from receiver.db.text import search_pattern
 from receiver.ledger.reports.refused import recording_file
 from receiver.ledger.reports.rows import (
+    TASK_PROBLEMS,
     Page,
     RefusedRow,
     RunRow,
@@ -20,59 +21,18 @@ from receiver.ledger.reports.rows import (
     Timeline,
     Traffic,
 )
-from receiver.ledger.reports.timeline import read_timeline, readable_task
+from receiver.ledger.reports.timeline import read_updates
 from receiver.ledger.runs.model import RunId, RunState
 from receiver.ledger.store import Store
 from receiver.protocol.digest import task_key
 
+N = TypeVar("N", TaskRow, RefusedRow)
 _END = 2**63 - 1
-
-
-class _Total(Struct):
-    name: str
-    total: int
-
-
-class _RunCount(Struct):
-    state: str
-    handler: str
-    runs: int
-
-
-class _Problems(Struct):
-    oldest_due_at: float | None
-    refused: int
-    gone: int
-
-
-class _TaskNumber(Struct):
-    number: int
-    source: str
-
-
-class _StoredRun(Struct):
-    task: int
-    seq: int
-    handler: str
-    state: str
-    attempt: int
-    due_at: float
-    changed_at: float
-    source: str
-    task_id: str | None
-    update_id: str | None
-    error: str | None
-
-
-class _TrafficCount(Struct):
-    step: int
-    name: str
-    total: int
 
 
 class Reports(Store):
     async def summary(self) -> Summary:
-        """The ledger in figures. Its cost grows with the unfinished runs, not with the history."""
+        """The ledger in figures. Its cost grows with what is unfinished, not with the history."""
         return await self._db.read(partial(_read_summary, self._clock.now()))
 
     async def tasks(
@@ -82,28 +42,37 @@ class Reports(Store):
         state: str | None = None,
         source: str | None = None,
         topic: str | None = None,
-        gone: bool = False,
+        problems: Collection[str] = (),
+        silent: float | None = None,
         before: str | None = None,
         limit: int = 50,
     ) -> Page[TaskRow]:
-        """Tasks, newest first. `search` is any part of an id or a ref, in either case."""
-        rows = await self._db.fetch(
-            TaskRow,
-            "report_tasks",
+        """Tasks, newest first. `search` is any part of an id or a ref, in either case.
+
+        `problems` are keys of `TASK_PROBLEMS`, and `silent` is the seconds since the last new
+        update. Either one leaves out the tasks that have ended.
+        """
+        now = self._clock.now()
+        rows = await self._tasks(
+            "report_unfinished_task_page" if problems or silent is not None else "report_task_page",
             pattern=search_pattern(search, self._db.dialect) if search else None,
             state=state,
             source=source,
             topic=topic,
-            gone=int(gone),
+            silent_since=None if silent is None else now - silent,
+            now=now,
             before=int(before or _END),
             limit=limit + 1,
+            **{name: int(name in problems) for name in TASK_PROBLEMS},
         )
-        items = [readable_task(row) for row in rows[:limit]]
-        return Page(items, str(items[-1].number) if len(rows) > limit else None)
+        return _numbered_page(rows, limit)
 
-    async def sources_of(self, task_id: str) -> list[str]:
-        """The sources that have a task with this id. It reads every task: try `timeline` first."""
-        return [task.source for task in await self._find(None, task_id)]
+    async def find(self, task_id: str, sources: Iterable[str] | None = None) -> list[TaskRow]:
+        """The tasks with this id in these sources. Without `sources`, it reads every task."""
+        if sources is None:
+            return await self._tasks("report_tasks_by_id", task_id=task_id)
+        keys = [task_key(source, task_id) for source in sources]
+        return await self._tasks("report_tasks_by_key", keys=keys)
 
     async def has_source(self, source: str) -> bool:
         """Whether a task or a refused body came from this source. It may read every task."""
@@ -113,14 +82,23 @@ class Reports(Store):
         self, source: str, task_id: str, *, after: int = 0, limit: int = 200
     ) -> Timeline | None:
         """A task's updates and notices in arrival order, with their runs and failed attempts."""
-        found = await self._find(source, task_id)
+        found = await self.find(task_id, [source])
         return await self.timeline_at(found[0].number, after=after, limit=limit) if found else None
 
     async def timeline_at(
         self, number: int, *, after: int = 0, limit: int = 200
     ) -> Timeline | None:
         """The same by the task's number, which a message without a task has too."""
-        return await self._db.read(lambda tx: read_timeline(tx, number, after, limit))
+
+        async def read(tx: Transaction) -> Timeline | None:
+            found = await tx.fetch(TaskRow, "report_tasks", numbers=[number], now=self._clock.now())
+            if not found:
+                return None
+            updates = await read_updates(tx, found[0], after, limit)
+            has_more = updates and updates[-1].seq < found[0].updates
+            return Timeline(found[0], updates, updates[-1].seq if has_more else None)
+
+        return await self._db.read(read)
 
     async def runs(
         self,
@@ -133,33 +111,46 @@ class Reports(Store):
         before: str | None = None,
         limit: int = 50,
     ) -> Page[RunRow]:
-        """Runs, those of the newest task first. `overdue`: those that could start and have not."""
+        """Runs, those of the newest task first. `overdue`: those that could start and have not.
+
+        `state` may list several states other than `succeeded`, with commas between them.
+        """
         lowest, cursor = 0, RunId(task=_END, seq=0, handler="")
         if task_id is not None:
-            numbers = [task.number for task in await self._find(source, task_id)]
-            if not numbers:
+            if not (tasks := await self.find(task_id, None if source is None else [source])):
                 return Page([], None)
-            lowest, cursor = min(numbers), RunId(task=max(numbers) + 1, seq=0, handler="")
+            lowest, cursor = tasks[-1].number, RunId(task=tasks[0].number + 1, seq=0, handler="")
         if before:
             cursor = RunId.parse(before)
-        name = "report_runs" if state in (None, RunState.SUCCEEDED) else "report_runs_in_state"
-        name = "report_overdue_runs" if overdue else name
-        filters = {"state": state, "handler": handler, "task_id": task_id, "source": source}
-        runs = await self._runs(name, cursor, lowest, limit + 1, **filters)
+        filters = {"handler": handler, "task_id": task_id, "source": source, "lowest": lowest}
+        filters |= {"task": cursor.task, "seq": cursor.seq, "name": cursor.handler}
+        state = state or ("pending,retrying" if overdue else None)
+
+        async def read(tx: Transaction) -> list[RunRow]:
+            page = partial(tx.run, now=self._clock.now(), limit=limit + 1, **filters)
+            if state is None or state == RunState.SUCCEEDED:
+                rows = await page("report_run_page", state=state)
+            else:
+                rows = []
+                for each in set(state.split(",")):
+                    rows += await page("report_run_page_in_state", state=each, overdue=int(overdue))
+                if "," in state:
+                    rows.sort(key=lambda row: (row[0], row[2], row[1]), reverse=True)
+            ids = [RunId(*row) for row in rows[: limit + 1]]
+            found = {run.id: run for run in await tx.fetch(RunRow, "report_runs", ids=ids)}
+            return [found[str(run_id)] for run_id in ids]
+
+        runs = await self._db.read(read)
         return Page(runs[:limit], runs[limit - 1].id if len(runs) > limit else None)
 
     async def run(self, run_id: RunId) -> RunRow | None:
-        """One run, or None."""
-        just_after = RunId(task=run_id.task, seq=run_id.seq + 1, handler="")
-        found = await self._runs("report_runs", just_after, run_id.task, 1, handler=run_id.handler)
-        return found[0] if found and found[0].id == str(run_id) else None
+        return next(iter(await self._db.fetch(RunRow, "report_runs", ids=[run_id])), None)
 
     async def count_runs(self, *, state: str, handler: str | None = None) -> dict[str, int]:
         """How many runs each handler has in a state other than `succeeded`."""
+        counts = await self._db.read(lambda tx: tx.run("report_run_counts"))
         return {
-            count.handler: count.runs
-            for count in await self._db.fetch(_RunCount, "report_run_counts")
-            if count.state == state and handler in (None, count.handler)
+            name: runs for its, name, runs in counts if its == state and handler in (None, name)
         }
 
     async def refused(
@@ -173,30 +164,24 @@ class Reports(Store):
             before=int(before or _END),
             limit=limit + 1,
         )
-        items = rows[:limit]
-        return Page(items, str(items[-1].number) if len(rows) > limit else None)
-
-    async def refused_body(self, number: int) -> bytes | None:
-        """A refused body as it arrived, or None once newer ones have pushed it out."""
-        bodies = await self._db.values("report_refused_body", number=number)
-        return bytes(bodies[0]) if bodies else None
+        return _numbered_page(rows, limit)
 
     async def refused_file(self, number: int) -> tuple[str, bytes] | None:
         """The name and content of a payload file that replays a refused body, once it is mended."""
         page = await self.refused(before=str(min(number + 1, _END)), limit=1)
-        body = await self.refused_body(number)
-        if body is None or [row.number for row in page.items] != [number]:
+        bodies = await self._db.values("report_refused_body", number=number)
+        if not bodies or [row.number for row in page.items] != [number]:
             return None
-        return recording_file(page.items[0], body)
+        return recording_file(page.items[0], bytes(bodies[0]))
 
     async def traffic(self, *, steps: int = 60, minutes: int = 1) -> list[Traffic]:
         """Deliveries in the last `steps` steps of `minutes` each, oldest first, without gaps."""
         last = int(self._clock.now() // 60)
         first = (last // minutes - steps + 1) * minutes
-        rows = await self._db.fetch(
-            _TrafficCount, "report_traffic", first=first, last=last, step=minutes
+        rows = await self._db.read(
+            lambda tx: tx.run("report_traffic", first=first, last=last, step=minutes)
         )
-        counts = defaultdict(int, {(row.step, row.name): row.total for row in rows})
+        counts = Counter({(step, name): total for step, name, total in rows})
         return [
             Traffic(
                 start=(first + step * minutes) * 60.0,
@@ -212,64 +197,40 @@ class Reports(Store):
         [size] = await self._db.values("report_size")
         return int(size)
 
-    async def _runs(
-        self, statement: str, before: RunId, lowest_task: int, limit: int, **filters: str | None
-    ) -> list[RunRow]:
-        rows = await self._db.fetch(
-            _StoredRun,
-            statement,
-            lowest=lowest_task,
-            task=before.task,
-            seq=before.seq,
-            name=before.handler,
-            now=self._clock.now(),
-            limit=limit,
-            **{key: filters.get(key) for key in ("state", "handler", "task_id", "source")},
-        )
-        return [_run_row(row) for row in rows]
+    async def _tasks(self, statement: str, **parameters: object) -> list[TaskRow]:
+        """The tasks whose numbers a statement gives."""
 
-    async def _find(self, source: str | None, task_id: str) -> list[_TaskNumber]:
-        if source is None:
-            return await self._db.fetch(_TaskNumber, "report_tasks_by_id", task_id=task_id)
-        return await self._db.fetch(
-            _TaskNumber, "report_task_by_key", key=task_key(source, task_id)
-        )
+        async def read(tx: Transaction) -> list[TaskRow]:
+            numbers = await tx.values(statement, **parameters)
+            return await tx.fetch(TaskRow, "report_tasks", numbers=numbers, now=self._clock.now())
+
+        return await self._db.read(read)
+
+
+def _numbered_page(rows: list[N], limit: int) -> Page[N]:
+    return Page(rows[:limit], str(rows[limit - 1].number) if len(rows) > limit else None)
 
 
 async def _read_summary(now: float, tx: Transaction) -> Summary:
-    totals = defaultdict(
-        int, {row.name: row.total for row in await tx.fetch(_Total, "report_totals")}
-    )
-    states = dict.fromkeys(map(str, RunState), 0)
+    totals = Counter({row[0]: row[1] for row in await tx.run("report_totals")})
+    runs = dict.fromkeys(map(str, RunState), 0)
     handlers: dict[str, dict[str, int]] = {}
-    for count in await tx.fetch(_RunCount, "report_run_counts"):
-        states[count.state] += count.runs
-        if count.state != RunState.DISCARDED:
-            handlers.setdefault(count.handler, {})[count.state] = count.runs
-    states[RunState.SUCCEEDED] = totals["runs"] - sum(states.values())
-    [problems] = await tx.fetch(_Problems, "report_problems", now=now)
-    due_at = problems.oldest_due_at
+    for state, handler, count in await tx.run("report_run_counts"):
+        runs[state] += count
+        if state != RunState.DISCARDED:
+            handlers.setdefault(handler, {})[state] = count
+    runs[RunState.SUCCEEDED] = totals["runs"] - sum(runs.values())
+    [(due_at, refused)] = await tx.run("report_problems", now=now)
+    [(gone, overdue, unfollowed, questions)] = await tx.run("report_task_problems", now=now)
     return Summary(
         tasks=totals["tasks"],
         updates=totals["updates"],
-        runs=states,
+        runs=runs,
         handlers=handlers,
         oldest_due_age=None if due_at is None else max(0.0, now - due_at),
-        refused=problems.refused,
-        gone=problems.gone,
-    )
-
-
-def _run_row(run: _StoredRun) -> RunRow:
-    return RunRow(
-        id=str(RunId(task=run.task, seq=run.seq, handler=run.handler)),
-        handler=run.handler,
-        state=run.state,
-        attempt=run.attempt,
-        due_at=run.due_at,
-        changed_at=run.changed_at,
-        source=run.source,
-        task_id=run.task_id,
-        update_id=run.update_id,
-        error=run.error,
+        refused=refused,
+        gone=gone,
+        overdue=overdue,
+        unfollowed=unfollowed,
+        questions=questions,
     )

@@ -6,6 +6,15 @@ from msgspec import Struct
 
 T = TypeVar("T")
 
+_BEHIND_AFTER = 60.0  # seconds for which a run may be due before that needs attention
+# What can be wrong with an unfinished task, as the end of the phrase "tasks ...".
+TASK_PROBLEMS = {
+    "questions": "with an open question",
+    "overdue": "overdue",
+    "gone": "unknown to the agent",
+    "unfollowed": "no longer followed, because of an error",
+}
+
 
 class Page(Struct, Generic[T], frozen=True):
     """Part of a list. Pass `next` as `before` for the rest; None is the end."""
@@ -21,24 +30,39 @@ class Summary(Struct, frozen=True):
     handlers: dict[str, dict[str, int]]  # runs neither succeeded nor discarded: handler, then state
     oldest_due_age: float | None  # seconds that a run has been due, unless its handler is paused
     refused: int
-    gone: int  # tasks that their agent no longer knows
+    # The unfinished tasks with each of the `TASK_PROBLEMS`.
+    gone: int
+    overdue: int
+    unfollowed: int
+    questions: int
+
+    @property
+    def behind(self) -> bool:
+        return (self.oldest_due_age or 0) > _BEHIND_AFTER
 
 
-class TaskRow(Struct, frozen=True):
+class TaskRow(Struct):
     number: int
     source: str
-    task_id: str | None  # None: the row stands for one message that has no task
+    task_id: str | None  # None: the row stands for one message or notice that has no task
     context_id: str | None
     ref: str | None
     state: str | None
     pruned: bool
     created_at: float
-    heard_at: float
+    heard_at: float  # a duplicate counts, and so does a poll that finds nothing new
+    updated_at: float  # its last new update
     gone_at: float | None
     updates: int  # the seq of its last update or notice
     topic: str | None
+    account: str | None
     deadline_at: float | None
     overdue_at: float | None
+    overdue: bool  # it has not ended, and has missed its deadline or cannot be followed
+    error: str | None  # why it is not followed
+
+    def __post_init__(self) -> None:
+        self.pruned, self.overdue = bool(self.pruned), bool(self.overdue)  # SQLite gives 0 or 1
 
 
 class Failure(Struct, frozen=True):
@@ -61,28 +85,22 @@ class RunRow(Struct, frozen=True):
     error: str | None  # of the last failed attempt
 
 
-class TimelineRun(Struct, frozen=True):
-    id: str
-    handler: str
-    state: str
-    attempt: int
-    due_at: float
-    changed_at: float
+class TimelineRun(RunRow, frozen=True):
     failures: list[Failure]
 
 
-class TimelineUpdate(Struct, frozen=True):
+class TimelineUpdate(Struct):
     seq: int
     id: str
-    kind: str  # status, artifact or message. For a notice, overdue or failure
+    kind: str  # status, artifact or message. For a notice, a key of NOTICES
     state: str | None
     stale: bool
     ambiguous: bool
     duplicates: int
     received_at: float
-    text: str
-    payload: dict[str, Any]  # an A2A 1.0 StreamResponse, or a notice's plain JSON
-    runs: list[TimelineRun]
+    text: str = ""
+    payload: dict[str, Any] = {}  # an A2A 1.0 StreamResponse, or a notice's plain JSON
+    runs: list[TimelineRun] = []
 
 
 class Timeline(Struct, frozen=True):
