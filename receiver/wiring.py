@@ -165,6 +165,7 @@ async def open_components(
         )
         components = Components(settings, ledger, handlers, stack)
         stack.push_async_callback(components.intake.close)
+        await components.intake.open(may_write=create)
         try:
             yield components
         finally:

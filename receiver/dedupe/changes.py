@@ -128,10 +128,6 @@ class Changes:
             raise NeedsMore(seq=seq)
         return self._known.events[seq]
 
-    def is_of_first_format(self, seq: int) -> bool:
-        """Whether an update was recorded in the first ledger format, which had fewer records."""
-        return seq <= (self.state.first_format_seq or 0)
-
     def add(
         self,
         event: Single,

@@ -2,9 +2,10 @@
 
 from msgspec.structs import replace
 
+from receiver.dedupe import format1
 from receiver.dedupe.changes import Changes, Delivery, Known
 from receiver.dedupe.chunks import take_chunk
-from receiver.dedupe.generations import first_format_duplicate, without_shared_generation
+from receiver.dedupe.generations import without_shared_generation
 from receiver.dedupe.keys import ExportKey
 from receiver.dedupe.messages import take_message
 from receiver.dedupe.snapshots import take_snapshot
@@ -27,29 +28,9 @@ def wanted_facts(delivery: Delivery) -> set[str]:
 
 def decide(known: Known, delivery: Delivery, same_key: Seen | None = None) -> Changes:
     """What the delivery adds. `same_key` is what an earlier one with its sender key named."""
-    if known.state.first_format_seq and (uncorrected := _uncorrected(delivery)):
-        # F1: the ledger may know this body by the keys of its earlier misreading.
-        before = _decide(known, uncorrected, same_key)
-        if before.is_of_first_format(before.named.seq):
-            if not (before.updates or before.history):
-                return before
-            if isinstance(delivery.event, Snapshot):  # it has news, but its status is none
-                versions = replace(delivery.versions, status=uncorrected.versions.status)
-                delivery = replace(delivery, versions=versions)
+    if delivery.event.corrections and known.state.first_format_seq:
+        return format1.decide_misread(_decide, known, delivery, same_key)
     return _decide(known, delivery, same_key)
-
-
-def _uncorrected(delivery: Delivery) -> Delivery | None:
-    """The delivery as the first ledger format read it, if that was different."""
-    event, versions = delivery.event, delivery.versions.uncorrected
-    if event.corrections is None or versions is None:
-        return None
-    misread = event.corrections.uncorrected
-    if delivery.is_fetched and isinstance(event, Snapshot):
-        assert isinstance(misread, Snapshot)
-        if misread.status.state is not event.status.state:
-            return None  # otherwise, asking the agent could never mend an `unknown` state
-    return replace(delivery, event=misread, versions=versions)
 
 
 def _decide(known: Known, delivery: Delivery, same_key: Seen | None) -> Changes:
@@ -94,7 +75,7 @@ def _take(changes: Changes, delivery: Delivery) -> Seen:
     if isinstance(delivery.event, MessageEvent):
         return take_message(changes, delivery, delivery.event)
     if delivery.event.generation:
-        if earlier := first_format_duplicate(changes, delivery):
+        if earlier := format1.same_generation(changes, delivery):
             return earlier
         delivery = without_shared_generation(changes, delivery)
 

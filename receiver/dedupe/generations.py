@@ -3,17 +3,9 @@
 from msgspec.structs import replace
 
 from receiver.dedupe.changes import Changes, Delivery
-from receiver.dedupe.keys import ExportKey, Versions, identify
+from receiver.dedupe.keys import ExportKey, identify
 from receiver.dedupe.state import GenerationUse, Seen
 from receiver.protocol.events import MessageEvent, Snapshot
-
-
-def first_format_duplicate(changes: Changes, delivery: Delivery) -> Seen | None:
-    """F1: the first ledger format trusted every generation, so its events' repeats are known."""
-    if not changes.state.first_format_seq or isinstance(delivery.event, Snapshot):
-        return None
-    earlier = changes.fact(_update_key(delivery.versions), Seen)
-    return earlier if earlier and changes.is_of_first_format(earlier.seq) else None
 
 
 def without_shared_generation(changes: Changes, delivery: Delivery) -> Delivery:
@@ -34,13 +26,9 @@ def without_shared_generation(changes: Changes, delivery: Delivery) -> Delivery:
 
     event = replace(event, generation=0, corrections=None)
     plain = identify(delivery.source, event)
-    key, plain_key = _update_key(versions), _update_key(plain)
+    key, plain_key = versions.update_key, plain.update_key
     changes.need([key, *plain.likely_keys()])
     if (earlier := changes.fact(key, Seen)) and not changes.fact(plain_key, Seen):
         changes.facts[plain_key] = replace(earlier, count=0)  # it came while generations counted
     # Arrivals go on being counted under the body's own digest.
     return replace(delivery, event=event, versions=replace(plain, content=versions.content))
-
-
-def _update_key(versions: Versions) -> str:
-    return versions.status.metadata_key if versions.status else versions.artifacts[0].content_key

@@ -55,6 +55,11 @@ class Versions(Struct, frozen=True, kw_only=True):
     def arrivals_key(self) -> str:
         return f"n{self.content}"
 
+    @property
+    def update_key(self) -> str:
+        """The key of a status event's or an artifact event's version."""
+        return self.status.metadata_key if self.status else self.artifacts[0].content_key
+
     def likely_keys(self) -> set[str]:
         """The facts that nearly always suffice to decide on the delivery."""
         keys = {message.key for message in self.history}

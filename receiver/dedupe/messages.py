@@ -2,8 +2,9 @@
 
 from msgspec.structs import replace
 
+from receiver.dedupe import format1
 from receiver.dedupe.changes import Changes, Delivery
-from receiver.dedupe.keys import ExportKey, HistoryVersion, identify
+from receiver.dedupe.keys import ExportKey, HistoryVersion
 from receiver.dedupe.state import InHistory, Seen
 from receiver.dedupe.texts import is_text, size_beyond, text_bytes, text_digest
 from receiver.protocol.events import MessageEvent, Snapshot
@@ -15,15 +16,8 @@ def take_message(changes: Changes, delivery: Delivery, event: MessageEvent) -> S
     versions = delivery.versions
     assert versions.message_key
     same_id = changes.fact(versions.message_key, Seen)
-    if same_id and changes.is_of_first_format(same_id.seq):
-        # F1: that format knew a message by its id alone, so only the payload shows its content.
-        current = changes.state.current
-        had_ended = current and changes.state.ended and changes.is_of_first_format(current.seq)
-        stored = None if had_ended else changes.stored_event(same_id.seq)
-        if stored is None:
-            return same_id
-        changes.facts[identify(delivery.source, stored).content] = same_id
-
+    if same_id and format1.is_same_message(changes, delivery.source, same_id):
+        return same_id
     if earlier := changes.fact(versions.content, Seen):
         is_further_chunk = delivery.streamed and event.task_id and not changes.state.ended  # O1
         if not (is_further_chunk or ExportKey.parse(delivery.sender_key)):  # R2

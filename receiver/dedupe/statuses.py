@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from receiver.dedupe import format1
 from receiver.dedupe.changes import Changes, Delivery
 from receiver.dedupe.keys import StatusVersion
 from receiver.dedupe.state import CurrentStatus, Seen
@@ -120,7 +121,7 @@ def _take_second_ending(
     changes: Changes, event: StatusEvent, version: StatusVersion, first: Seen
 ) -> Seen:
     """S1: it is a duplicate, unless its message has other content. Then it is stale."""
-    if version.answer_key is None or changes.is_of_first_format(first.seq):  # F1
+    if version.answer_key is None or format1.has_recorded(changes.state, first.seq):
         return first
     return changes.fact(version.answer_key, Seen) or changes.add(
         event, version.answer_key, stale=True

@@ -11,6 +11,7 @@ from receiver.errors import LedgerUnavailable
 from receiver.intake.push import Push
 from receiver.intake.spool import Spool
 from receiver.intake.spool_file import SpoolError
+from receiver.ledger.deliveries.entries import Entry, Invalid
 from receiver.ledger.upkeep.health import Health
 from receiver.logs import log
 
@@ -21,6 +22,13 @@ _LONGEST_PAUSE = 8.0  # between tries at pushes that keep failing, as on a damag
 _SECONDS_BETWEEN_ERROR_LOGS = 60.0
 
 
+Newer = Entry | Invalid | None  # a trusted delivery that waits behind a task's spooled pushes
+
+
+class AwaitingSend(LedgerUnavailable):
+    """A push must wait in the spool until a send's answer shows whether its task is ours."""
+
+
 class Backlog:
     """Moves spooled pushes to the ledger through `record`, one at a time for each task.
 
@@ -29,7 +37,7 @@ class Backlog:
     """
 
     def __init__(
-        self, spool: Spool, health: Health, record: Callable[[Push], Awaitable[object]]
+        self, spool: Spool, health: Health, record: Callable[[Push, Newer], Awaitable[object]]
     ) -> None:
         self._spool = spool
         self._health = health
@@ -60,11 +68,11 @@ class Backlog:
         task.add_done_callback(leave)
         return task
 
-    async def record_task(self, task_key: str) -> None:
+    async def record_task(self, task_key: str, newer: Newer = None) -> None:
         """Record all of a task's spooled pushes, or raise `LedgerUnavailable`. Use `in_line`."""
         try:
             while self._spool.has_entries() and (pushes := await self._spool.pushes(task_key)):
-                await self._record_in_order(pushes)
+                await self._record_in_order(pushes, newer)
         except SpoolError as error:
             # Newer updates go on, since a broken spool must not close the webhook as well.
             self._log_error(error)
@@ -95,13 +103,13 @@ class Backlog:
         if self._last_in_line:
             await asyncio.wait(self._last_in_line.values())
 
-    async def _record_in_order(self, pushes: list[Push]) -> None:
+    async def _record_in_order(self, pushes: list[Push], newer: Newer) -> None:
         recorded = []
         try:
             for push in pushes:
                 if self._closed:
                     raise LedgerUnavailable("the ledger is closed")
-                await self._record(push)
+                await self._record(push, newer)
                 recorded.append(push.id)
         finally:
             if recorded:
@@ -120,15 +128,14 @@ class Backlog:
 
     async def _record_all(self) -> bool:
         """Go through the spool once. Returns whether a task failed although the ledger is up."""
-        stuck = False
-        page = await self._spool.tasks(after=0)
-        while page.task_keys:
+        stuck, after = False, 0
+        while rows := await self._spool.read(after):
             if await self._health.probe() is not None:
                 return False
-            lines = [self.in_line(key, partial(self.record_task, key)) for key in page.task_keys]
+            after, task_keys = rows[-1].number, dict.fromkeys(row.task_key for row in rows)
+            lines = [self.in_line(key, partial(self.record_task, key)) for key in task_keys]
             errors = await asyncio.shield(asyncio.gather(*lines, return_exceptions=True))
             stuck = stuck or any(errors)
-            page = await self._spool.tasks(after=page.last_number)
         if not self._spool.status().entries:
             log.info("spool.emptied")
         return stuck

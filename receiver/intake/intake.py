@@ -1,19 +1,24 @@
 """The one way into the ledger, for pushes, replayed files and agents' answers."""
 
 import asyncio
+import itertools
+import secrets
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from msgspec.structs import replace
 
-from receiver.dedupe import Delivery
 from receiver.dedupe.keys import identify, sender_key_digest
 from receiver.errors import InvalidPayload, LedgerUnavailable
-from receiver.intake.backlog import Backlog
-from receiver.intake.pending import PendingPushes, Submit
-from receiver.intake.push import Push, PushIds, UnknownToken, sender_key, sender_keys
+from receiver.intake.backlog import AwaitingSend, Backlog
+from receiver.intake.ledger_files import claim_files
+from receiver.intake.pending import PendingPushes
+from receiver.intake.push import Push, Sender, UnknownToken, WrongTask
 from receiver.intake.spool import Spool, SpoolStatus
-from receiver.ledger.deliveries.entries import Body, Entry, Invalid, Receipt, Reconciling
+from receiver.ledger.deliveries.entries import Entry, Invalid, Receipt, Rules
+from receiver.ledger.deliveries.lookups import Lookups
 from receiver.ledger.ledger import Ledger
 from receiver.ledger.tasks.labels import NO_LABELS, TaskLabels
 from receiver.logs import log
@@ -21,9 +26,12 @@ from receiver.protocol.decode import decode
 from receiver.protocol.events import Event
 from receiver.settings import Settings, Source
 
-__all__ = ["Intake", "Receipt", "SpoolStatus", "sender_key", "sender_keys"]
+__all__ = ["Intake", "Receipt", "SpoolStatus"]
 
 _NO_TASK = ""  # stands for the task key of a body that is not an update
+_REMOVED_SOURCE = Source()  # a spooled push may outlive its source's settings
+_CLOCK_SKEW = 60.0  # seconds by which the clock of a process that sends may be ahead of ours
+_OUR_OWN_CODE = Sender()  # the sender of whatever does not come through the webhook
 
 
 class Intake:
@@ -32,92 +40,107 @@ class Intake:
     def __init__(self, ledger: Ledger, settings: Settings) -> None:
         # Called with the source and the receipt of each push or replayed delivery, once recorded.
         self.observers: list[Callable[[str, Receipt], None]] = []
-        self.new_push_id = PushIds().new
         self._ledger = ledger
+        self._lookups = Lookups(ledger.db)
         self._listening_since = ledger.clock.now()
+        # Ids that no other process or restart makes.
+        self._push_ids = map(f"d{secrets.token_hex(8)}{{:x}}".format, itertools.count())
         self._spool = Spool(settings.spool_path, settings.max_spool_bytes)
         self._backlog = Backlog(self._spool, ledger.health, self._record_spooled)
         self._pending = PendingPushes(self._spool, self._backlog)
         self.reconfigure(settings)
 
+    async def open(self, *, may_write: bool) -> None:
+        """Find the ledger's spool and token. Call it before the first delivery."""
+        await claim_files(self._ledger, self._settings, self._spool, may_write=may_write)
+
     def reconfigure(self, settings: Settings) -> None:
         """Use these settings for the deliveries that follow. The spool keeps its path."""
         self._settings = settings
         self._spool.limit = settings.max_spool_bytes
-        self._max_kept = (settings.max_refused, settings.max_refused_bytes)
-
-    def push(
-        self, push: Push, check: Callable[[Event], None] | None = None
-    ) -> asyncio.Future[Receipt]:
-        """Record a push that its sender may never repeat. `check` may raise to refuse it.
-
-        If the ledger cannot commit, the push is spooled and the future raises `NotCommitted`.
-        """
-        item = self._decode_push(push)
-        if check and isinstance(item, Entry):
-            check(item.delivery.event)
-        if push.unchecked_tokens:
-            return self._pending.add(
-                push, _task_key(item), lambda: asyncio.create_task(self._check_and_record(push))
-            )
-        return self._pending.add(push, _task_key(item), partial(self._record, item))
+        self._rules = Rules(
+            first_check=settings.first_check,
+            reconcile_hold=settings.reconcile_hold,
+            ending_grace=settings.ending_grace,
+            listening_since=self._listening_since,
+            max_task_bytes=settings.max_task_bytes,
+            max_refused=settings.max_refused,
+            max_refused_bytes=settings.max_refused_bytes,
+        )
 
     def receive(
         self,
         content: bytes | Event,
         *,
         source: str,
+        labels: TaskLabels = NO_LABELS,
+        ref: str | None = None,
+        token: str | None = None,
         sender_key: str | None = None,
         former_sender_key: str | None = None,
-        token: str | None = None,
+        sender: Sender | None = None,
         replay: str | None = None,
-        ref: str | None = None,
-        labels: TaskLabels = NO_LABELS,
         as_of: int | None = None,
         streamed: bool = False,
     ) -> asyncio.Future[Receipt]:
-        """Queue a delivery whose caller can repeat it. The future resolves once it is on disk.
+        """Queue a body, or an agent's decoded answer. The future resolves once it is on disk.
 
-        `token` is the hash of a one-task token, and `replay` names the replay that this is part of.
+        `token` is the hash of a one-task token. The last four say how the delivery came:
+
+        - `sender`: to the webhook. Nobody may ever repeat it, so it is spooled if the ledger
+          cannot commit. `LedgerUnavailable` then means that nothing was kept.
+        - `replay`: from a file, as part of the replay with this name.
+        - `as_of`: as the answer to a call, made when the task had so many updates.
+        - `streamed`: as an event of the agent's stream.
         """
-        self._settings.source(source)
+        if sender is None:
+            self._settings.source(source)
         if ref is not None:
-            labels = TaskLabels(ref=ref).filled_from(labels)
-        if not isinstance(content, bytes):
-            raw = Body(source=source, sender_key=None, token=token, content=b"", max_kept=None)
-            entry = self._entry(content, raw, labels, as_of=as_of, streamed=streamed)
-            return self._after_spooled(_task_key(entry), partial(self._ledger.record, entry))
-        # A replayed body is still in its file, so it need not be kept if it is refused.
-        max_kept = None if replay else self._max_kept
-        raw = Body(
-            source=source, sender_key=sender_key, token=token, content=content, max_kept=max_kept
+            labels = replace(labels, ref=ref)
+        shown = sender or _OUR_OWN_CODE
+        is_body = isinstance(content, bytes)
+        push = Push(
+            id=next(self._push_ids) if sender else "",
+            source=source,
+            body=content if isinstance(content, bytes) else b"",
+            sender_key=sender_key,
+            former_sender_key=former_sender_key,
+            token=token or shown.token,
+            unchecked_tokens=shown.unchecked_tokens,
+            needs_token=shown.needs_token,
+            needs_known_task=shown.needs_known_task,
+            received_at=self._ledger.clock.now(),
+            traceparent=labels.traceparent,
         )
-        item = self._decode(raw, labels, former_sender_key, replay=replay)
-        return self._after_spooled(_task_key(item), partial(self._record, item))
+        item = self._decode(push, content, labels, replay, as_of, streamed)
+        task_key = item.versions.task if isinstance(item, Entry) else _NO_TASK
+        submit = partial(self._record if is_body else self._ledger.record, item)
+        if sender:
+            if sender.claims and isinstance(item, Entry):
+                _check_claimed_task(sender.claims.get("taskId"), item.event)
+            if push.unchecked_tokens or push.needs_known_task:
+                return self._pending.add(
+                    push, task_key, partial(self._check_and_record, push, item)
+                )
+            return self._pending.add(push, task_key, submit, item)
+        if self._backlog.is_clear(task_key):
+            return submit()
 
-    async def feed(
-        self,
-        event: Event,
-        *,
-        source: str,
-        as_of: int | None,
-        token: str | None = None,
-        labels: TaskLabels = NO_LABELS,
-        streamed: bool = False,
-    ) -> Receipt:
-        """Record an agent's answer, or an event of its stream. Neither is ever a redelivery.
+        async def record_after_spooled() -> Receipt:
+            await self._backlog.record_task(task_key, item)
+            return await submit()
 
-        `as_of` is how many updates the task had when the agent was asked.
-        """
-        return await self.receive(
-            event, source=source, as_of=as_of, token=token, labels=labels, streamed=streamed
-        )
+        return asyncio.shield(self._backlog.in_line(task_key, record_after_spooled))
+
+    async def feed(self, event: Event, **options: Any) -> Receipt:
+        return await self.receive(event, **options)
 
     async def record_spooled(self, task_key: str) -> None:
         """Record the pushes of this task that wait in the spool."""
         if not self._backlog.is_clear(task_key):
             record = partial(self._backlog.record_task, task_key)
-            await asyncio.shield(self._backlog.in_line(task_key, record))
+            with suppress(AwaitingSend):
+                await asyncio.shield(self._backlog.in_line(task_key, record))
 
     def watch_spool(self) -> None:
         """Until `close`, record in the background what any process has left in the spool."""
@@ -133,116 +156,103 @@ class Intake:
         await self._backlog.close()
         await self._spool.close()
 
-    def _after_spooled(self, task_key: str, submit: Submit) -> asyncio.Future[Receipt]:
-        if self._backlog.is_clear(task_key):
-            return submit()
+    def _decode(
+        self,
+        push: Push,
+        content: bytes | Event,
+        labels: TaskLabels,
+        replay: str | None = None,
+        as_of: int | None = None,
+        streamed: bool = False,
+    ) -> Entry | Invalid:
+        settings, source = self._settings, push.source
+        if isinstance(content, bytes):
+            try:
+                content = decode(
+                    content, max_depth=settings.max_depth, max_id_length=settings.max_id_length
+                )
+            except InvalidPayload as error:
+                return self._invalid(push, str(error), replay)
+        of_source = settings.sources.get(source, _REMOVED_SOURCE)
+        versions = identify(source, content)
+        key, former_key = push.sender_key, push.former_sender_key
+        return Entry(
+            source=source,
+            event=content,
+            versions=versions,
+            sender_key=key,
+            replay=replay,
+            collapse=of_source.repeated_chunks == "collapse",
+            as_of=as_of,
+            streamed=streamed,
+            # Any other push is known again by its content.
+            arrival=push.id if push.id and versions.unversioned else None,
+            body=push.body,
+            token=push.token,
+            labels=labels,
+            key_digest=key and sender_key_digest(source, key),
+            former_key_digest=former_key and sender_key_digest(source, former_key),
+            has_agent=of_source.agent is not None,
+            rules=self._rules,
+        )
 
-        async def record() -> Receipt:
-            await self._backlog.record_task(task_key)
-            return await submit()
+    def _invalid(self, push: Push, reason: str, replay: str | None = None) -> Invalid:
+        return Invalid(
+            source=push.source,
+            body=push.body,
+            sender_key=push.sender_key,
+            token=push.token,
+            replay=replay,
+            reason=reason,
+            rules=self._rules,
+        )
 
-        return asyncio.shield(self._backlog.in_line(task_key, record))
-
-    async def _record_spooled(self, push: Push) -> None:
+    async def _record_spooled(self, push: Push, newer: Entry | Invalid | None) -> None:
+        """`newer` is a trusted delivery of the same task, which waits behind this one."""
+        labels = TaskLabels(traceparent=push.traceparent)
+        if push.needs_known_task and isinstance(newer, Entry):
+            push = replace(push, needs_known_task=False, token=newer.token)
+            labels = newer.labels.filled_from(labels)
         try:
-            await self._check_and_record(push)
-        except UnknownToken as error:
+            await self._check_and_record(push, self._decode(push, push.body, labels))
+        except (UnknownToken, WrongTask) as error:
             log.warning("spool.dropped", source=push.source, reason=str(error))
         except LedgerUnavailable:
             raise
         except Exception as error:
             # Kept as a refused body, where it can be replayed and does not block its task.
             reason = f"the spooled push could not be recorded ({type(error).__name__})"
-            await self._record(Invalid(body=self._body(push), reason=reason))
+            await self._record(self._invalid(push, reason))
 
-    async def _check_and_record(self, push: Push) -> Receipt:
+    async def _check_and_record(self, push: Push, item: Entry | Invalid) -> Receipt:
+        """Record a push if the ledger shows what its headers could not."""
         for token in push.unchecked_tokens:
             if await self._ledger.tokens.known_hash(push.source, token):
-                push = replace(push, token=token)
-                break
-        if push.needs_token and push.token is None:
+                return await self._record(replace(item, token=token))
+        if push.needs_token:
             raise UnknownToken("The token is not one of this source's.")
-        return await self._record(self._decode_push(push))
+        if push.needs_known_task and isinstance(item, Entry):
+            await self._require_known_task(push, item.versions.task)
+        return await self._record(item)
 
-    def _body(self, push: Push) -> Body:
-        return Body(
-            source=push.source,
-            sender_key=push.sender_key,
-            token=push.token,
-            content=push.body,
-            max_kept=self._max_kept,
+    async def _require_known_task(self, push: Push, task_key: str) -> None:
+        patience = self._settings.send_timeout
+        is_known, is_sending = await self._lookups.task_or_send(
+            task_key, push.source, push.received_at - patience, push.received_at + _CLOCK_SKEW
         )
-
-    def _decode_push(self, push: Push) -> Entry | Invalid:
-        labels = TaskLabels(traceparent=push.traceparent) if push.traceparent else NO_LABELS
-        return self._decode(self._body(push), labels, push.former_sender_key, push_id=push.id)
-
-    def _decode(
-        self,
-        body: Body,
-        labels: TaskLabels,
-        former_sender_key: str | None,
-        *,
-        replay: str | None = None,
-        push_id: str | None = None,
-    ) -> Entry | Invalid:
-        settings = self._settings
-        try:
-            event = decode(
-                body.content, max_depth=settings.max_depth, max_id_length=settings.max_id_length
-            )
-        except InvalidPayload as error:
-            return Invalid(body=body, reason=str(error))
-        return self._entry(event, body, labels, former_sender_key, replay=replay, push_id=push_id)
-
-    def _entry(
-        self,
-        event: Event,
-        body: Body,
-        labels: TaskLabels,
-        former_sender_key: str | None = None,
-        *,
-        replay: str | None = None,
-        push_id: str | None = None,
-        as_of: int | None = None,
-        streamed: bool = False,
-    ) -> Entry:
-        settings, source, key = self._settings, body.source, body.sender_key
-        # A spooled push may outlive its source's settings.
-        rules = settings.sources.get(source) or Source()
-        versions = identify(source, event)
-        delivery = Delivery(
-            source=source,
-            event=event,
-            versions=versions,
-            sender_key=key,
-            replay=replay,
-            collapse=rules.repeated_chunks == "collapse",
-            as_of=as_of,
-            streamed=streamed,
-            # Any other push is known again by its content.
-            arrival=push_id if versions.unversioned else None,
-        )
-        return Entry(
-            delivery=delivery,
-            body=body,
-            sender_key=key and sender_key_digest(source, key),
-            former_sender_key=former_sender_key and sender_key_digest(source, former_sender_key),
-            reconciling=self._reconciling() if rules.agent else None,
-            labels=labels,
-            ending_grace=settings.ending_grace,
-        )
-
-    def _reconciling(self) -> Reconciling:
-        return Reconciling(
-            after=self._settings.first_check,
-            hold=self._settings.reconcile_hold,
-            listening_since=self._listening_since,
+        if is_known:
+            return
+        waited = self._ledger.clock.now() - max(push.received_at, self._listening_since)
+        if is_sending and waited < patience:
+            raise AwaitingSend("its task is unknown, and a send has yet to be answered")
+        raise WrongTask(
+            "A JWT without an audience is accepted only for a task that this receiver has sent "
+            "or tracks. For any other, send a token too."
         )
 
     def _record(self, item: Entry | Invalid) -> asyncio.Future[Receipt]:
         commit = self._ledger.record(item)
-        commit.add_done_callback(partial(self._report, item.body.source))
+        commit.add_done_callback(partial(self._report, item.source))
         return commit
 
     def _report(self, source: str, commit: asyncio.Future[Receipt]) -> None:
@@ -250,6 +260,7 @@ class Intake:
             return
         if error := commit.exception():
             self._listening_since = self._ledger.clock.now()
+            self.reconfigure(self._settings)
             unexpected = None if isinstance(error, LedgerUnavailable) else error
             log.error("delivery.failed", source=source, error=str(error), cause=unexpected)
             return
@@ -265,5 +276,6 @@ class Intake:
             observer(source, receipt)
 
 
-def _task_key(item: Entry | Invalid) -> str:
-    return item.delivery.versions.task if isinstance(item, Entry) else _NO_TASK
+def _check_claimed_task(claimed: object, event: Event) -> None:
+    if claimed not in (None, event.task_id):
+        raise WrongTask("The JWT's taskId names another task than the body does.")

@@ -1,7 +1,7 @@
 """Pushes between their arrival and their answer. Each ends in the ledger or in the spool."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 from msgspec import Struct
@@ -11,29 +11,30 @@ from receiver.intake.backlog import Backlog
 from receiver.intake.push import Push
 from receiver.intake.spool import Spool, settle
 from receiver.intake.spool_file import SpoolFull
-from receiver.ledger.deliveries.entries import Receipt
+from receiver.ledger.deliveries.entries import Entry, Invalid, Receipt
 from receiver.logs import log
 
 # Senders give up after 5 s. A push that is not committed by this time is spooled and answered.
 COMMIT_TIMEOUT = 3.5
 _STALL = 0.5  # a timer that is this late shows a blocked event loop
 
-Submit = Callable[[], asyncio.Future[Receipt]]
+Submit = Callable[[], Awaitable[Receipt]]
 
 
-class NotCommitted(LedgerUnavailable):
-    """The ledger did not take a push. `not_spooled` says why the spool did not either, if so."""
+class NotKept(LedgerUnavailable):
+    """Neither the ledger nor the spool has taken a push. `why` may be told to its sender."""
 
-    def __init__(self, cause: str, not_spooled: str | None) -> None:
+    def __init__(self, cause: str, why: str) -> None:
         super().__init__(cause)
-        self.not_spooled = not_spooled
+        self.why = why
 
 
-class _Pending(Struct, frozen=True):
+class _Pending(Struct):
     push: Push
     task_key: str
     answer: asyncio.Future[Receipt]
     deadline: float
+    commit: asyncio.Future[Receipt] | None = None  # once the ledger has it
 
 
 class PendingPushes:
@@ -44,24 +45,23 @@ class PendingPushes:
         self._pending: dict[str, _Pending] = {}  # by id, oldest first
         self._timer: asyncio.TimerHandle | None = None  # one serves them all
 
-    def add(self, push: Push, task_key: str, submit: Submit) -> asyncio.Future[Receipt]:
-        """Commit a push through `submit`, or spool it. Cancelling the future stops neither."""
-        answer: asyncio.Future[Receipt] = self._loop.create_future()
-        self._pending[push.id] = _Pending(
-            push, task_key, answer, self._loop.time() + COMMIT_TIMEOUT
-        )
+    def add(
+        self, push: Push, task_key: str, submit: Submit, trusted: Entry | Invalid | None = None
+    ) -> asyncio.Future[Receipt]:
+        """Commit a push through `submit`, or spool it. Cancelling the future stops neither.
+
+        `trusted` is the decoded push, unless `submit` has yet to check its sender.
+        """
+        loop = self._loop
+        pending = _Pending(push, task_key, loop.create_future(), loop.time() + COMMIT_TIMEOUT)
+        self._pending[push.id] = pending
         if self._timer is None:
-            self._timer = self._loop.call_later(COMMIT_TIMEOUT, self._spool_overdue)
-        if push.unchecked_tokens or not self._backlog.is_clear(task_key):
-            self._backlog.in_line(
-                task_key, partial(self._commit_after_spooled, push, task_key, submit)
-            )
-            return answer
-        try:
-            submit().add_done_callback(partial(self._on_commit, push.id))
-        except LedgerUnavailable as error:
-            self._finish(push.id, error)
-        return answer
+            self._timer = loop.call_later(COMMIT_TIMEOUT, self._spool_overdue)
+        if trusted is not None and self._backlog.is_clear(task_key):
+            self._submit(pending, submit)
+        else:
+            self._backlog.in_line(task_key, partial(self._after_spooled, pending, submit, trusted))
+        return pending.answer
 
     async def close(self) -> None:
         """Wait until each push is committed or spooled."""
@@ -70,22 +70,34 @@ class PendingPushes:
         if self._timer:
             self._timer.cancel()
 
-    async def _commit_after_spooled(self, push: Push, task_key: str, submit: Submit) -> None:
+    def _submit(self, pending: _Pending, submit: Submit) -> None:
         try:
-            if push.id in self._pending:
-                await self._backlog.record_task(task_key)
+            pending.commit = asyncio.ensure_future(submit())
+        except LedgerUnavailable as error:
+            self._finish(pending, error)
+        else:
+            pending.commit.add_done_callback(partial(self._on_commit, pending))
+
+    async def _after_spooled(
+        self, pending: _Pending, submit: Submit, trusted: Entry | Invalid | None
+    ) -> None:
+        try:
+            if pending.push.id in self._pending:
+                await self._backlog.record_task(pending.task_key, trusted)
             # If it ran out of time meanwhile, it is in the spool and is recorded from there.
-            if push.id in self._pending:
-                self._finish(push.id, await submit())
+            if pending.push.id in self._pending:
+                self._submit(pending, submit)
         except Exception as error:
-            self._finish(push.id, error)
+            self._finish(pending, error)
+        if pending.commit:
+            await asyncio.wait([pending.commit])
 
-    def _on_commit(self, push_id: str, commit: asyncio.Future[Receipt]) -> None:
+    def _on_commit(self, pending: _Pending, commit: asyncio.Future[Receipt]) -> None:
         if not commit.cancelled():
-            self._finish(push_id, commit.exception() or commit.result())
+            self._finish(pending, commit.exception() or commit.result())
 
-    def _finish(self, push_id: str, result: Receipt | BaseException) -> None:
-        if (pending := self._pending.pop(push_id, None)) is None:
+    def _finish(self, pending: _Pending, result: Receipt | BaseException) -> None:
+        if self._pending.pop(pending.push.id, None) is None:
             return
         if isinstance(result, LedgerUnavailable):
             spooling = self._spool.add(pending.push, pending.task_key)
@@ -94,18 +106,26 @@ class PendingPushes:
             settle(pending.answer, result)
 
     def _on_spooled(self, pending: _Pending, cause: str, spooling: asyncio.Future[None]) -> None:
-        source, not_spooled = pending.push.source, None
-        if error := spooling.exception():
-            # The sender is not told our paths.
-            not_spooled = (
-                str(error) if isinstance(error, SpoolFull) else "the spool cannot be written"
-            )
-            if not pending.push.needs_token:  # strangers must not be able to fill the log
-                log.error("delivery.not_spooled", source=source, error=str(error))
-        else:
+        source = pending.push.source
+        if (error := spooling.exception()) is None:
             log.warning("delivery.spooled", source=source, reason=cause)
             self._backlog.watch()
-        settle(pending.answer, NotCommitted(cause, not_spooled))
+            return settle(pending.answer, Receipt("spooled"))
+        if not pending.push.is_unchecked:  # strangers must not be able to fill the log
+            log.error("delivery.not_spooled", source=source, error=str(error))
+        # The sender is not told our paths.
+        why = str(error) if isinstance(error, SpoolFull) else "the spool cannot be written"
+
+        def answer(commit: asyncio.Future[Receipt] | None) -> None:
+            result = (commit.exception() or commit.result()) if commit else None
+            if result is None or isinstance(result, LedgerUnavailable):
+                result = NotKept(cause, why)
+            settle(pending.answer, result)
+
+        if pending.commit:  # a late commit may still succeed, and the answer must say so
+            pending.commit.add_done_callback(answer)
+        else:
+            answer(None)
 
     def _spool_overdue(self, after_stall: bool = False) -> None:
         self._timer = None
@@ -119,6 +139,4 @@ class PendingPushes:
             if pending.deadline > now:
                 self._timer = self._loop.call_later(pending.deadline - now, self._spool_overdue)
                 return
-            self._finish(
-                pending.push.id, LedgerUnavailable(f"no commit within {COMMIT_TIMEOUT:g} s")
-            )
+            self._finish(pending, LedgerUnavailable(f"no commit within {COMMIT_TIMEOUT:g} s"))

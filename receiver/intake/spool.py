@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from receiver.intake import spool_file
 from receiver.intake.push import Push
-from receiver.intake.spool_file import SpoolFull, SpoolTransaction, TaskPage, Totals
+from receiver.intake.spool_file import Spooled, SpoolFull, SpoolTransaction, Totals
 
 T = TypeVar("T")
 _Operation = Callable[[SpoolTransaction], Any]
@@ -32,6 +32,8 @@ class Spool:
     def __init__(self, path: Path, limit: int) -> None:
         self.path = path.absolute()
         self.limit = limit
+        # The ledger's name and its former names, if another ledger might use this file.
+        self.owners: tuple[str, ...] = ()
         self._loop = asyncio.get_running_loop()
         self._queued: list[tuple[_Operation, asyncio.Future[Any]]] = []
         self._committing: asyncio.Task[None] | None = None
@@ -69,12 +71,13 @@ class Spool:
     async def pushes(self, task_key: str) -> list[Push]:
         """The task's oldest pushes. If there are none, none is on its way from this process."""
         while True:
-            pushes = await self._queue(lambda spool: spool.pushes(task_key))
-            if pushes or task_key not in self._adding:
-                return pushes
+            rows = await self._queue(lambda spool: spool.read("spool_of_task", task_key=task_key))
+            if rows or task_key not in self._adding:
+                return [row.push for row in rows]
 
-    async def tasks(self, after: int) -> TaskPage:
-        return await self._queue(lambda spool: spool.tasks(after))
+    async def read(self, after: int) -> list[Spooled]:
+        """The next pushes of any task, after the one with that number."""
+        return await self._queue(lambda spool: spool.read("spool_next", after=after))
 
     async def close(self) -> None:
         """Wait until what is queued is on disk."""
@@ -110,7 +113,7 @@ class Spool:
 
     def _commit(self, operations: list[_Operation]) -> list[object]:
         results = []
-        with spool_file.transaction(self.path) as spool:
+        with spool_file.transaction(self.path, self.owners) as spool:
             for operation in operations:
                 try:
                     results.append(operation(spool))

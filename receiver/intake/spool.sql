@@ -16,6 +16,14 @@ CREATE INDEX IF NOT EXISTS spooled_by_task ON spooled (task_key, number);
 -- One row, so that the size is known without reading every push.
 CREATE TABLE IF NOT EXISTS totals AS SELECT 0 AS entries, 0 AS bytes, 0 AS unchecked_bytes;
 
+-- name: spool_create_owner
+-- One row: the ledger that the pushes are for.
+CREATE TABLE IF NOT EXISTS owner AS SELECT :name AS name;
+
+-- name: spool_owner
+-- That ledger.
+SELECT name FROM owner;
+
 -- name: spool_totals
 -- How much is spooled.
 SELECT entries, bytes, unchecked_bytes FROM totals;
@@ -26,25 +34,17 @@ UPDATE totals SET entries = :entries, bytes = :bytes, unchecked_bytes = :uncheck
 
 -- name: spool_add
 -- A push that the ledger could not take.
-INSERT INTO spooled (id, task_key, unchecked, push) VALUES (:id, :task_key, :unchecked, :push);
+INSERT INTO spooled (id, task_key, unchecked, push) VALUES (:id, :task_key, :unchecked, :push)
+ON CONFLICT (id) DO NOTHING;
 
 -- name: spool_remove
 -- A push that the ledger now holds.
 DELETE FROM spooled WHERE id = :id RETURNING length(push), unchecked;
 
--- name: spool_pushes_of_task
+-- name: spool_of_task
 -- One task's oldest pushes.
-SELECT push FROM spooled WHERE task_key = :task_key ORDER BY number LIMIT :limit;
+SELECT number, task_key, push FROM spooled WHERE task_key = :task_key ORDER BY number LIMIT :limit;
 
--- name: spool_tasks
--- The tasks of the next pushes.
-SELECT number, task_key, length(push) FROM spooled WHERE number > :after
-ORDER BY number LIMIT :limit;
-
--- name: spool_drop_pushes
--- An empty spool has no tables, so its file shrinks to one page.
-DROP TABLE spooled;
-
--- name: spool_drop_totals
--- The other table of an empty spool.
-DROP TABLE totals;
+-- name: spool_next
+-- The next pushes.
+SELECT number, task_key, push FROM spooled WHERE number > :after ORDER BY number LIMIT :limit;

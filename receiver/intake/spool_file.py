@@ -41,9 +41,10 @@ class Totals(Struct):
     unchecked_bytes: int = 0  # of pushes whose only credential is yet to be checked
 
 
-class TaskPage(Struct, frozen=True):
-    task_keys: list[str]
-    last_number: int
+class Spooled(Struct, frozen=True):
+    number: int
+    task_key: str
+    push: Push
 
 
 def has_entries(path: str) -> bool:
@@ -55,58 +56,51 @@ def has_entries(path: str) -> bool:
 
 
 class SpoolTransaction:
-    def __init__(self, connection: sqlite3.Connection) -> None:
+    def __init__(self, connection: sqlite3.Connection, owners: tuple[str, ...]) -> None:
         self._connection = connection
         for name in ("spool_create_pushes", "spool_create_index", "spool_create_totals"):
             self._run(name)
         self.totals = Totals(*self._run("spool_totals").fetchone())
         self._changed = False
+        if owners:
+            self._run("spool_create_owner", name=owners[0])
+            if (owner := self._run("spool_owner").fetchone()[0]) not in owners:
+                raise sqlite3.DatabaseError(
+                    f"it holds pushes of another ledger, {owner}. Give each ledger its own `spool`"
+                )
 
     def add(self, push: Push, task_key: str, limit: int) -> None:
         """Add a push, or raise `SpoolFull`."""
         encoded = msgspec.msgpack.encode(push)
         if self.totals.bytes + len(encoded) > limit:
             raise SpoolFull("the spool is full (max_spool_bytes)")
-        # Anyone can send a token that cannot be checked. Such pushes must leave room for others.
-        if push.needs_token and self.totals.unchecked_bytes + len(encoded) > limit // 2:
-            raise SpoolFull("the spool has no more room for tokens that cannot be checked now")
-        self._run(
-            "spool_add", id=push.id, task_key=task_key, unchecked=push.needs_token, push=encoded
-        )
-        self._count(+1, len(encoded), unchecked=push.needs_token)
+        # Anyone can send a push that cannot be checked. Those must leave room for others.
+        unchecked = push.is_unchecked
+        if unchecked and self.totals.unchecked_bytes + len(encoded) > limit // 2:
+            raise SpoolFull("the spool has no more room for senders that cannot be checked now")
+        row = {"id": push.id, "task_key": task_key, "unchecked": unchecked, "push": encoded}
+        if self._run("spool_add", **row).rowcount:
+            self._count(+1, len(encoded), unchecked=unchecked)
 
     def remove(self, ids: list[str]) -> None:
         for push_id in ids:
             for size, unchecked in self._run("spool_remove", id=push_id).fetchall():
                 self._count(-1, size, unchecked=unchecked)
 
-    def pushes(self, task_key: str) -> list[Push]:
-        """The task's oldest pushes, in order."""
-        pushes, size = [], 0
-        with closing(
-            self._run("spool_pushes_of_task", task_key=task_key, limit=_READ_ENTRIES)
-        ) as rows:
-            for (encoded,) in rows:
-                pushes.append(_decode_push(encoded))
+    def read(self, name: str, /, **parameters: Any) -> list[Spooled]:
+        """The first of the pushes that a statement selects."""
+        found, size = [], 0
+        with closing(self._run(name, limit=_READ_ENTRIES, **parameters)) as rows:
+            for number, task_key, encoded in rows:
+                found.append(Spooled(number, task_key, _decode_push(encoded)))
                 if (size := size + len(encoded)) > _READ_BYTES:
                     break
-        return pushes
-
-    def tasks(self, after: int) -> TaskPage:
-        """The tasks of the next pushes after the one with that number."""
-        task_keys, total = [], 0
-        rows = self._run("spool_tasks", after=after, limit=_READ_ENTRIES).fetchall()
-        for number, task_key, size in rows:
-            task_keys.append(task_key)
-            after = number
-            if (total := total + size) > _READ_BYTES:
-                break
-        return TaskPage(task_keys=list(dict.fromkeys(task_keys)), last_number=after)
+        return found
 
     def commit(self) -> None:
         if not self.totals.entries:
-            self._run("spool_drop_pushes")
-            self._run("spool_drop_totals")
+            for table in ("spooled", "totals", "owner"):  # so that the file shrinks to one page
+                self._connection.execute(f"DROP TABLE IF EXISTS {table}")
         elif self._changed:
             self._run("spool_set_totals", **msgspec.structs.asdict(self.totals))
         self._connection.execute("COMMIT")
@@ -124,14 +118,14 @@ class SpoolTransaction:
 
 
 @contextmanager
-def transaction(path: Path) -> Iterator[SpoolTransaction]:
+def transaction(path: Path, owners: tuple[str, ...]) -> Iterator[SpoolTransaction]:
     """Open the spool, creating it if need be. What the block changes is synced at its end."""
     try:
         with suppress(FileExistsError):
             path.touch(0o600, exist_ok=False)
         with closing(sqlite3.connect(path, _LOCK_TIMEOUT, isolation_level=None)) as connection:
             _begin(connection)
-            spool = SpoolTransaction(connection)
+            spool = SpoolTransaction(connection, owners)
             yield spool
             spool.commit()
     except (OSError, sqlite3.Error, msgspec.DecodeError) as error:

@@ -34,9 +34,6 @@ async def write_batch(
     runs = Transitions(tx, now, subscribers)
     if deliveries:
         await recording.record(tx, runs)
-        tx.announce(
-            *[each.delivery.versions.task for each in deliveries if isinstance(each, Entry)]
-        )
 
     changed = stored.queues | runs.queues
     new = stored.new_runs + runs.new

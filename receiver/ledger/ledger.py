@@ -62,7 +62,7 @@ class Ledger:
 
     def record(self, delivery: Entry | Invalid) -> asyncio.Future[Receipt]:
         """Queue a delivery. The future resolves once it is on disk."""
-        return self._writer.submit(delivery, size=len(delivery.body.content))
+        return self._writer.submit(delivery, size=len(delivery.body))
 
     async def apply_schema(self, script: str) -> None:
         """Run the `schema` of a `Receiver`."""

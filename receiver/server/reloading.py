@@ -45,6 +45,7 @@ class Reloader:
         self._configured = ports.configured
         self._fixed = {name: getattr(ports.settings, name) for name in _NEED_RESTART}
         self._apply = apply
+        self._tls = ports.tls
 
     @asynccontextmanager
     async def running(self, requested: asyncio.Event) -> AsyncIterator[None]:
@@ -62,6 +63,8 @@ class Reloader:
             requested.clear()
             log.info("reload.started")
             try:
+                if self._tls:  # first, so that broken handlers cannot keep it from being renewed
+                    self._tls.reload()
                 if not await self._reload(requested):
                     continue
             except Exception as error:

@@ -14,10 +14,10 @@ from receiver import admin, logs
 from receiver.admin.context import AdminContext, Reload, WorkersStatus
 from receiver.app import Receiver
 from receiver.dispatch.executor import Executor
-from receiver.errors import ReceiverError
+from receiver.errors import ReceiverError, SetupError
 from receiver.logs import log
 from receiver.server.checks import check_credentials
-from receiver.server.http.listener import listening
+from receiver.server.http.listener import Certificate, listening
 from receiver.server.http.ports import Ports, open_ports
 from receiver.server.reloading import Reloader, watching_files
 from receiver.server.signals import Signals
@@ -75,23 +75,33 @@ class Sidecar:
     async def serve_in_process(self, app: Receiver, configured: Settings) -> None:
         """For `workers = 0`."""
         last_reload = None
+        tls: Certificate | None = None
 
-        def refuse_reload() -> None:
+        def reload() -> None:
             nonlocal last_reload
-            error = "with workers = 0, new code and settings need a restart"
-            log.error("reload.failed", error=error)
+            error: str | None = "with workers = 0, new code and settings need a restart"
+            if tls:
+                try:
+                    tls.reload()
+                    log.info("reload.finished", reason=f"the certificate was read again; {error}")
+                    error = None
+                except SetupError as unusable:
+                    error = str(unusable)
+            if error:
+                log.error("reload.failed", error=error)
             last_reload = Reload(at=Clock().now(), error=error)
 
         def status() -> WorkersStatus:
             return WorkersStatus(workers=[], last_reload=last_reload)
 
-        self._signals.on_hangup(refuse_reload)
+        self._signals.on_hangup(reload)
         self._configure_process(configured)
         async with (
             open_ports(configured, self._inherited) as ports,
             app._open(ports.settings) as components,
             AsyncExitStack() as handlers,
         ):
+            tls = ports.tls
             executor = await handlers.enter_async_context(app._executor(components))
             async with self._serving(ports, components, executor, handlers, status):
                 await self._stop_requested.wait()

@@ -13,6 +13,7 @@ from msgspec import Struct, field
 from receiver.errors import SetupError
 from receiver.protocol.model import State
 from receiver.settings import values
+from receiver.settings.ledger_name import ledger_name
 
 DEFAULT_SOURCE = "default"
 MIB = 2**20
@@ -184,10 +185,18 @@ class Settings(_Table, frozen=True, kw_only=True):
         return max(min(self.reconcile_after, 5), self.reconcile_after / 12)
 
     @property
+    def max_task_bytes(self) -> int:
+        """How much of one task is stored."""
+        return 16 * max(self.max_body_bytes, 16 * MIB)
+
+    @property
+    def ledger_name(self) -> str:
+        return ledger_name(self.ledger)
+
+    @property
     def spool_path(self) -> Path:
         """Where pushes are kept while the ledger cannot commit."""
-        default = "receiver.spool" if values.is_postgres(self.ledger) else f"{self.ledger}.spool"
-        return Path(self.spool or default)
+        return Path(self.spool or f"{self.ledger_name}.spool")
 
     def source(self, name: str) -> Source:
         try:

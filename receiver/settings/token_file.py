@@ -29,13 +29,21 @@ def has_generated_token(settings: Settings, source: str) -> bool:
 
 def token_path(settings: Settings) -> Path:
     """Beside a SQLite ledger. With PostgreSQL, in the current folder."""
-    return Path("receiver.token" if "://" in settings.ledger else f"{settings.ledger}.token")
+    return Path(f"{settings.ledger_name}.token")
 
 
-def _kept_token(path: Path) -> str:
+def take_over_token(settings: Settings, former_names: list[str]) -> None:
+    """Keep the token that was generated while the ledger had another name. Agents hold it."""
+    if DEFAULT_SOURCE in settings.sources and has_generated_token(settings, DEFAULT_SOURCE):
+        for name in former_names:
+            if (former := Path(f"{name}.token")).exists():
+                _kept_token(token_path(settings), former)
+
+
+def _kept_token(path: Path, former: Path | None = None) -> str:
     try:
         if not path.exists():
-            _create(path)
+            _create(path, _kept_token(former) if former else secrets.token_hex(24))
         return values.header_value(path.read_text("utf-8-sig"))
     except OSError as error:
         raise file_error(
@@ -45,11 +53,11 @@ def _kept_token(path: Path) -> str:
         raise SetupError(f"{path} holds no token. Delete it, and a new one is made") from None
 
 
-def _create(path: Path) -> None:
+def _create(path: Path, token: str) -> None:
     """Link a finished file into place, so that processes that start together agree on one."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=path.name) as draft:  # mode 600
-        draft.write(secrets.token_hex(24) + "\n")
+        draft.write(token + "\n")
         draft.flush()
         os.fsync(draft.fileno())
         with suppress(FileExistsError):

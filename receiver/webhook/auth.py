@@ -4,13 +4,11 @@ import asyncio
 import base64
 from contextlib import suppress
 from hmac import compare_digest
-from typing import TYPE_CHECKING, Any
-
-from msgspec import Struct
+from typing import TYPE_CHECKING
 
 from receiver.errors import LedgerUnavailable
+from receiver.intake.push import Sender
 from receiver.ledger.sends.tokens import Tokens, is_one_task, token_hash
-from receiver.protocol.events import Event
 from receiver.settings import Settings, source_tokens
 from receiver.webhook.responses import Headers, HttpError
 from receiver.webhook.signatures import Signatures
@@ -23,20 +21,6 @@ _TOKENS_REMEMBERED = 20_000
 
 # The first of some hashes that is known, if any; and those that could not be checked.
 Lookup = tuple[str | None, tuple[str, ...]]
-
-
-class Sender(Struct, frozen=True, kw_only=True):
-    """What the headers of an admitted request have shown."""
-
-    token: str | None = None  # the hash of its one-task token
-    unchecked_tokens: tuple[str, ...] = ()  # hashes that the ledger could not be asked about
-    needs_token: bool = False  # true if it is admitted only for one of those
-    claims: dict[str, Any] | None = None
-    verified: bool  # false while all rests on an unchecked token, or a signature over the body
-
-    def check_task(self, event: Event) -> None:
-        if self.claims and self.claims.get("taskId") not in (None, event.task_id):
-            raise HttpError(403, "The JWT's taskId names another task than the body does.")
 
 
 class OneTaskTokens:
@@ -111,6 +95,7 @@ class Credentials:
             self._jwts = jwts.JwtVerifier(
                 name,
                 source.jwt,
+                ca=source.agent_ca,
                 push_url=settings.push_url(name),
                 previous=previous._jwts if previous else None,
             )
@@ -143,13 +128,18 @@ class Credentials:
         if self._jwts:
             scheme, credential = _authorization(headers)
             claims = await self._jwts.claims(credential if scheme == "bearer" else "")
+        # Any customer of an agent can make it sign a push, so that says nothing of whose it is.
+        names_us = claims is None or bool(claims.get("aud"))
+        has_other = self._requires_token or one_task or self._signatures
+        needs_known_task = not (names_us or has_other)
         signature_only = self._signatures and not (self._requires_token or claims)
         return Sender(
             token=one_task,
             unchecked_tokens=unchecked,
             needs_token=needs_token,
+            needs_known_task=needs_known_task,
             claims=claims,
-            verified=not (needs_token or signature_only),
+            verified=not (needs_token or needs_known_task or signature_only),
         )
 
     def check_body(self, sender: Sender, headers: Headers, body: bytes) -> None:

@@ -28,6 +28,7 @@ class Key(NamedTuple):
 
 class KeySet:
     def __init__(self, source: str, settings: Jwt) -> None:
+        self.ca: str | None = None  # the source's `agent_ca`
         self._source = source
         self._settings = settings
         self._keys: list[Key] = []
@@ -59,7 +60,7 @@ class KeySet:
         async with self._fetching:
             try:
                 async with asyncio.timeout(_FETCH_TIMEOUT):
-                    self._keys = _public_keys(await _download(self._settings.jwks_url))
+                    self._keys = _public_keys(await _download(self._settings.jwks_url, self.ca))
             except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as error:
                 # httpx's own messages can hold the URL, and the URL a credential.
                 reason = (
@@ -73,8 +74,16 @@ class KeySet:
             self._fresh_until = time.monotonic() + wait
 
 
-async def _download(url: str) -> bytes:
-    client = await asyncio.to_thread(httpx.AsyncClient)  # it reads the CA certificates
+def _new_client(ca: str | None) -> httpx.AsyncClient:
+    """It trusts the usual authorities too, since the keys may be at an identity provider."""
+    tls = httpx.create_ssl_context()
+    if ca:
+        tls.load_verify_locations(ca)
+    return httpx.AsyncClient(verify=tls)
+
+
+async def _download(url: str, ca: str | None) -> bytes:
+    client = await asyncio.to_thread(_new_client, ca)  # it reads the CA certificates
     # Uncompressed, so that the size limit holds.
     async with client, client.stream("GET", url, headers={"accept-encoding": "identity"}) as reply:
         if reply.status_code != 200:

@@ -23,7 +23,13 @@ _UNUSABLE = (jwt.PyJWTError, ValueError, TypeError, AttributeError, OverflowErro
 
 class JwtVerifier:
     def __init__(
-        self, source: str, settings: Jwt, *, push_url: str, previous: "JwtVerifier | None"
+        self,
+        source: str,
+        settings: Jwt,
+        *,
+        ca: str | None,
+        push_url: str,
+        previous: "JwtVerifier | None",
     ) -> None:
         self._settings = settings
         self._push_url = push_url
@@ -33,6 +39,7 @@ class JwtVerifier:
             if previous and previous._settings == settings
             else KeySet(source, settings)
         )
+        self._keys.ca = ca
 
     async def claims(self, token: str) -> dict[str, Any]:
         """The claims of a token that is genuine, recent and meant for us."""

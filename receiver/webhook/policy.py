@@ -13,11 +13,9 @@ Values are compared, not bytes: key order, spacing and the A2A version make no d
 source is compared only with itself.
 
 Answers
-- 202: something new is on disk.
+- 202: something new is on disk. With "result": "spooled", it will be recorded from there.
 - 200: nothing was new. "outcome" says how the handlers fared: pending, succeeded or failed.
-- 503 with "spooled": true: the push is on disk and will be recorded. Do not send it again
-  without a sender key.
-- 408, 409, 429, any other 503: send it again, after Retry-After if that is given.
+- 408, 409, 429, 503: nothing was kept. Send it again, after Retry-After if that is given.
 - Any other: sending the same again will not help.
 
 What counts as a duplicate
@@ -44,6 +42,7 @@ Sender keys
 
 Limits
 - A body has at most {s.max_body_bytes:,} bytes (413), and arrives within {body_timeout} (408).
+- A task has at most {s.max_task_bytes:,} bytes. Beyond that, only its ending is taken (413).
 - A body may be compressed with gzip, and no other way (415). The limit also holds for its content.
 - Headers have at most {s.max_header_bytes:,} bytes (431), and arrive within {header_timeout} (408).
 - JSON is nested at most {s.max_depth} deep (400).

@@ -12,13 +12,14 @@ import msgspec
 from msgspec import Struct
 
 from receiver.intake.intake import Intake, Receipt
-from receiver.intake.pending import NotCommitted
-from receiver.intake.push import Push, UnknownToken, sender_keys
+from receiver.intake.pending import NotKept
+from receiver.intake.push import Sender, UnknownToken, WrongTask, sender_keys
 from receiver.ledger.ledger import Ledger
+from receiver.ledger.tasks.labels import NO_LABELS, TaskLabels
 from receiver.logs import log
 from receiver.settings import Settings
 from receiver.util import tracing
-from receiver.webhook.auth import Credentials, OneTaskTokens, Sender
+from receiver.webhook.auth import Credentials, OneTaskTokens
 from receiver.webhook.bodies import BodyReader
 from receiver.webhook.limits import Rate, log_denial
 from receiver.webhook.responses import (
@@ -33,7 +34,7 @@ from receiver.webhook.responses import (
 )
 
 NO_SUCH_SOURCE = "There is no such source."
-_REFUSALS = {"invalid": 400, "forbidden": 403, "conflict": 422}
+_REFUSALS = {"invalid": 400, "forbidden": 403, "too_large": 413, "conflict": 422}
 
 AnswerObserver = Callable[[int, float], None]  # gets an answer's status, and the seconds it took
 
@@ -86,8 +87,12 @@ class PushRoute:
             response = self._deny(source, scope, denied)
         except UnknownToken as error:
             response = self._deny(source, scope, HttpError(401, str(error)))
-        except NotCommitted as error:
-            response = self._deny(source, scope, _unavailable(error), spooled=not error.not_spooled)
+        except WrongTask as error:
+            response = self._deny(source, scope, HttpError(403, str(error)))
+        except NotKept as error:
+            outcome = f"The push was not kept, because {error.why}."
+            lost = HttpError(503, f"{CANNOT_COMMIT} {outcome}", cause=f"{error}. {outcome}")
+            response = self._deny(source, scope, lost)
         except Exception as error:
             log.error("server.error", cause=error, source=source)
             response = problem(500, "The receiver failed. Its log has the cause.")
@@ -107,7 +112,9 @@ class PushRoute:
             if not sender.needs_token and not source.rate.allows():
                 raise HttpError(429, "This source is over its rate of deliveries a second.")
             body = self._bodies.decompress(body, headers, verified=not sender.needs_token)
-            parent = headers.get(b"traceparent", b"").decode("latin-1") or None
+            parent = None
+            if b"traceparent" in headers or b"baggage" in headers:
+                parent = tracing.context(_texts(headers, tracing.HEADERS))
             with tracing.span("delivery", "SERVER", parent, source=name):
                 receipt = await self._commit(source, sender, headers, body)
                 if receipt.reason:
@@ -121,26 +128,21 @@ class PushRoute:
     ) -> Awaitable[Receipt]:
         key = former_key = None
         if b"idempotency-key" in headers or b"webhook-id" in headers:
-            texts = {
-                name: headers.get(name.encode(), b"").decode("latin-1")
-                for name in ("idempotency-key", "webhook-id")
-            }
+            texts = _texts(headers, ("idempotency-key", "webhook-id"))
             key, former_key = sender_keys(texts, signed=source.credentials.verifies_signatures)
-        push = Push(
-            id=self._intake.new_push_id(),
+        traceparent = tracing.context()
+        submit = partial(
+            self._intake.receive,
+            body,
             source=source.name,
-            body=body,
+            labels=TaskLabels(traceparent=traceparent) if traceparent else NO_LABELS,
             sender_key=key,
             former_sender_key=former_key,
-            token=sender.token,
-            unchecked_tokens=sender.unchecked_tokens,
-            needs_token=sender.needs_token,
-            traceparent=tracing.traceparent(),
+            sender=sender,
         )
-        check = sender.check_task if sender.claims else None
-        if key is None or sender.needs_token:
-            return self._intake.push(push, check)
-        return self._after_same_key((source.name, key), partial(self._intake.push, push, check))
+        if key is None or sender.needs_token or sender.needs_known_task:
+            return submit()
+        return self._after_same_key((source.name, key), submit)
 
     async def _after_same_key(
         self, key: tuple[str, str], submit: Callable[[], asyncio.Future[Receipt]]
@@ -160,21 +162,15 @@ class PushRoute:
         finally:
             del self._keys_in_flight[key]
 
-    def _deny(
-        self, source: str, scope: Scope, denied: HttpError, **members: object
-    ) -> HttpResponse:
+    def _deny(self, source: str, scope: Scope, denied: HttpError) -> HttpResponse:
         # A mistaken URL may have a token where the source should be.
         known = source if source in self._sources else None
         log_denial(denied, source=known, client=scope.get("client"))
-        return problem(denied.status, denied.detail, **members)
+        return problem(denied.status, denied.detail)
 
 
-def _unavailable(error: NotCommitted) -> HttpError:
-    if reason := error.not_spooled:
-        outcome = f"The push was not kept, because {reason}."
-    else:
-        outcome = "The push is in the spool, and will be recorded from there."
-    return HttpError(503, f"{CANNOT_COMMIT} {outcome}", cause=f"{error}. {outcome}")
+def _texts(headers: Headers, names: Sequence[str]) -> dict[str, str]:
+    return {name: headers.get(name.encode(), b"").decode("latin-1") for name in names}
 
 
 def _response_to(receipt: Receipt) -> HttpResponse:
@@ -183,4 +179,6 @@ def _response_to(receipt: Receipt) -> HttpResponse:
     if receipt.result == "duplicate":
         told = {"result": "duplicate", "update": receipt.update, "outcome": receipt.outcome}
         return HttpResponse(200, JSON, _encode(told))
+    if receipt.result == "spooled":
+        return HttpResponse(202, JSON, _encode({"result": "spooled"}))
     return problem(_REFUSALS[receipt.result], receipt.reason or receipt.result)

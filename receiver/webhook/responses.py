@@ -48,6 +48,6 @@ class HttpError(ReceiverError):
         self.cause = cause
 
 
-def problem(status: int, detail: str, **members: object) -> HttpResponse:
+def problem(status: int, detail: str) -> HttpResponse:
     headers = _PROBLEM + _FURTHER_HEADERS.get(status, [])
-    return HttpResponse(status, headers, problem_document(status, detail, **members))
+    return HttpResponse(status, headers, problem_document(status, detail))

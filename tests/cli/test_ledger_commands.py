@@ -253,7 +253,7 @@ def test_migrate_keeps_duplicates_runs_and_the_generated_token(project, postgres
     assert project.replay(status()) == totals(duplicates=1)
     assert project.notes == ["t1"]
     assert project.json("push-config")["token"] == token
-    assert (project.folder / "receiver.token").stat().st_mode & 0o777 == 0o600
+    assert next(project.folder.glob("receiver-*.token")).stat().st_mode & 0o777 == 0o600
     assert "SQLite" in project.run("migrate", "--to", postgres_url, code=2).stderr
 
 

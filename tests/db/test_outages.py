@@ -81,20 +81,20 @@ def ride_out(sidecar, ledger, trouble):
         (sidecar.folder / "go").touch()
         eventually(lambda: len(marks(sidecar, "ended")) == 2)
         (duplicate, _), new, ready = asyncio.run(knock())
-        assert (duplicate, new.status_code, ready.status_code) == (503, 503, 503)
-        assert "retry-after" in new.headers
+        assert (duplicate, new.status_code, ready.status_code) in ((202, 202, 503), (503, 503, 503))
+        assert ("retry-after" in new.headers) == (new.status_code == 503)
         assert sidecar.http.get("/healthz").status_code == 200
 
     eventually(lambda: run_states(ledger) == {"succeeded": 2})
     assert sidecar.http.get("/readyz").status_code == 200
     # A push that reached the spool has been recorded from there.
-    assert sidecar.push(artifact("new")).status_code == (200 if new.json()["spooled"] else 202)
+    assert sidecar.push(artifact("new")).status_code == (200 if new.status_code == 202 else 202)
     assert marks(sidecar, "started") == ["started once 1", "started writes 1"]
     assert rows(ledger, "SELECT what FROM effects") == [("written",)]
 
 
 @pytest.mark.parametrize("trouble", [full_disk, locked_by_a_program, locked_by_a_command])
-def test_senders_get_503_and_outcomes_wait_while_sqlite_cannot_commit(forked, tmp_path, trouble):
+def test_pushes_and_outcomes_wait_while_sqlite_cannot_commit(forked, tmp_path, trouble):
     sidecar, ledger = forked(WAITS), tmp_path / "receiver.db"
     ride_out(sidecar, ledger, trouble(sidecar, ledger))
     assert rows(ledger, "PRAGMA integrity_check") == [("ok",)]

@@ -115,7 +115,7 @@ def test_a_sidecar_whose_ledger_is_deleted_loses_nothing(forked, path):
     sidecar = forked()
     assert sidecar.push(status("first")).status_code == 202
     path.unlink()
-    assert sidecar.push(status("second")).status_code == 503
+    assert sidecar.push(status("second")).json() == {"result": "spooled"}
     assert sidecar.http.get("/readyz").status_code == 503
     event, *_ = eventually(lambda: sidecar.events("ledger.file_lost"))
     assert sidecar.stop() == 0

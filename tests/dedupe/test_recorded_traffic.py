@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from receiver import Receiver
-from receiver.intake.push import sender_key
+from receiver.intake.push import sender_keys
 from receiver.protocol.decode import decode
 from tests.dedupe.story import chunk, whole
 from tests.opened import open_app, recorded
@@ -29,7 +29,7 @@ def listening():
 
 def send(r, entry, **options):
     headers, body = entry
-    return r.push(body, sender_key=sender_key(headers), **options)
+    return r.push(body, sender_key=sender_keys(headers, signed=False)[0], **options)
 
 
 @pytest.mark.parametrize("together", [False, True], ids=["a commit each", "shared commits"])

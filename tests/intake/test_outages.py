@@ -40,12 +40,12 @@ def noted(sidecar, name):
 
 
 def send_to_each_task(sidecar, make_payload):
-    """One push for each task, all at once. Returns the set of (status, whether it was spooled)."""
+    """One push for each task, all at once. Returns the set of (status, result)."""
 
     def send(task):
         with Wire(sidecar.port) as wire:
             reply = wire.ask(request(make_payload(task)))
-        return reply.status, reply.json().get("spooled")
+        return reply.status, reply.json()["result"]
 
     with ThreadPoolExecutor(len(TASKS)) as pool:
         return set(pool.map(send, TASKS))
@@ -83,29 +83,31 @@ def outage(request, ledger_url):
     return stopped if ledger_url.startswith("postgresql") else locked
 
 
-def test_no_push_is_lost_while_the_ledger_is_down(sidecar, ledger_url, outage):
-    running = sidecar(HANDLERS, ledger=ledger_url)
-    assert send_chunk(running, "first") == {(202, None)}
+def test_no_push_is_lost_while_the_ledger_is_down(forked, ledger_url, outage):
+    running = forked(HANDLERS, ledger=ledger_url)
+    assert send_chunk(running, "first") == {(202, "accepted")}
     eventually(lambda: running.json("status")["runs"]["succeeded"] == len(TASKS))
     with outage():
-        assert send_chunk(running, "ha") == send_chunk(running, "ha") == {(503, True)}
-    assert send_chunk(running, "last") <= {(202, None), (503, True)}
-    assert send_to_each_task(running, status) <= {(202, None), (503, True)}
+        assert send_chunk(running, "ha") == send_chunk(running, "ha") == {(202, "spooled")}
+    assert send_chunk(running, "last") <= {(202, "accepted"), (202, "spooled")}
+    assert send_to_each_task(running, status) <= {(202, "accepted"), (202, "spooled")}
     assert_each_handled_once(running, ["first", "ha", "ha", "last"])
     assert len(running.events("delivery.spooled")) >= 2 * len(TASKS)
 
 
-def test_spooled_pushes_outlive_a_kill_and_a_torn_write(sidecar, ledger_url, outage):
-    running = sidecar(HANDLERS, ledger=ledger_url, env={"RECEIVER_SPOOL": "spool"})
+def test_spooled_pushes_outlive_a_kill_and_a_torn_write(forked, ledger_url, outage):
+    running = forked(HANDLERS, ledger=ledger_url, env={"RECEIVER_SPOOL": "spool"})
     with outage():
-        assert send_chunk(running, "first") == send_to_each_task(running, status) == {(503, True)}
+        assert (
+            send_chunk(running, "first") == send_to_each_task(running, status) == {(202, "spooled")}
+        )
         running.kill()
 
     # A writer that dies after part of its transaction has reached the file.
     torn = """
 import os, pathlib
 from receiver.intake import push, spool_file
-with spool_file.transaction(pathlib.Path("spool")) as spool:
+with spool_file.transaction(pathlib.Path("spool"), ()) as spool:
     spool.add(push.Push(id="torn", source="default", body=bytes(8 * 2**20)), "task", 2**30)
     os._exit(0)
 """
@@ -118,20 +120,20 @@ with spool_file.transaction(pathlib.Path("spool")) as spool:
     assert running.json("status")["refused"] == 0
 
 
-def test_a_replica_records_what_a_dead_one_spooled(sidecar, postgres, postgres_url):
-    dying, surviving = (sidecar(HANDLERS, ledger=postgres_url) for _ in range(2))
+def test_a_replica_records_what_a_dead_one_spooled(forked, postgres, postgres_url):
+    dying, surviving = (forked(HANDLERS, ledger=postgres_url) for _ in range(2))
     postgres.stop()
-    assert send_chunk(dying, "first") == send_chunk(surviving, "ha") == {(503, True)}
-    assert send_chunk(dying, "ho") == send_to_each_task(dying, status) == {(503, True)}
+    assert send_chunk(dying, "first") == send_chunk(surviving, "ha") == {(202, "spooled")}
+    assert send_chunk(dying, "ho") == send_to_each_task(dying, status) == {(202, "spooled")}
     dying.kill()
     postgres.start()
     assert_each_handled_once(surviving, ["first", "ha", "ho"])
 
 
 def test_a_sender_that_gives_up_on_a_frozen_postgresql_loses_nothing(
-    sidecar, postgres, postgres_url
+    forked, postgres, postgres_url
 ):
-    running = sidecar(HANDLERS, ledger=postgres_url)
+    running = forked(HANDLERS, ledger=postgres_url)
     token = running.json("push-config", "--one-task")["token"]
     query = "SELECT pid FROM pg_stat_activity WHERE datname = current_database()"
     backends = postgres.sql(postgres_url, f"{query} AND pid <> pg_backend_pid()")
@@ -146,7 +148,7 @@ def test_a_sender_that_gives_up_on_a_frozen_postgresql_loses_nothing(
         with Wire(running.port) as impatient:
             impatient.send(request(artifact("t", "first"), token=token))
         eventually(lambda: running.events("delivery.spooled"))
-        assert running.push(status("t"), token=token).json()["spooled"]
+        assert running.push(status("t"), token=token).json() == {"result": "spooled"}
     finally:
         signal_backends(signal.SIGCONT)
     assert eventually(lambda: noted(running, "finished"), timeout=60) == [("t", "first")]

@@ -1,60 +1,23 @@
-"""The spool behind an embedded webhook, with a switch that makes the ledger fail in chosen ways."""
+"""The spool behind an embedded webhook."""
 
 import asyncio
 import sqlite3
 import stat
 import time
-from contextlib import asynccontextmanager, closing
+from contextlib import closing
+from functools import partial
 
-import httpx
 import pytest
 
 from receiver import Receiver
-from receiver.errors import LedgerUnavailable
 from receiver.intake import pending
-from receiver.intake.push import Push
+from receiver.intake.push import Sender
 from receiver.ledger.deliveries.entries import Entry, Receipt
 from receiver.ledger.tasks.labels import TaskLabels
 from receiver.protocol.decode import decode_value
 from receiver.settings import Settings, Source
+from tests.intake.embedded import embedded
 from tests.support import TOKEN, artifact, encode, snapshot, status, until
-
-
-class Embedded:
-    """`mode` is "up", "down", "hangs", or "loses answers" for a commit that only seems to fail."""
-
-    def __init__(self, components, client):
-        self.intake, self.ledger, self.client = components.intake, components.ledger, client
-        self.mode = "up"
-        db = self.ledger.db
-        db.read, db.write = self._switched(db.read), self._switched(db.write)
-
-    def _switched(self, transact):
-        async def switched(work, **options):
-            await until(lambda: self.mode != "hangs")
-            mode = self.mode
-            result = None if mode == "down" else await transact(work, **options)
-            if mode != "up":
-                raise LedgerUnavailable("switched off")
-            return result
-
-        return switched
-
-    async def push(self, payload, token=TOKEN, **headers):
-        headers["Authorization"] = f"Bearer {token}"
-        return await self.client.post("/push", content=encode(payload), headers=headers)
-
-    async def spool(self, *payloads, **options):
-        for payload in payloads:
-            answer = await self.push(payload, **options)
-            assert (answer.status_code, answer.json()["spooled"]) == (503, True)
-
-    async def recover(self):
-        self.mode = "up"
-        await until(lambda: not self.intake.spool_status().entries)
-
-    async def text(self, task_id="t1"):
-        return (await self.ledger.tasks.load("default", task_id)).artifacts[0].text
 
 
 @pytest.fixture
@@ -64,23 +27,7 @@ def spool(tmp_path):
 
 @pytest.fixture
 def embed(ledger_url, spool):
-    @asynccontextmanager
-    async def start(**settings):
-        settings.setdefault("sources", {"default": Source(tokens=(TOKEN,))})
-        app = Receiver()
-        transport = httpx.ASGITransport(app.asgi)
-        async with (
-            app._open(Settings(ledger=ledger_url, spool=str(spool), **settings)) as components,
-            httpx.AsyncClient(transport=transport, base_url="http://localhost") as client,
-        ):
-            embedded = Embedded(components, client)
-            try:
-                yield embedded
-            finally:
-                if embedded.mode == "hangs":
-                    embedded.mode = "down"
-
-    return start
+    return partial(embedded, ledger=ledger_url, spool=str(spool))
 
 
 def chunks(*texts, task_id="t1"):
@@ -112,7 +59,7 @@ async def newer_replay(app, payload):
 
 async def newer_stream_event(app, payload):
     event = decode_value(payload, max_id_length=100)
-    await app.intake.feed(event, source="default", as_of=None, streamed=True)
+    await app.intake.receive(event, source="default", as_of=None, streamed=True)
 
 
 @pytest.mark.parametrize("newer", [newer_push, newer_replay, newer_stream_event])
@@ -133,7 +80,7 @@ async def test_a_polled_ending_does_not_cut_off_spooled_updates(embed):
         recorded = []
         app.intake.observers.append(lambda _, receipt: recorded.extend(receipt.new))
         event = decode_value(snapshot(at=2), max_id_length=100)
-        await app.intake.feed(event, source="default", as_of=0)
+        await app.intake.receive(event, source="default", as_of=0)
         assert [(update.state, update.stale) for update in recorded] == [("working", False)]
 
 
@@ -228,7 +175,7 @@ async def test_unchecked_tokens_get_half_of_the_room_and_a_full_spool_says_so(em
     async def fill(app, name, token):
         for number in range(100):
             answer = await app.push(encode(artifact(name, str(number))).ljust(1000), token=token)
-            if not answer.json()["spooled"]:
+            if answer.status_code == 503:
                 return number, answer.json()["detail"]
 
     async with embed(max_spool_bytes=10_000) as app:
@@ -236,12 +183,38 @@ async def test_unchecked_tokens_get_half_of_the_room_and_a_full_spool_says_so(em
         assert (await app.push(status("known", "working"), token=token)).status_code == 202
         app.mode = "down"
         count, detail = await fill(app, "forged", "a2rt_forged")
-        assert (count, "tokens that cannot be checked" in detail) == (4, True)
+        assert (count, "senders that cannot be checked" in detail) == (4, True)
         count, detail = await fill(app, "known", token)
         assert (count, "full (max_spool_bytes)" in detail) == (4, True)
         assert 9000 < app.intake.spool_status().bytes <= app.intake.spool_status().limit
         await app.recover()
         assert await app.text("known") == "3"
+
+
+async def test_a_sender_that_repeats_what_got_503_doubles_nothing(embed):
+    async with embed(max_spool_bytes=1000) as app:
+        await app.push(artifact("t1", "Pay "))
+        app.mode = "down"
+        codes = []
+        for chunk in chunks(*"1000000", " EUR"):
+            while (answer := await app.push(chunk)).status_code == 503:
+                codes.append(503)
+                await app.recover()
+            codes.append(answer.status_code)
+        assert (codes[0], codes.count(503)) == (202, 1)
+        assert await app.text() == "Pay 1000000 EUR"
+
+
+async def test_a_late_commit_that_the_spool_has_no_room_for_is_not_answered_503(
+    embed, monkeypatch, capsys
+):
+    monkeypatch.setattr(pending, "COMMIT_TIMEOUT", 0.01)
+    async with embed(max_spool_bytes=1) as app:
+        app.mode = "hangs"
+        request = asyncio.create_task(app.push(status()))
+        await until(lambda: "delivery.not_spooled" in capsys.readouterr().err)
+        app.mode = "up"
+        assert (await request).json()["result"] == "accepted"
 
 
 async def test_a_push_outlives_the_settings_of_its_source(embed):
@@ -269,9 +242,9 @@ async def test_a_file_that_is_no_spool_is_left_alone_and_stops_no_push(embed, sp
     async with embed() as app:
         assert (await app.push(status("a"))).status_code == 202
         app.mode = "down"
-        answer = (await app.push(status("b"))).json()
-    assert answer["spooled"] is False
-    assert "the spool cannot be written" in answer["detail"]
+        answer = await app.push(status("b"))
+    assert (answer.status_code, answer.headers["retry-after"]) == (503, "1")
+    assert "not kept, because the spool cannot be written" in answer.json()["detail"]
     assert spool.read_bytes() == before
 
 
@@ -289,7 +262,7 @@ async def test_a_spooled_push_that_cannot_be_recorded_is_kept_as_refused(embed):
         record = app.ledger.record
 
         def failing(item):
-            if isinstance(item, Entry) and b"fails" in item.body.content:
+            if isinstance(item, Entry) and b"fails" in item.body:
                 raise RuntimeError("a fault of the receiver")
             return record(item)
 
@@ -305,7 +278,7 @@ async def test_a_blocked_event_loop_is_not_taken_for_an_outage(embed, monkeypatc
     async with embed() as app:
         commit = asyncio.get_running_loop().create_future()
         app.ledger.record = lambda _: commit
-        answer = app.intake.push(Push(id="p", source="default", body=encode(status())))
+        answer = app.intake.receive(encode(status()), source="default", sender=Sender())
         time.sleep(0.4)
         for _ in range(5):  # in which the timer fires
             await asyncio.sleep(0)

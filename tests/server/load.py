@@ -74,10 +74,11 @@ class Load:
         while not updates:
             ports = self._ports if self._ports[1:] else self._ports * self._random.randint(1, 3)
             for code, answer in await asyncio.gather(*(self._post(port, body) for port in ports)):
-                if code in (200, 202):
+                if code == "spooled":
+                    spooled = True
+                elif code in (200, 202):
                     codes.append(code)
                     updates.add(answer["update"])
-                spooled = spooled or (code == 503 and answer.get("spooled"))
             if spooled and not updates:
                 return None
             if not updates:
@@ -95,8 +96,10 @@ class Load:
 
     async def _post(self, port, body):
         code, answer = await post(port, body)
+        if code == 202 and answer["result"] == "spooled":
+            code = "spooled"
         self.codes[code] += 1
-        if code not in (200, 202, 503, None):
+        if code not in (200, 202, "spooled", 503, None):
             self.faults.append(f"{body} was answered {code} {answer}")
         return code, answer
 

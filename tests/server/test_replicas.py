@@ -91,7 +91,7 @@ async def test_replicas_and_postgresql_crash_under_load(replicas, postgres, post
 
     result = await asyncio.to_thread(audit, postgres_url, tmp_path, load)
     assert result["attempts interrupted"] > 0
-    assert load.codes[503] > 0
+    assert load.codes["spooled"] > 0
     assert [replica.stop() for replica in three] == [0, 0, 0]
 
 

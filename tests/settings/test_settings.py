@@ -210,7 +210,7 @@ def test_an_agents_credentials_survive_the_way_to_a_worker():
 
 def test_the_spool_is_beside_a_sqlite_ledger():
     assert load('ledger = "data/a.db"').spool_path == Path("data/a.db.spool")
-    assert load('ledger = "postgresql://db/a"').spool_path == Path("receiver.spool")
+    assert load('ledger = "postgresql://db/a"').spool_path.match("receiver-a-*.spool")
     assert load('spool = "other"').spool_path == Path("other")
 
 

@@ -212,13 +212,14 @@ def test_a_stalled_copy_does_not_hold_its_key(shared, task):
         assert stalled.ask(data[-5:]).status == 200
 
 
-def test_a_locked_ledger_gives_503_and_recovers(sidecar):
+def test_a_locked_ledger_spools_pushes_and_recovers(sidecar):
     running = sidecar()
     assert running.http.get("/readyz").status_code == 200
     with closing(sqlite3.connect(running.folder / "receiver.db", timeout=30)) as other_program:
         other_program.execute("BEGIN IMMEDIATE")
         answer = running.push(status())
-        assert (answer.status_code, answer.headers["retry-after"]) == (503, "1")
+        assert (answer.status_code, answer.json()) == (202, {"result": "spooled"})
+        assert "retry-after" not in answer.headers
         assert running.http.get("/readyz").status_code == 503
         assert running.http.get("/healthz").status_code == 200
     eventually(lambda: running.http.get("/readyz").status_code == 200)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import ssl
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,9 +10,15 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import jwt
 import pytest
+import trustme
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
-from tests.support import Sidecar, encode, eventually, status
+from receiver.ledger.sends.tokens import token_hash
+from receiver.ledger.tasks.labels import TaskLabels
+from receiver.protocol.decode import decode_value
+from receiver.settings import Jwt, Source
+from tests.intake.embedded import embedded
+from tests.support import Sidecar, artifact, encode, eventually, snapshot, status
 from tests.webhook.wire import Wire, head
 
 RSA, FOREIGN = (rsa.generate_private_key(65537, 2048) for _ in range(2))
@@ -33,6 +40,7 @@ SOURCES = {
     "slow": "leeway = 60",
     "nameless": "leeway = 60",
 }
+USUAL = {"iat": 0, "aud": [f"https://hooks.example/push/{name}" for name in [*SOURCES, "both"]]}
 
 
 def jwk(key, algorithm, kid):
@@ -91,7 +99,7 @@ def shared(tmp_path_factory, jwks):
 
 def signed(algorithm="RS256", *, key=None, kid="", **claims):
     """Whole numbers for iat, exp and nbf count from now. None leaves a claim out."""
-    claims = {name: value for name, value in ({"iat": 0} | claims).items() if value is not None}
+    claims = {name: value for name, value in (USUAL | claims).items() if value is not None}
     for name in claims.keys() & {"iat", "exp", "nbf"}:
         if isinstance(claims[name], int):
             claims[name] += int(time.time())
@@ -187,7 +195,89 @@ def test_the_jwt_is_checked_before_the_body_is_read(shared):
 def test_a_token_and_a_jwt_are_both_needed(shared, task):
     assert push(shared, "both", status(task), signed()) == 401
     assert push(shared, "both", status(task), "both-token") == 401
-    assert push(shared, "both", status(task), signed(), "both-token") == 202
+    assert push(shared, "both", status(task), signed(aud=None), "both-token") == 202
+
+
+def test_a_jwt_without_an_audience_starts_no_task(shared, task):
+    answer = shared.push(
+        status(task), source="older", headers={"Authorization": f"Bearer {signed(aud=None)}"}
+    )
+    assert answer.status_code == 403
+    assert "without an audience" in answer.json()["detail"]
+    assert push(shared, "older", status(task, "working"), signed()) == 202
+    assert push(shared, "older", status(task), signed(aud=None)) == 202
+
+
+@pytest.fixture
+def private_jwks(tmp_path):
+    """A JWKS URL whose certificate is from the authority in ca.pem."""
+    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    with Jwks() as server:
+        server.socket = context.wrap_socket(server.socket, server_side=True)
+        thread = threading.Thread(target=server.serve_forever, args=[0.01])
+        thread.start()
+        yield f"https://127.0.0.1:{server.server_port}/older"
+        server.shutdown()
+        thread.join()
+
+
+async def test_keys_are_fetched_with_the_sources_agent_ca(private_jwks, tmp_path, monkeypatch):
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    keys = Jwt(jwks_url=private_jwks, audience="hooks")
+    sources = {"plain": Source(jwt=keys), "ca": Source(jwt=keys, agent_ca=str(tmp_path / "ca.pem"))}
+    async with embedded(ledger=str(tmp_path / "receiver.db"), sources=sources) as app:
+        for source, code in (("plain", 503), ("ca", 202)):
+            answer = await app.push(status(), signed(aud="hooks"), source=source)
+            assert answer.status_code == code
+
+
+@pytest.fixture
+async def older(ledger_url, tmp_path, jwks, monkeypatch):
+    """A receiver whose only source takes JWTs, and a function that pushes without an audience."""
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    sources = {"default": Source(jwt=Jwt(jwks_url=f"http://127.0.0.1:{jwks.server_port}/older"))}
+    async with embedded(ledger=ledger_url, spool=str(tmp_path / "spool"), sources=sources) as app:
+
+        async def result(payload, **headers):
+            answer = await app.push(payload, signed(aud=None), **headers)
+            return answer.json().get("result", answer.status_code)
+
+        yield app, result
+
+
+async def test_a_one_task_token_beside_a_jwt_without_an_audience_is_enough(older):
+    app, result = older
+    token = await app.ledger.tokens.issue("default")
+    assert await result(status(), **{"X-A2A-Notification-Token": "a2rt_forged"}) == 403
+    assert await result(status(), **{"X-A2A-Notification-Token": token}) == "accepted"
+
+
+async def test_pushes_that_overtake_a_sends_answer_wait_for_it(older):
+    app, result = older
+    token = await app.ledger.tokens.issue("default", labels=TaskLabels(ref="order-7"), send="key")
+    for payload in (artifact("ours", "a"), artifact("ours", "b", append=True), status("foreign")):
+        assert await result(payload) == "spooled"
+    assert await app.ledger.tasks.load("default", "ours") is None
+
+    answer = decode_value(snapshot("ours", "submitted"))
+    await app.intake.receive(answer, source="default", as_of=0, token=token_hash(token))
+    assert await result(artifact("ours", "c", append=True)) == "accepted"
+    assert await app.text("ours") == "abc"
+    assert (await app.ledger.tasks.load("default", "ours")).ref == "order-7"
+    await app.recover()
+    assert await app.ledger.tasks.load("default", "foreign") is None
+
+
+async def test_a_jwt_without_an_audience_is_checked_when_the_ledger_is_back(older):
+    app, result = older
+    await app.intake.receive(decode_value(snapshot("ours", "working")), source="default", as_of=0)
+    app.mode = "down"
+    assert [await result(artifact(task)) for task in ("ours", "foreign")] == ["spooled"] * 2
+    await app.recover()
+    assert await app.text("ours") == "text"
+    assert await app.ledger.tasks.load("default", "foreign") is None
 
 
 def test_an_unknown_kid_refetches_at_a_limited_rate(shared, jwks, task):

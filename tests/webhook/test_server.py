@@ -80,15 +80,20 @@ def test_a_bad_certificate_is_named(tmp_path, content, said):
     assert "None" not in message
 
 
-def with_tls(tmp_path, handlers=NO_HANDLERS):
-    """A sidecar that is yet to start, and a client context that trusts it."""
+def new_certificate(tmp_path):
+    """Write cert.pem and key.pem, and return a client context that trusts only them."""
     authority = trustme.CA()
     certificate = authority.issue_cert("127.0.0.1")
     certificate.cert_chain_pems[0].write_to_path(tmp_path / "cert.pem")
     certificate.private_key_pem.write_to_path(tmp_path / "key.pem")
     trust = ssl.create_default_context()
     authority.configure_trust(trust)
+    return trust
 
+
+def with_tls(tmp_path, handlers=NO_HANDLERS):
+    """A sidecar that is yet to start, and a client context that trusts it."""
+    trust = new_certificate(tmp_path)
     sidecar = Sidecar(tmp_path, handlers, toml='tls_cert = "cert.pem"\ntls_key = "key.pem"')
     sidecar.http.base_url = f"https://127.0.0.1:{sidecar.port}"
     return sidecar, trust
@@ -121,6 +126,25 @@ def test_tls(tmp_path):
         with Wire(sidecar.port):  # a handshake that never begins
             assert sidecar.stop() == 0
     assert "Traceback" not in sidecar.output
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_reload_reads_the_certificate_again(tmp_path, workers):
+    sidecar, _ = with_tls(tmp_path)
+    sidecar.args = ("--workers", workers)
+
+    def reload_and_connect(event, trust):
+        sidecar.process.send_signal(signal.SIGHUP)
+        eventually(lambda: sidecar.events(event))
+        with httpx.Client(verify=trust, trust_env=False) as client:
+            assert client.get(f"https://127.0.0.1:{sidecar.port}/healthz").status_code == 200
+
+    with sidecar:
+        renewed = new_certificate(tmp_path)
+        reload_and_connect("reload.finished", renewed)
+        (tmp_path / "key.pem").write_text("half written")
+        reload_and_connect("reload.failed", renewed)
+        assert "tls_key" in sidecar.events("reload.failed")[0]["error"]
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT])

@@ -1,7 +1,8 @@
 -- name: known_tasks
--- The tasks that a batch of deliveries is about.
-SELECT t.ref, t.topic, t.deadline_at, t.traceparent, t.account, t.key, t.number, t.memory,
-    t.reconcile_at, t.reconciles, t.created_at, t.updated_at, t.held_until, t.pruned_at
+-- The tasks that a batch of deliveries is about: a `TaskRow`, two times, and the labels.
+SELECT t.key, t.source, t.task_id, t.number, t.context_id, t.state, t.memory, t.stage, t.size,
+    t.reconcile_at, t.reconciles, t.held_until, t.updated_at,
+    t.created_at, t.pruned_at, t.ref, t.topic, t.deadline_at, t.traceparent, t.account
 FROM rows(:keys, key TEXT) k CROSS JOIN ledger_tasks t WHERE t.key = k.key;
 
 -- name: some_facts
@@ -12,45 +13,51 @@ WHERE f.task = k.task AND f.key = k.key;
 
 -- name: all_facts
 -- Every fact of one task.
-SELECT task, key, value FROM ledger_facts WHERE task = :task;
+SELECT key, value FROM ledger_facts WHERE task = :task;
 
 -- name: known_sender_keys
 -- What these sender keys have named before.
-SELECT s.task, s.key, s.content, s.update_id, s.seq
+SELECT s.key, s.content, s.update_id, s.seq
 FROM rows(:keys, key TEXT) k CROSS JOIN ledger_sender_keys s WHERE s.key = k.key;
 
 -- name: known_tokens
 -- One-task tokens, with the key of the task that each is bound to.
-SELECT o.ref, o.topic, o.deadline_at, o.traceparent, o.account, o.hash, o.source, o.send,
-    o.task IS NOT NULL AS is_bound,
-    (SELECT t.key FROM ledger_tasks t WHERE t.number = o.task) AS task_key
+SELECT o.hash, o.source, o.send, o.task,
+    (SELECT t.key FROM ledger_tasks t WHERE t.number = o.task) AS task_key,
+    o.ref, o.topic, o.deadline_at, o.traceparent, o.account
 FROM rows(:hashes, hash TEXT) k CROSS JOIN ledger_tokens o WHERE o.hash = k.hash;
 
 -- name: add_tasks
 -- Tasks that are heard of for the first time.
-INSERT INTO ledger_tasks (key, source, task_id, context_id, state, memory, stage, reconcile_at,
-    held_until, updated_at, created_at, heard_at)
-SELECT n.key, n.source, n.task_id, n.context_id, n.state, n.memory, n.stage, n.reconcile_at,
-    n.held_until, n.updated_at, :now, :now
-FROM rows(:tasks, number BIGINT, context_id TEXT, state TEXT, memory TEXT, stage BIGINT,
-    reconcile_at DOUBLE PRECISION, reconciles BIGINT, held_until DOUBLE PRECISION,
-    updated_at DOUBLE PRECISION, key TEXT, source TEXT, task_id TEXT) n;
-
--- name: task_numbers
--- The numbers that new tasks were given.
-SELECT t.key, t.number FROM rows(:keys, key TEXT) k CROSS JOIN ledger_tasks t
-WHERE t.key = k.key;
+INSERT INTO ledger_tasks (key, source, task_id, context_id, state, memory, stage, size,
+    reconcile_at, held_until, ref, topic, deadline_at, traceparent, account, created_at,
+    updated_at, heard_at)
+SELECT n.key, n.source, n.task_id, n.context_id, n.state, n.memory, n.stage, n.size,
+    n.reconcile_at, n.held_until, n.ref, n.topic, n.deadline_at, n.traceparent, n.account, :now,
+    :now, :now
+FROM rows(:tasks, key TEXT, source TEXT, task_id TEXT, number BIGINT, context_id TEXT, state TEXT,
+    memory TEXT, stage BIGINT, size BIGINT, reconcile_at DOUBLE PRECISION, reconciles BIGINT,
+    held_until DOUBLE PRECISION, updated_at DOUBLE PRECISION,
+    ref TEXT, topic TEXT, deadline_at DOUBLE PRECISION, traceparent TEXT, account TEXT) n
+RETURNING key, number;
 
 -- name: change_tasks
 -- Tasks that have something new.
 UPDATE ledger_tasks
-SET context_id = coalesce(ledger_tasks.context_id, n.context_id), state = n.state,
-    memory = n.memory, stage = n.stage, reconcile_at = n.reconcile_at, reconciles = n.reconciles,
-    held_until = n.held_until, updated_at = n.updated_at, gone_at = NULL, heard_at = :now
-FROM rows(:tasks, number BIGINT, context_id TEXT, state TEXT, memory TEXT, stage BIGINT,
-    reconcile_at DOUBLE PRECISION, reconciles BIGINT, held_until DOUBLE PRECISION,
-    updated_at DOUBLE PRECISION) n
+SET context_id = n.context_id, state = n.state, memory = n.memory, stage = n.stage, size = n.size,
+    reconcile_at = n.reconcile_at, reconciles = n.reconciles, held_until = n.held_until,
+    updated_at = n.updated_at, gone_at = NULL, heard_at = :now
+FROM rows(:tasks, key TEXT, source TEXT, task_id TEXT, number BIGINT, context_id TEXT, state TEXT,
+    memory TEXT, stage BIGINT, size BIGINT, reconcile_at DOUBLE PRECISION, reconciles BIGINT,
+    held_until DOUBLE PRECISION, updated_at DOUBLE PRECISION) n
 WHERE ledger_tasks.number = n.number;
+
+-- name: stop_large_tasks
+-- Tasks beyond the limit for one task are not followed, and are overdue unless they have ended.
+UPDATE ledger_tasks
+SET error = :error, reconcile_at = NULL,
+    deadline_at = CASE WHEN stage > 0 OR deadline_at < :now THEN deadline_at ELSE :now END
+WHERE key IN (SELECT k.key FROM rows(:keys, key TEXT) k);
 
 -- name: label_tasks
 -- Tasks that have a new label. This is apart so that other changes spare the labels' indexes.

@@ -5,52 +5,52 @@ from typing import Literal
 from msgspec import Struct
 
 from receiver.dedupe import Delivery
-from receiver.ledger.tasks.labels import NO_LABELS, TaskLabels
+from receiver.ledger.tasks.labels import TaskLabels
 from receiver.protocol.model import Update
 
 
-class Reconciling(Struct, frozen=True):
-    """For a source whose agent can be asked."""
+class Rules(Struct, frozen=True, kw_only=True):
+    """The settings that recording follows. Periods are in seconds."""
 
-    after: float  # seconds without an update, after which the agent is asked
-    hold: float  # seconds for which an ending's runs wait for the agent's answer
+    first_check: float  # without an update, after which the agent is asked
+    reconcile_hold: float  # for which an ending's runs wait for the agent's answer
+    ending_grace: float  # for which a pushed `completed` waits for its artifacts
     listening_since: float  # an older task may lack pushes that came while the webhook was down
+    max_task_bytes: int
+    max_refused: int
+    max_refused_bytes: int
 
 
-class Body(Struct, frozen=True):
-    """A delivery as it came."""
-
-    source: str
-    sender_key: str | None
-    token: str | None  # hash of a one-task token
-    content: bytes
-    max_kept: tuple[int, int] | None  # refused bodies, and their bytes. None: do not keep it
-
-
-class Entry(Struct, frozen=True, kw_only=True):
+class Entry(Delivery, frozen=True, kw_only=True):
     """A decoded delivery, with all that recording it needs."""
 
-    delivery: Delivery
-    body: Body
-    sender_key: str | None  # digest
-    # The digest of a signed push's Idempotency-Key, by which the first ledger format knew it.
-    former_sender_key: str | None = None
-    reconciling: Reconciling | None = None
-    labels: TaskLabels = NO_LABELS
-    ending_grace: float = 0  # seconds for which a pushed `completed` waits for its artifacts
+    body: bytes  # empty for an agent's answer
+    token: str | None  # the hash of a one-task token
+    labels: TaskLabels
+    key_digest: str | None  # of the sender key
+    former_key_digest: str | None  # see `dedupe.format1.former_sender_key`
+    has_agent: bool  # whether the source has an agent that can be asked
+    rules: Rules
 
 
-class Invalid(Struct, frozen=True):
+class Invalid(Struct, frozen=True, kw_only=True):
     """A body that is no A2A update."""
 
-    body: Body
+    source: str
+    body: bytes
+    sender_key: str | None
+    token: str | None
+    replay: str | None
     reason: str
+    rules: Rules
 
 
 class Receipt(Struct, frozen=True):
     """What became of a delivery."""
 
-    result: Literal["accepted", "duplicate", "invalid", "forbidden", "conflict"]
+    result: Literal[
+        "accepted", "duplicate", "spooled", "invalid", "forbidden", "conflict", "too_large"
+    ]
     task_id: str | None = None
     update: str | None = None
     outcome: str | None = None  # of a duplicate

@@ -43,9 +43,24 @@ def bind(host: str, port: int, *, flag: str) -> socket.socket:
     return sock
 
 
-def tls_context(settings: Settings) -> ssl.SSLContext | None:
-    if settings.tls_cert is None:
-        return None
+class Certificate:
+    """The webhook's certificate. Connections that begin after `reload` get the renewed one."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.context = self._current = _tls_context(settings)
+        self.context.sni_callback = self._choose  # called also if the client names no server
+
+    def reload(self) -> None:
+        """Read the files again. If they are unusable, it raises and the old certificate stays."""
+        self._current = _tls_context(self._settings)
+
+    def _choose(self, connection: ssl.SSLObject | ssl.SSLSocket, *_: object) -> None:
+        connection.context = self._current
+
+
+def _tls_context(settings: Settings) -> ssl.SSLContext:
+    assert settings.tls_cert
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.set_alpn_protocols(["http/1.1"])
     try:
@@ -65,7 +80,7 @@ def tls_context(settings: Settings) -> ssl.SSLContext | None:
 
 @asynccontextmanager
 async def listening(
-    app: App, sock: socket.socket, settings: Settings, tls: ssl.SSLContext | None = None
+    app: App, sock: socket.socket, settings: Settings, tls: Certificate | None = None
 ) -> AsyncIterator["Listener"]:
     """Serve `app` on a bound socket. Whatever is still open at the end is cut off."""
     connections = Connections(app, settings)
@@ -78,7 +93,7 @@ async def listening(
         accept,
         sock=sock,
         backlog=_BACKLOG,
-        ssl=tls,
+        ssl=tls.context if tls else None,
         ssl_handshake_timeout=settings.header_timeout if tls else None,
     )
     listener = Listener(server, connections)

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from receiver.errors import SetupError
 from receiver.logs import log
 from receiver.server.checks import check_settings
-from receiver.server.http.listener import bind, tls_context
+from receiver.server.http.listener import Certificate, bind
 from receiver.settings import Settings
 
 _BIND_INTERVAL = 0.005  # pushes are refused from the predecessor's close until our bind
@@ -25,7 +25,7 @@ _PROBE_TIMEOUT = 3.0
 class Ports(Struct, frozen=True, kw_only=True):
     webhook: socket.socket
     admin: socket.socket
-    tls: ssl.SSLContext | None
+    tls: Certificate | None
     configured: Settings  # as they were read
     settings: Settings  # with the addresses that the sockets really have
 
@@ -37,7 +37,7 @@ async def open_ports(configured: Settings, inherited: list[socket.socket]) -> As
     for name, sock in zip(("host", "admin_host"), inherited, strict=False):
         settings = replace(settings, **{name: sock.getsockname()[0]})
     check_settings(settings)
-    tls = tls_context(settings)
+    tls = Certificate(settings) if settings.tls_cert else None
     with ExitStack() as stack:
         sockets = list(inherited) or [stack.enter_context(await _bind_webhook(settings))]
         if len(sockets) == 1:

@@ -5,3 +5,10 @@ UPDATE ledger_tasks SET updated_at = coalesce(
      ORDER BY u.seq DESC LIMIT 1),
     heard_at
 );
+
+-- The bytes that count towards the limit for one task. What older formats stored does not.
+ALTER TABLE ledger_tasks ADD COLUMN size BIGINT NOT NULL DEFAULT 0;
+
+-- The names under which the ledger was opened, so that it finds the spool and the token that it
+-- had at an earlier address.
+CREATE TABLE ledger_names (name TEXT PRIMARY KEY) WITHOUT ROWID;

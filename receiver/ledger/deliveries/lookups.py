@@ -1,0 +1,26 @@
+"""What the intake asks the ledger apart from recording."""
+
+from receiver.db.database import Database
+
+
+class Lookups:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    async def task_or_send(
+        self, task_key: str, source: str, earliest: float, latest: float
+    ) -> tuple[bool, bool]:
+        """Whether the task is known, and whether a send between those times has no task yet."""
+        ((is_known, is_sending),) = await self._db.read(
+            lambda tx: tx.run(
+                "task_or_send", key=task_key, source=source, earliest=earliest, latest=latest
+            )
+        )
+        return bool(is_known), bool(is_sending)
+
+    async def names(self) -> set[str]:
+        """The names under which the ledger was opened."""
+        return set(await self._db.values("ledger_names"))
+
+    async def add_name(self, name: str) -> None:
+        await self._db.write(lambda tx: tx.run("add_ledger_name", name=name))
