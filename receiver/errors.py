@@ -25,6 +25,10 @@ class LedgerDamaged(LedgerUnavailable):
     """Part of the ledger's file is corrupt. Work that does not touch that part may succeed."""
 
 
+class CommitUnknown(LedgerUnavailable):
+    """A commit was begun and not confirmed, so it may have happened."""
+
+
 class StatementFailed(ReceiverError):
     """The database refused a statement of `write_on_success` or of `schema`."""
 

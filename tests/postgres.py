@@ -25,15 +25,15 @@ class Cluster:
     def __init__(self, programs, *, fsync=True):
         self._fsync = "on" if fsync else "off"
         self._programs = programs
-        self._folder = Path(tempfile.mkdtemp(prefix="receiver-postgres-"))
-        self._data = self._folder / "data"
+        self.folder = Path(tempfile.mkdtemp(prefix="receiver-postgres-"))
+        self._data = self.folder / "data"
         self._numbers = itertools.count(1)
         self._as_user = {}
         self.port = free_port()
         if os.geteuid() == 0:  # PostgreSQL refuses to run as root
             nobody = pwd.getpwnam("nobody")
             self._as_user = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
-            os.chown(self._folder, nobody.pw_uid, nobody.pw_gid)
+            os.chown(self.folder, nobody.pw_uid, nobody.pw_gid)
 
     def __enter__(self):
         try:
@@ -52,14 +52,14 @@ class Cluster:
     def __exit__(self, *_):
         if self.running:
             self.stop("immediate")
-        shutil.rmtree(self._folder)
+        shutil.rmtree(self.folder)
 
     @property
     def running(self):
         return (self._data / "postmaster.pid").exists()
 
     def start(self):
-        self._run("pg_ctl", "start", "-w", "-D", self._data, "-l", self._folder / "log")
+        self._run("pg_ctl", "start", "-w", "-D", self._data, "-l", self.folder / "log")
 
     def stop(self, mode="fast"):
         """The mode "immediate" is a crash."""
@@ -79,9 +79,16 @@ class Cluster:
         """The rows of a statement, as lines with | between the columns."""
         return self._run("psql", "-XAtq", "-c", statement, url).splitlines()
 
+    def write(self, name, content):
+        """Put a private file into the server's folder of data."""
+        path = self._data / name
+        path.write_bytes(content)
+        path.chmod(0o600)
+        shutil.chown(path, self._data.stat().st_uid)
+
     def dump(self, url):
         """A file with the ledger's schema, made as the docs say."""
-        file = self._folder / f"{next(self._numbers)}.dump"
+        file = self.folder / f"{next(self._numbers)}.dump"
         self._run("pg_dump", "--schema=a2a_receiver", "--format=custom", f"--file={file}", url)
         return file
 
@@ -103,7 +110,7 @@ class Cluster:
     def _run(self, program, *args):
         done = subprocess.run(
             [self._programs / program, *args],
-            cwd=self._folder,
+            cwd=self.folder,
             env={"PATH": os.environ["PATH"], "LC_ALL": "C"},
             capture_output=True,
             text=True,

@@ -20,7 +20,13 @@ if TYPE_CHECKING:
 _PAGE = 32  # rows in memory at once. One may hold a whole body.
 _NO_HURRY = 24 * 3600  # seconds
 # A replica that was started and given nothing has left rows only in these tables.
-_BOOKKEEPING = ("ledger_agents", "ledger_dispatchers", "ledger_handlers", "ledger_retention")
+_BOOKKEEPING = (
+    "ledger_agents",
+    "ledger_dispatchers",
+    "ledger_handlers",
+    "ledger_names",
+    "ledger_retention",
+)
 
 
 async def migrate(source_path: Path, url: str) -> dict[str, int]:

@@ -23,7 +23,6 @@ from receiver.db.postgres_transaction import (
     translating_errors,
 )
 from receiver.errors import LedgerUnavailable, SetupError
-from receiver.util.forks import keep_from_children
 
 T = TypeVar("T")
 
@@ -242,8 +241,6 @@ class Postgres(Database):
     def _use_for_writing(self, connection: PostgresConnection) -> None:
         self._writer = connection
         connection.add_termination_listener(self._writer_lost)
-        transport = connection._transport  # type: ignore[attr-defined]
-        keep_from_children(transport.get_extra_info("socket").fileno())
 
     def _writer_lost(self, connection: object) -> None:
         if connection is self._writer:

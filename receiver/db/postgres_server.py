@@ -6,7 +6,6 @@ first call after about 3 s, and later calls after a quarter of a second.
 """
 
 import asyncio
-import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -14,8 +13,9 @@ import asyncpg
 
 from receiver.db.database import LOCK_TIMEOUT
 from receiver.db.postgres_transaction import DRIVER_ERRORS, LEDGER_PLANS, PostgresConnection
-from receiver.db.postgres_url import MALFORMED, read_url
+from receiver.db.postgres_url import Host, PostgresUrl
 from receiver.errors import LedgerUnavailable
+from receiver.util.forks import keep_from_children
 
 _STATEMENT_TIMEOUT = 10  # seconds without an answer, after which a connection counts as lost
 _SLOW_TRANSACTION = 1.0  # after this long, find out whether the server is still there
@@ -47,11 +47,9 @@ class PostgresServer:
     """The hosts of one URL. The host that answered last is tried first."""
 
     def __init__(self, url: str, schema: str, program: str) -> None:
-        self._program = program
         self._schema = schema
-        parsed = read_url(url)
-        self._hosts = list(parsed.hosts)
-        self._connect_timeout = parsed.connect_timeout
+        self._url = PostgresUrl(url, program)
+        self._hosts = self._url.hosts
         self._attempt: asyncio.Task[PostgresConnection | LedgerUnavailable] | None = None
         self._is_silent = False
         self._probes: set[asyncio.Task[None]] = set()
@@ -122,21 +120,35 @@ class PostgresServer:
     async def _try_hosts(self) -> PostgresConnection | LedgerUnavailable:
         """The error is returned, since nobody may be waiting for this any more."""
         errors: list[Exception] = []
-        for url in tuple(self._hosts):
+        for host in tuple(self._hosts):
             try:
-                async with asyncio.timeout(self._connect_timeout):
-                    connection = await _open_connection(
-                        url, self._schema, self._program, self._connect_timeout
-                    )
+                async with asyncio.timeout(self._url.connect_timeout):
+                    connection = await self._open_connection(host)
             except (*DRIVER_ERRORS, ValueError) as error:
                 errors.append(error)
             else:
-                self._hosts.sort(key=url.__ne__)
+                self._hosts.sort(key=host.__ne__)
                 self._is_silent = False
                 return connection
         self._is_silent = any(isinstance(error, TimeoutError) for error in errors)
         kind = WrongConnectionSetting if any(map(_is_mistake, errors)) else LedgerUnavailable
         return kind(f"PostgreSQL: {'; '.join(map(_describe, errors))}")
+
+    async def _open_connection(self, host: Host) -> PostgresConnection:
+        connection: PostgresConnection = await asyncpg.connect(
+            timeout=self._url.connect_timeout,
+            command_timeout=_STATEMENT_TIMEOUT,
+            **self._url.arguments(host),
+        )
+        try:
+            connected = connection._transport.get_extra_info("socket")  # type: ignore[attr-defined]
+            keep_from_children(connected.fileno())
+            self._url.configure(connected)
+            await connection.execute(_SESSION_SETTINGS.format(schema=self._schema))
+        except BaseException:
+            connection.terminate()
+            raise
+        return connection
 
 
 async def close_connection(connection: PostgresConnection) -> None:
@@ -145,23 +157,6 @@ async def close_connection(connection: PostgresConnection) -> None:
             await connection.close(timeout=LOCK_TIMEOUT)
     finally:
         connection.terminate()
-
-
-async def _open_connection(
-    url: str, schema: str, program: str, seconds: float
-) -> PostgresConnection:
-    connection = await asyncpg.connect(
-        url,
-        timeout=seconds,
-        command_timeout=_STATEMENT_TIMEOUT,
-        server_settings={"application_name": program},
-    )
-    try:
-        await connection.execute(_SESSION_SETTINGS.format(schema=schema))
-    except BaseException:
-        connection.terminate()
-        raise
-    return connection
 
 
 def _is_open(result: PostgresConnection | LedgerUnavailable) -> bool:
@@ -177,8 +172,4 @@ def _is_mistake(error: Exception) -> bool:
 def _describe(error: Exception) -> str:
     if isinstance(error, asyncpg.TargetServerAttributeNotMatched):
         return "the server is a standby, or is not what target_session_attrs asks for"
-    if isinstance(error, ValueError) and not isinstance(
-        error, ssl.SSLError | asyncpg.InterfaceError
-    ):
-        return MALFORMED  # the error's own text may quote the password
     return str(error) or "no answer"

@@ -14,7 +14,7 @@ from receiver.db.changes import encode_topics
 from receiver.db.database import LOCK_TIMEOUT, Parameters, Row, Schema, Transaction, Work
 from receiver.db.statements import statement
 from receiver.db.text import from_stored
-from receiver.errors import LedgerDamaged, LedgerUnavailable, StatementFailed
+from receiver.errors import CommitUnknown, LedgerDamaged, LedgerUnavailable, StatementFailed
 
 T = TypeVar("T")
 
@@ -42,6 +42,7 @@ _PLANNER_OFF = ("enable_seqscan", "enable_hashjoin", "enable_mergejoin", "enable
 LEDGER_PLANS = "".join(f"SET {name} = off;" for name in _PLANNER_OFF)
 USERS_PLANS = "".join(f"SET LOCAL {name} TO DEFAULT;" for name in _PLANNER_OFF)
 
+_BEGIN_WRITE = "BEGIN ISOLATION LEVEL READ COMMITTED"
 _DIGEST = re.compile("[0-9a-f]{32,}")
 _SKIPPED = r"""--[^\n]*|/\*.*?\*/"""
 _QUOTED = r"""\b[eE]'(?:\\.|[^'])*'|'[^']*'|"[^"]*"|\$(?P<tag>[A-Za-z_]*)\$.*?\$(?P=tag)\$|::"""
@@ -109,9 +110,7 @@ class PostgresTransaction(Transaction):
             raise StatementFailed(f"{cause}, {where}") from None
 
 
-async def transact(
-    tx: PostgresTransaction, work: Work[T], begin: str = "BEGIN ISOLATION LEVEL READ COMMITTED"
-) -> T:
+async def transact(tx: PostgresTransaction, work: Work[T], begin: str = _BEGIN_WRITE) -> T:
     """Run `work` from `begin` to the commit."""
     connection = tx.connection
     is_committing = False
@@ -125,6 +124,9 @@ async def transact(
             )
         except BaseException as error:
             if _is_connection_lost(error, connection):
+                if is_committing and begin == _BEGIN_WRITE and isinstance(error, DRIVER_ERRORS):
+                    connection.terminate()
+                    raise CommitUnknown(f"PostgreSQL: {str(error) or 'no answer'}") from error
                 raise
             await _roll_back(connection)
             # Deferred constraints and triggers run at the commit. Before it, a statement of the

@@ -23,7 +23,7 @@ from receiver.db.sqlite_transaction import (
     use_wal,
 )
 from receiver.db.sqlite_wakeups import PipeWakeups
-from receiver.errors import LedgerUnavailable, SetupError
+from receiver.errors import CommitUnknown, LedgerUnavailable, SetupError
 from receiver.settings.file_errors import file_error
 
 T = TypeVar("T")
@@ -113,7 +113,7 @@ class Sqlite(Database):
         self._require_open()
         await self._require_files()
         result = await self._locked(commit)
-        await self._require_files()
+        await self._require_files(CommitUnknown)  # a rescued copy may have it
         return result
 
     def _prepare_to_write(self, tx: SqliteTransaction) -> None:
@@ -199,7 +199,7 @@ class Sqlite(Database):
         self._require_open()
         return await self._writer.call(locked)
 
-    async def _require_files(self) -> None:
+    async def _require_files(self, failure: type[LedgerUnavailable] = LedgerUnavailable) -> None:
         """Raise if what is committed now would be gone after a restart."""
         missing = self._files.missing()
         if not missing and self._files.has_shrunk() and not self._closed:
@@ -208,11 +208,11 @@ class Sqlite(Database):
         if missing:
             if self._has_written:
                 await self._locked(lambda tx: self._files.rescue(tx.connection))
-            raise file_lost(missing)
+            raise failure(file_lost(missing))
 
     def _new_reader(self) -> SqliteThread:
         if missing := self._files.missing():
-            raise file_lost(missing)
+            raise LedgerUnavailable(file_lost(missing))
         try:
             reader = SqliteThread(self.path, "ro")  # which never checkpoints, not even on closing
         except sqlite3.Error as error:

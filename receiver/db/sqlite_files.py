@@ -10,7 +10,6 @@ from typing import TypeVar
 from receiver.db.database import Transaction, Work
 from receiver.db.sqlite_transaction import DAMAGE_CODES, SqliteTransaction, error_code
 from receiver.db.sqlite_upkeep import copy_compactly
-from receiver.errors import LedgerUnavailable
 from receiver.logs import log
 
 T = TypeVar("T")
@@ -139,8 +138,8 @@ class OpenFiles:
             log.error("ledger.file_lost", path=str(self._path), saved_as=str(copy))
 
 
-def file_lost(name: str) -> LedgerUnavailable:
-    return LedgerUnavailable(
+def file_lost(name: str) -> str:
+    return (
         f"{name} was deleted or replaced while the ledger was open. Stop this process, put the "
         "ledger that you want in its place, and start it again"
     )

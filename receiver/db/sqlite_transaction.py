@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 from receiver.db.database import LOCK_TIMEOUT, Parameters, Row, Transaction, Work
 from receiver.db.statements import statement
 from receiver.db.text import from_stored
-from receiver.errors import LedgerDamaged, LedgerUnavailable, StatementFailed
+from receiver.errors import CommitUnknown, LedgerDamaged, LedgerUnavailable, StatementFailed
 
 T = TypeVar("T")
 
@@ -92,6 +92,8 @@ class SqliteTransaction(Transaction):
             # Deferred constraints and full-text indexes do their work later than their statement.
             if self._has_users_work and code not in OUTAGE_CODES | _NO_ACCESS_CODES:
                 raise StatementFailed(f"the commit failed: {error}") from None
+            if getattr(error, "sqlite_errorcode", 0) == sqlite3.SQLITE_IOERR_FSYNC:
+                raise CommitUnknown(f"SQLite: {error}") from error
             if code in OUTAGE_CODES | DAMAGE_CODES | _NO_ACCESS_CODES:
                 raise unavailable(error, f"SQLite: {error}") from error
             raise

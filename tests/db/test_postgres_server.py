@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, closing, suppress
 import pytest
 
 from receiver import Receiver
-from receiver.errors import LedgerDamaged, LedgerUnavailable, SetupError
+from receiver.errors import CommitUnknown, LedgerDamaged, LedgerUnavailable
 from tests.opened import open_app
 from tests.ports import free_port
 from tests.postgres import Cluster, find_programs
@@ -78,36 +78,8 @@ async def test_several_hosts_lead_to_the_primary_before_and_after_a_failover(pos
 async def test_a_host_that_never_answers_is_passed_over(connect, postgres, postgres_url):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = with_ports(postgres_url, silent.getsockname()[1], postgres.port)
-        db = await connect(f"{url}?connect_timeout=2")
+        db = await connect(f"{url}?connect_timeout=1")
         assert await db.values("report_size")
-
-
-async def test_libpqs_parameters_are_accepted(connect, postgres_url):
-    parameters = (
-        "connect_timeout=10&keepalives=1&keepalives_idle=30&keepalives_interval=5"
-        "&keepalives_count=3&tcp_user_timeout=9000&channel_binding=prefer&gssencmode=disable"
-        "&sslmode=prefer&sslsni=1&target_session_attrs=read-write&options=-c%20work_mem%3D7MB"
-    )
-    db = await connect(f"{postgres_url}?{parameters}")
-    async with db.separate_connection() as connection:
-        assert await connection.fetchval("SHOW work_mem") == "7MB"
-
-
-@pytest.mark.parametrize(
-    ("change", "said"),
-    [
-        (lambda url: f"{url}_missing", "does not exist"),
-        (lambda url: url.replace("receiver@", "nobody:hunter2@"), "nobody"),
-        (lambda url: f"{url}?no_such_parameter=1", "no_such_parameter"),
-        (lambda url: f"{url}?connect_timeout=soon", "connect_timeout"),
-        (lambda url: f"{url}?sslmode=always", "sslmode"),
-        (lambda url: url.replace("receiver@", "receiver:hunter2/@"), "malformed"),
-    ],
-)
-async def test_a_mistake_in_the_url_is_a_setup_error(connect, postgres_url, change, said):
-    with pytest.raises(SetupError, match=said) as raised:
-        await connect(change(postgres_url))
-    assert "hunter2" not in str(raised.value)
 
 
 def test_a_start_while_the_server_is_down_exits_with_1(tmp_path):
@@ -115,6 +87,22 @@ def test_a_start_while_the_server_is_down_exits_with_1(tmp_path):
     url = f"postgresql://receiver@127.0.0.1:{free_port()}/shop"
     done = cli("serve", "--ledger", url, "--port", "0", "--admin-port", "0", cwd=tmp_path)
     assert (done.returncode, "cannot open the ledger" in done.stderr) == (1, True), done.stderr
+
+
+async def test_a_connection_that_is_lost_in_a_commit_leaves_it_unknown(connect, postgres_url):
+    db = await connect(postgres_url)
+    end = "SELECT pg_terminate_backend(pg_backend_pid())"
+    await db.apply_schema(
+        f"""CREATE TABLE effects (n INT);
+        CREATE FUNCTION die() RETURNS trigger LANGUAGE plpgsql
+        AS 'BEGIN PERFORM ({end}); PERFORM pg_sleep(60); END';
+        CREATE CONSTRAINT TRIGGER die AFTER INSERT ON effects INITIALLY DEFERRED
+        FOR EACH ROW EXECUTE FUNCTION die()"""
+    )
+    for sql, kind in ((end, LedgerUnavailable), ("INSERT INTO effects VALUES (1)", CommitUnknown)):
+        with pytest.raises(LedgerUnavailable) as raised:
+            await db.write(lambda tx, sql=sql: tx.run_users(sql, ()))
+        assert type(raised.value) is kind
 
 
 async def test_a_damaged_page_is_found_and_fails_only_what_meets_it(postgres, postgres_url):
