@@ -2,7 +2,18 @@
 
 import click
 
-from receiver.cli import agents, init, inspect, maintenance, replay, results, runs, serve, show
+from receiver.cli import (
+    agents,
+    guard,
+    init,
+    inspect,
+    maintenance,
+    replay,
+    results,
+    runs,
+    serve,
+    show,
+)
 from receiver.cli.process import run_to_exit
 from receiver.util import tracing
 
@@ -22,6 +33,7 @@ def receiver() -> None:
 for _command in (
     serve.serve,
     replay.replay,
+    guard.guard,
     inspect.status,
     inspect.tasks,
     show.show,

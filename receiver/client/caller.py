@@ -15,10 +15,19 @@ def caller_of(headers: Mapping[str, str]) -> str:
     A bearer JWT counts by its issuer and subject, so that a renewed one is the same caller. It is
     not verified, so the result separates callers and authenticates nobody.
     """
+    return digest([[name, _jwt_subject(value) or value] for name, value in _credentials(headers)])
+
+
+def credentials_of(headers: Mapping[str, str]) -> str:
+    """A digest of the very credentials. It equals `caller_of` unless one of them is a JWT."""
+    return digest(_credentials(headers))
+
+
+def _credentials(headers: Mapping[str, str]) -> list[tuple[str, str]]:
     found = {name.lower(): value for name, value in headers.items() if is_credential_name(name)}
     if len(found) > 1:
         found.pop("cookie", None)  # load balancers change theirs from one request to the next
-    return digest([[name, _jwt_subject(value) or value] for name, value in sorted(found.items())])
+    return sorted(found.items())
 
 
 def _jwt_subject(header: str) -> list[object] | None:

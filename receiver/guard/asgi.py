@@ -1,0 +1,126 @@
+"""Requests and answers as ASGI messages: reading them on their way, and writing the guard's own."""
+
+import asyncio
+import re
+import zlib
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+from receiver.errors import InvalidPayload
+from receiver.protocol import jsontext
+
+# Frameworks disagree on ASGI's types, and the guard wraps any of them.
+App = Callable[[Any, Any, Any], Awaitable[None]]
+Scope = dict[str, Any]
+Event = dict[str, Any]
+Receive = Callable[[], Awaitable[Event]]
+Send = Callable[[Event], Awaitable[None]]
+Headers = list[tuple[bytes, bytes]]
+
+_LINE_END = re.compile(rb"\r\n|\r|\n")
+_KEEP_ALIVES = (b"ping", b"keepalive", b"keep-alive", b"heartbeat")
+
+
+def header(message: Scope | Event, name: bytes) -> str:
+    """The value in a request's scope or in the start of an answer, or ""."""
+    values = [value for each, value in message.get("headers", ()) if each.lower() == name]
+    return b", ".join(values).decode("latin-1")
+
+
+def with_headers(message: Event, new: dict[bytes, bytes], without: Iterable[bytes] = ()) -> Event:
+    """A copy of a request's scope or of the start of an answer."""
+    dropped = {*new, *without}
+    kept = [pair for pair in message.get("headers", ()) if pair[0].lower() not in dropped]
+    return message | {"headers": [*kept, *new.items()]}
+
+
+def replaying(events: list[Event], then: Receive) -> Receive:
+    """A `receive` that first gives the events which the guard has already taken."""
+    unread = events[::-1]
+
+    async def receive() -> Event:
+        return unread.pop() if unread else await then()
+
+    return receive
+
+
+def request_body(body: bytes) -> list[Event]:
+    return [{"type": "http.request", "body": body, "more_body": False}]
+
+
+async def never() -> Event:
+    """The `receive` of a caller that stays."""
+    return await asyncio.Future[Event]()
+
+
+async def respond(send: Send, start: Event, body: bytes) -> None:
+    length = {b"content-length": b"%d" % len(body)}
+    start = with_headers(start, length, [b"content-encoding", b"transfer-encoding"])
+    await send(start | {"type": "http.response.start"})
+    await send({"type": "http.response.body", "body": body})
+
+
+def start_of(status: int, content_type: bytes = b"application/json") -> Event:
+    headers = [(b"content-type", content_type), (b"cache-control", b"no-store")]
+    return {"type": "http.response.start", "status": status, "headers": headers}
+
+
+class Answer:
+    """An answer as far as it has come: up to its end or, for a stream, its first event."""
+
+    def __init__(self) -> None:
+        self.start: Event = start_of(500)
+        self.is_stream = False
+        self.is_complete = False
+        self.body = bytearray()  # of a stream, the data of its first event
+        self._inflater: zlib._Decompress | None = None
+        self._line = bytearray()
+        self._event_name = b""
+        self._after_cr = False
+
+    @property
+    def status(self) -> int:
+        return int(self.start["status"])
+
+    def document(self) -> Any:
+        """None if it is not JSON."""
+        with suppress(InvalidPayload):
+            return jsontext.loads(bytes(self.body), max_depth=500)
+        return None
+
+    async def add(self, event: Event) -> None:
+        """An ASGI `send`."""
+        if event["type"] == "http.response.start":
+            self.start = event
+            is_sse = "text/event-stream" in header(event, b"content-type").lower()
+            self.is_stream = is_sse and self.status < 300
+            # The guard asks for no compression, but some servers compress whatever is asked.
+            if header(event, b"content-encoding").lower() in ("gzip", "deflate"):
+                self._inflater = zlib.decompressobj(wbits=32 + zlib.MAX_WBITS)
+        elif event["type"] == "http.response.body" and not self.is_complete:
+            piece = event.get("body", b"")
+            with suppress(zlib.error):
+                piece = self._inflater.decompress(piece) if self._inflater else piece
+            if not self.is_stream:
+                self.body += piece
+                self.is_complete = not event.get("more_body")
+            elif piece:
+                self._read_lines(piece)
+
+    def _read_lines(self, piece: bytes) -> None:
+        *ends, rest = _LINE_END.split(piece.removeprefix(b"\n") if self._after_cr else piece)
+        self._after_cr = piece.endswith(b"\r")
+        for end in ends:
+            line, self._line = bytes(self._line + end), bytearray()
+            name, _, value = line.removeprefix(b"\xef\xbb\xbf").partition(b":")
+            if name == b"data":
+                self.body += value + b"\n"
+            elif name == b"event":
+                self._event_name = value.strip().lower()
+            elif not line:
+                if self.body.strip() and self._event_name not in _KEEP_ALIVES:
+                    self.is_complete = True
+                    return
+                self.body, self._event_name = bytearray(), b""
+        self._line += rest
