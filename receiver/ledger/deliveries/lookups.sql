@@ -8,7 +8,7 @@ SELECT EXISTS (SELECT 1 FROM ledger_tasks WHERE key = :key) AS is_known,
     ) AS is_sending;
 
 -- name: ledger_names
--- The names under which the ledger was opened.
+-- The names under which the ledger was opened. It reads the whole table.
 SELECT name FROM ledger_names;
 
 -- name: add_ledger_name
