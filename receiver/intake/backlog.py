@@ -85,12 +85,14 @@ class Backlog:
     def watch(self) -> None:
         """From now on, record in the background whatever any process leaves in the spool."""
         if self._watching is None and not self._closed:
-            if not os.access(self._spool.path.parent, os.W_OK):
+            path = self._spool.path
+            is_read_only = path.exists() and not os.access(path, os.W_OK)
+            if is_read_only or not os.access(path.parent, os.W_OK):
                 log.warning(
                     "spool.unwritable",
-                    path=str(self._spool.path),
-                    reason="pushes will be lost while the ledger is down. Set `spool` to a path "
-                    "in a folder that exists and can be written",
+                    path=str(path),
+                    reason="pushes will be lost while the ledger is down. Set `spool` to a file "
+                    "that can be written, in a folder that exists",
                 )
             self._watching = asyncio.create_task(self._watch(), name="receiver.backlog")
 
