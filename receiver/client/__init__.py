@@ -1,1 +1,1 @@
-"""An A2A client. It knows no ledger."""
+"""An A2A client. It knows no ledger. `client.Client` makes the calls."""

@@ -4,6 +4,7 @@ import uuid
 from base64 import b64decode
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 from urllib.parse import quote
 
@@ -11,13 +12,11 @@ import httpx
 from msgspec import Struct
 
 from receiver.client import messages
-from receiver.client.card import STREAMING_PATH
-from receiver.client.model import PAGE_SIZE, Call, Route, Verb
+from receiver.client.model import STREAMING_PATH, WHOLE_HISTORY, Call, Route, Verb
 from receiver.errors import InvalidPayload
 from receiver.protocol.model import Json, present
 
-# Without `historyLength`, some servers leave out the history, which shows whether a reply arrived.
-_WHOLE_HISTORY = 2**31 - 1
+_url = lru_cache(64)(httpx.URL)  # parsing one takes as long as the rest of building a request
 
 
 class _Spelling(Struct, frozen=True):
@@ -41,22 +40,27 @@ class Request(Struct, frozen=True, kw_only=True):
     name: str  # the JSON-RPC method, also for HTTP+JSON
     method: str
     url: httpx.URL
-    headers: dict[str, str]
+    headers: dict[str, str]  # by names in lower case
     body: Json | None = None
-    is_stream: bool = False
 
 
-def build_request(route: Route, call: Call) -> Request:
+def build_request(route: Route, call: Call, extensions: tuple[str, ...]) -> Request:
     verb: Verb = "stream" if call.verb == "send" and route.streams_sends else call.verb
     spelling, is_current = _SPELLINGS[verb], route.version == "1.0"
     name = spelling.method_1_0 if is_current else spelling.method_0_3
     params = _params(route, call)
     is_stream = verb in ("stream", "subscribe")
     headers = {
-        "A2A-Version": route.version,
-        "Accept": "text/event-stream, application/json" if is_stream else "application/json",
+        "a2a-version": route.version,
+        "accept": "text/event-stream, application/json" if is_stream else "application/json",
     }
-    url, method = httpx.URL(route.url), "POST"
+    if call.idempotency_key:
+        headers["idempotency-key"] = call.idempotency_key
+    if asked := [*extensions, *(call.message or {}).get("extensions", ())]:
+        headers["a2a-extensions" if is_current else "x-a2a-extensions"] = ",".join(
+            dict.fromkeys(asked)
+        )
+    url, method = _url(route.url), "POST"
     body: Json | None
     if route.binding == "JSONRPC":
         if url.path.endswith(STREAMING_PATH) and verb in ("get", "cancel"):
@@ -72,9 +76,9 @@ def build_request(route: Route, call: Call) -> Request:
         url = httpx.URL(base.rstrip("/") + path + mark + query)
         method = "GET" if verb == "subscribe" and not is_current else spelling.http_method
         url, body = (url.copy_merge_params(params), None) if method == "GET" else (url, params)
-    return Request(
-        name=name, method=method, url=url, headers=headers, body=body, is_stream=is_stream
-    )
+    if body is not None:
+        headers["content-type"] = "application/json"
+    return Request(name=name, method=method, url=url, headers=headers, body=body)
 
 
 def read_result(route: Route, document: Any) -> Any:
@@ -83,6 +87,8 @@ def read_result(route: Route, document: Any) -> Any:
         if not isinstance(document, dict) or "result" not in document:
             raise InvalidPayload("it has no result")
         return document["result"]
+    if not isinstance(document, dict):
+        raise InvalidPayload("it is not an object")
     if route.version == "0.3":
         for part in _parts(document):
             _unwrap_0_3_part(part)
@@ -90,30 +96,26 @@ def read_result(route: Route, document: Any) -> Any:
 
 
 def _params(route: Route, call: Call) -> Json:
-    if call.message is not None:
-        # With a push config beside the stream, each chunk would come twice.
-        configs = {} if route.streams_sends else call.push_config or {}
-        return _send_params(route, call.message, configs.get(route.version))
-    if call.verb == "list":
-        return present(
-            pageSize=PAGE_SIZE,
-            pageToken=call.page_token,
-            includeArtifacts=call.lists_artifacts,
-            historyLength=_WHOLE_HISTORY,
-        )
-    if call.verb == "get" and route.version == "0.3":
-        return {"id": call.task_id, "historyLength": _WHOLE_HISTORY}
-    return {"id": call.task_id}
-
-
-def _send_params(route: Route, message: Json, push_config: Json | None) -> Json:
-    """The agent is asked to answer at once, so that the caller need not stay."""
+    if call.message is None:
+        params = present(id=call.task_id) | call.options
+        if (call.verb, route.version, params.get("historyLength")) == ("get", "1.0", WHOLE_HISTORY):
+            del params["historyLength"]  # there it is the default
+        return params
+    message = call.message
     messages.check_spelling(message, route.version)
+    # With a push config beside the stream, each chunk would come twice.
+    push_config = None if route.streams_sends else (call.push_config or {}).get(route.version)
+    modes = list(call.accepted_output_modes)
+    configuration = present(historyLength=0 if call.omits_history else None)
     if route.version == "1.0":
-        configuration = present(returnImmediately=True, taskPushNotificationConfig=push_config)
+        configuration |= present(
+            returnImmediately=not call.blocks,
+            acceptedOutputModes=modes or None,
+            taskPushNotificationConfig=push_config,
+        )
     else:
         # Some servers require acceptedOutputModes. An empty list rules nothing out.
-        configuration = {"blocking": False, "acceptedOutputModes": []}
+        configuration |= {"blocking": call.blocks, "acceptedOutputModes": modes}
         if route.binding == "JSONRPC":
             message = messages.in_0_3_jsonrpc(message)
             configuration |= present(pushNotificationConfig=push_config)

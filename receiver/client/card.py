@@ -1,6 +1,6 @@
-"""Where to look for an agent's card, and what a card says about calling the agent."""
+"""An agent's card: where it may be, and what it says."""
 
-from collections.abc import Iterator
+import math
 from typing import Annotated, Any
 
 import httpx
@@ -8,29 +8,23 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from receiver.client.model import Binding, Profile, Route, Version
+from receiver.client.model import IDEMPOTENT_SEND, Binding, Need, Version
 from receiver.errors import InvalidPayload
-from receiver.settings import Source
 
 _WELL_KNOWN = ("/.well-known/agent-card.json", "/.well-known/agent.json")
+_BY_BINDING = ("/v1/card", "/extendedAgentCard")  # where HTTP+JSON has it, in 0.3 and in 1.0
 _BINDINGS: dict[str, Binding] = {
     "JSONRPC": "JSONRPC",
     "JSON-RPC": "JSONRPC",
     "HTTP+JSON": "HTTP+JSON",
     "REST": "HTTP+JSON",
 }
-_MAX_INTERFACES = 4  # each may cost a few calls while the right one is sought
-_MAX_NAME = 200
-STREAMING_PATH = "/message:stream"
+_MAX_NAME, _MAX_ITEMS = 200, 20  # of what is kept from a card
 
 _Url = Annotated[str, Meta(max_length=2000)]
 
 
-class NoUsableInterface(InvalidPayload):
-    """A card is valid, but offers only bindings that the receiver does not speak."""
-
-
-class _Interface(Struct, rename="camel"):
+class Interface(Struct, rename="camel"):
     url: _Url
     protocol_binding: str | None = None
     transport: str | None = None  # A2A 0.3's name for the binding
@@ -38,34 +32,46 @@ class _Interface(Struct, rename="camel"):
     tenant: str | None = None
 
     @property
-    def binding(self) -> str:
+    def named_binding(self) -> str:
         return (self.protocol_binding or self.transport or "JSONRPC").upper()
 
     @property
+    def binding(self) -> Binding | None:
+        """None for one that the receiver does not speak."""
+        return _BINDINGS.get(self.named_binding)
+
+    @property
     def version(self) -> Version:
-        return "0.3" if (self.protocol_version or "1").startswith("0") else "1.0"
+        return "0.3" if (self.protocol_version or "1").lstrip("v").startswith("0") else "1.0"
 
 
-class _Capabilities(Struct, rename="camel"):
+class _Capabilities(Struct, frozen=True, rename="camel"):
     streaming: bool | None = None
     push_notifications: bool | None = None
+    extensions: Any = None
 
 
 class Card(Struct, rename="camel"):
-    """The fields of a card that calls depend on, in A2A 1.0's spelling and in 0.3's."""
+    """The fields of a card that calls depend on, in A2A 1.0's spelling and in 0.3's.
+
+    Those of type Any are read leniently, since a mistake in them need not stop a call.
+    """
 
     name: str | None = None
     capabilities: _Capabilities | None = None
-    supported_interfaces: list[_Interface] | None = None
+    supported_interfaces: list[Interface] | None = None
     url: _Url | None = None
     preferred_transport: str | None = None
     protocol_version: str | None = None
-    additional_interfaces: list[_Interface] | None = None
+    additional_interfaces: list[Interface] | None = None
+    security_schemes: Any = None
+    security_requirements: Any = None
+    security: Any = None
 
     @property
-    def interfaces(self) -> list[_Interface]:
+    def interfaces(self) -> list[Interface]:
         """Best first."""
-        first = [_Interface(self.url, self.preferred_transport)] if self.url else []
+        first = [Interface(self.url, self.preferred_transport)] if self.url else []
         older = [
             replace(each, protocol_version=self.protocol_version or "0.3")
             for each in [*first, *(self.additional_interfaces or ())]
@@ -74,14 +80,47 @@ class Card(Struct, rename="camel"):
         older.sort(key=lambda each: each.binding != "JSONRPC")
         return [*(self.supported_interfaces or ()), *older]
 
+    def facts(self) -> dict[str, Any]:
+        """The fields of a `Profile` that a card gives."""
+        offers = self.capabilities or _Capabilities()
+        extensions = {str(each.get("uri")): each for each in _objects(offers.extensions)}
+        required = [uri[:2000] for uri, each in extensions.items() if each.get("required") is True]
+        keep = _object(extensions.get(IDEMPOTENT_SEND, {}).get("params")).get("keep")
+        is_period = isinstance(keep, int | float) and keep is not True and 0 < keep < math.inf
+        return {
+            "name": self.name and self.name[:_MAX_NAME],
+            "offers_push": bool(offers.push_notifications),
+            "offers_streams": bool(offers.streaming),
+            "keeps_keys_for": float(min(keep or 0, 2**53)) if is_period else None,
+            "required_extensions": tuple(required[:_MAX_ITEMS]),
+            "security": tuple(
+                tuple(map(self._need, list(_object(each.get("schemes", each)))[:_MAX_ITEMS]))
+                for each in _objects(self.security_requirements or self.security)[:_MAX_ITEMS]
+            ),
+        }
+
+    def _need(self, name: str) -> Need:
+        scheme = _object(_object(self.security_schemes).get(name))
+        kind = scheme.get("type")
+        if kind is None and scheme:  # 1.0 wraps a scheme in a field that is named for its type
+            kind, scheme = next((kind, _object(inner)) for kind, inner in scheme.items())
+        kind, name = str(kind).lower(), name[:_MAX_NAME]
+        if kind.startswith("apikey"):
+            place = str(scheme.get("in") or scheme.get("location") or "header").lower()
+            return Need(name, place[:_MAX_NAME], str(scheme.get("name"))[:_MAX_NAME])
+        if "tls" in kind:
+            return Need(name, "certificate", "")
+        prefix = scheme.get("scheme") or ("Bearer" if kind.startswith(("oauth", "openid")) else "")
+        return Need(name, "header", "Authorization", str(prefix)[:_MAX_NAME])
+
 
 def read_card(document: Any) -> Card:
     """Raises `InvalidPayload` with the field that is wrong."""
     try:
         card = msgspec.convert(document, Card)
         for interface in card.interfaces:
-            if interface.binding in _BINDINGS:
-                origin(httpx.URL(interface.url))
+            if interface.binding:
+                httpx.URL(interface.url).host  # noqa: B018 (it decodes the name, which may fail)
     except (ValueError, httpx.InvalidURL) as error:
         raise InvalidPayload(str(error)) from None
     if not card.interfaces:
@@ -89,118 +128,45 @@ def read_card(document: Any) -> Card:
     return card
 
 
-def public_part(url: str) -> httpx.URL:
-    """A URL without the parts that may hold a credential."""
-    return httpx.URL(url).copy_with(userinfo=b"", query=None, fragment=None)
-
-
-def origin(url: httpx.URL) -> tuple[str, str, int | None]:
-    return url.scheme, url.host, url.port
-
-
-def is_card_url(agent: httpx.URL) -> bool:
-    return agent.path.endswith(".json") or "/.well-known/" in agent.path
+def is_card_url(url: httpx.URL) -> bool:
+    return url.path.endswith((".json", *_BY_BINDING)) or "/.well-known/" in url.path
 
 
 def card_urls(agent: httpx.URL) -> list[httpx.URL]:
     """Where the card of `agent` may be, most likely first."""
     if is_card_url(agent):
         return [agent]
-    below = [httpx.URL(str(agent).rstrip("/") + path) for path in _WELL_KNOWN]
-    return list(dict.fromkeys([*below, *map(agent.join, _WELL_KNOWN), agent]))
+    base = str(agent).rstrip("/")
+    urls = [
+        *(httpx.URL(base + path) for path in _WELL_KNOWN),
+        *map(agent.join, _WELL_KNOWN),
+        agent,
+        *(httpx.URL(base + path) for path in _BY_BINDING),
+        *(httpx.URL(base).join(path[1:]) for path in _WELL_KNOWN),  # beside an endpoint
+    ]
+    return list(dict.fromkeys(urls))
+
+
+def base_of(card_url: httpx.URL) -> str | None:
+    """The URL below which a card lies, without a last slash."""
+    for path in (*_WELL_KNOWN, *_BY_BINDING):
+        if str(card_url).endswith(path):
+            return str(card_url).removesuffix(path)
+    return None
 
 
 def describes(card: Card, found_at: httpx.URL, agent: httpx.URL) -> bool:
-    """Whether a card is this agent's. The one at the root of a host may be a neighbour's."""
-    if found_at == agent or str(found_at).startswith(str(agent).rstrip("/") + "/"):
+    """Whether a card is this agent's. One that lies above `agent` may be a neighbour's."""
+    if found_at == agent or base_of(found_at) == str(agent).rstrip("/"):
         return True
-    usable = (each for each in card.interfaces if each.binding in _BINDINGS)
-    return any(_same_path(found_at.join(each.url), agent) for each in usable)
+    prefix = httpx.URL(base_of(found_at) or "").path.rstrip("/")
+    paths = (found_at.join(each.url).path.rstrip("/") for each in card.interfaces if each.binding)
+    return any(agent.path.rstrip("/") in (path, prefix + path) for path in paths)
 
 
-def profile_from_card(card: Card, found_at: httpx.URL, source: Source) -> Profile:
-    agent = public_part(source.agent or "")
-    usable = [each for each in card.interfaces if each.binding in _BINDINGS]
-    if not usable:
-        offered = ", ".join(sorted({each.binding[:20] for each in card.interfaces})[:5])
-        raise NoUsableInterface(
-            f"offers only {offered!r}. The receiver speaks JSON-RPC and HTTP+JSON, and not gRPC"
-        )
-    # Whoever has set `agent` to an endpoint or has set `agent_protocol` means that interface.
-    is_endpoint = agent.path != "/" and found_at != agent
-    usable.sort(
-        key=lambda each: (
-            is_endpoint and not _same_path(found_at.join(each.url), agent),
-            source.agent_protocol not in (None, each.version),
-            each.version != "1.0",
-        )
-    )
-    named = [
-        Route(
-            url=str(_without_query_of(source, url)),
-            binding=_BINDINGS[each.binding],
-            version=each.version,
-            tenant=each.tenant or None,
-        )
-        for each in usable[:_MAX_INTERFACES]
-        for url in _allowed_urls(found_at.join(each.url), agent, found_at, source)
-    ]
-    if found_at != agent:
-        named.append(Route(url=str(agent), binding="JSONRPC", version=named[0].version))
-    capabilities = card.capabilities or _Capabilities()
-    return Profile(
-        routes=_with_fallbacks(named, source, may_stream=bool(capabilities.streaming)),
-        card_url=str(found_at),
-        name=card.name and card.name[:_MAX_NAME],
-        offers_push=bool(capabilities.push_notifications),
-        offers_streams=bool(capabilities.streaming),
-    )
+def _object(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
 
 
-def profile_without_card(source: Source) -> Profile:
-    """`agent` is taken for a JSON-RPC endpoint."""
-    route = Route(url=str(public_part(source.agent or "")), binding="JSONRPC", version="1.0")
-    return Profile(routes=_with_fallbacks([route], source, may_stream=True))
-
-
-def _allowed_urls(
-    named: httpx.URL, agent: httpx.URL, found_at: httpx.URL, source: Source
-) -> Iterator[httpx.URL]:
-    """What to call for a URL in a card. It is never on an origin that the settings do not name."""
-    allowed = {origin(agent), *(origin(httpx.URL(each)) for each in source.agent_origins)}
-    if origin(named) in allowed:
-        yield named.copy_with(userinfo=b"", fragment=None)
-        return
-    # Behind a proxy, a card names the address at which the proxy reaches the agent.
-    if found_at != agent and not named.path.endswith(STREAMING_PATH):
-        yield agent
-    for path in _WELL_KNOWN:
-        if agent.path.endswith(path):
-            yield httpx.URL(str(agent).removesuffix(path))
-    yield agent.copy_with(raw_path=named.raw_path if named.raw_path.startswith(b"/") else b"/")
-
-
-def _without_query_of(source: Source, url: httpx.URL) -> httpx.URL:
-    """A card may repeat the query of `agent`, which can hold a credential. Calls add it anyway."""
-    for name, value in httpx.URL(source.agent or "").params.multi_items():
-        if value in url.params.get_list(name):
-            url = url.copy_remove_param(name)
-    return url
-
-
-def _with_fallbacks(named: list[Route], source: Source, *, may_stream: bool) -> tuple[Route, ...]:
-    """Cards can be wrong, so add the other version, and then sends that stream."""
-    routes = [
-        replace(route, version=version)
-        for route in named
-        for version in (route.version, "1.0", "0.3")
-        if source.agent_protocol in (None, version)
-    ]
-    routes = [replace(r, streams_sends=r.url.endswith(STREAMING_PATH)) for r in routes]
-    if may_stream:
-        routes += [replace(route, streams_sends=True) for route in routes]
-    return tuple(dict.fromkeys(routes))
-
-
-def _same_path(one: httpx.URL, other: httpx.URL) -> bool:
-    return one.path.rstrip("/") == other.path.rstrip("/")
+def _objects(value: Any) -> list[dict[str, Any]]:
+    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []

@@ -1,29 +1,40 @@
-"""What proves to an agent who is calling: headers, an OAuth token, and a client certificate."""
+"""What shows an agent who is calling: fixed headers, an OAuth token, and a command's headers."""
 
 import asyncio
-import ssl
+import math
+import os
+import signal
 from base64 import b64encode
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from urllib.parse import quote_plus
 
 import httpx
 import msgspec
 from msgspec import Struct
 
+from receiver.client.connection import Connection, Credential
 from receiver.client.errors import AgentUnreachable, read_error
-from receiver.errors import InvalidPayload, SetupError
+from receiver.errors import AgentError, InvalidPayload
 from receiver.protocol import jsontext
+from receiver.protocol.model import present
 from receiver.protocol.text_files import open_text
-from receiver.settings import OAuth, Source, values
+from receiver.settings import OAuth, Settings, values
+from receiver.settings.model import Command
+from receiver.util.bounded_read import TooLarge, read_bounded
 from receiver.util.clock import Clock
 from receiver.util.masking import credentials_in, masked
-
-# Posts a form to the token URL with these headers, and returns the status and the body.
-PostForm = Callable[[str, dict[str, str], str], Awaitable[tuple[int, bytes]]]
+from receiver.util.shared_calls import SharedCalls
 
 _FILE_PREFIX = "file:"
-_LONGEST_HEADER = 65536
-_RENEW_EARLY = 60.0  # seconds before a token expires, or half of its life if that is less
+_MAX_BYTES = 65536  # of a header's file, and of what a command prints
+_RENEW_EARLY = 60.0  # seconds before a credential expires, or half of its life if that is less
+_MAX_ACCOUNTS = 10_000  # whose headers are kept. The oldest are asked for again.
+_FRAMING = ("content-length", "transfer-encoding")
+
+_Issuer = tuple[str, str | None]  # the setting, and the account
 
 
 class _Token(Struct):
@@ -31,49 +42,81 @@ class _Token(Struct):
     expires_in: float | None = None
 
 
-class Credentials:
-    def __init__(self, name: str, source: Source, clock: Clock, post_form: PostForm) -> None:
-        self._name = name
-        self._source = source
-        self._clock = clock
-        self._post_form = post_form
-        self._headers: dict[str, str] = {}  # as they were last sent
-        self._token: str | None = None
-        self._renew_at = 0.0
-        self._renewing = asyncio.Lock()
+class _Issued(Struct):
+    """What a command prints, and what is made of a token."""
 
-    async def headers(self) -> dict[str, str]:
+    headers: dict[str, str]
+    expires_in: float | None = None
+
+
+class Credentials:
+    def __init__(
+        self, settings: Settings, source: str, clock: Clock, connection: Connection
+    ) -> None:
+        self._name = source
+        self._source = settings.source(source)
+        self._url = httpx.URL(self._source.agent or "")
+        self._timeout = settings.agent_timeout
+        self._clock = clock
+        self._connection = connection
+        self._kept: dict[_Issuer, tuple[dict[str, str], float]] = {}  # with the time to renew
+        self._issuing: SharedCalls[dict[str, str]] = SharedCalls()
+        self._secrets = [*credentials_in(self._url.params), self._url.password]
+        if oauth := self._source.agent_oauth:
+            self._secrets.append(oauth.client_secret)
+
+    async def aclose(self) -> None:
+        await self._issuing.aclose()
+
+    async def get(self, account: str | None) -> Credential:
+        """Raises `AgentUnreachable`, never with `lost`."""
         headers = {
-            name: self._read_file(name, value) if value.startswith(_FILE_PREFIX) else value
+            name.lower(): self._read_file(name, value) if value.startswith(_FILE_PREFIX) else value
             for name, value in self._source.agent_headers.items()
         }
-        url = httpx.URL(self._source.agent or "")
-        if self._source.agent_oauth:
-            headers["Authorization"] = f"Bearer {await self._valid_token(self._source.agent_oauth)}"
-        elif url.userinfo:
-            basic = b64encode(f"{url.username}:{url.password}".encode()).decode()
-            headers["Authorization"] = f"Basic {basic}"
-        self._headers = headers
-        return headers
+        if self._url.userinfo:
+            headers["authorization"] = _basic(self._url.username, self._url.password)
+        secrets = [*self._secrets, *credentials_in(headers)]
+        for issuer in self._issuers(account):
+            issued, renew_at = self._kept.get(issuer, ({}, -math.inf))
+            if self._clock.now() >= renew_at:
+                issued = await self._issuing.run(issuer, partial(self._issue, issuer))
+            headers |= issued
+            secrets += issued.values()
+        return Credential(account, headers, secrets)
 
-    def discard_token(self, sent: dict[str, str]) -> bool:
-        """The agent has answered these headers with 401. Returns whether new ones can be had."""
-        if sent.get("Authorization") == f"Bearer {self._token}":
-            self._token = None
-        return self._source.agent_oauth is not None
+    def discard(self, refused: Credential) -> bool:
+        """The agent has refused these headers. Returns whether new ones can be had."""
+        issuers = self._issuers(refused.account)
+        for issuer in issuers:
+            # Another call may have renewed them already.
+            if issuer in self._kept and self._kept[issuer][0].items() <= refused.headers.items():
+                del self._kept[issuer]
+        return bool(issuers)
 
-    def secrets(self) -> list[str]:
-        """What must not be repeated from an agent's error text."""
-        url, oauth = httpx.URL(self._source.agent or ""), self._source.agent_oauth
-        secrets = [*credentials_in(self._headers), *credentials_in(url.params), url.password]
-        return [*secrets, oauth.client_secret] if oauth else secrets
+    def _issuers(self, account: str | None) -> list[_Issuer]:
+        issuers: list[_Issuer] = [("agent_oauth", None), ("agent_credentials", account or None)]
+        return [each for each in issuers if getattr(self._source, each[0])]
+
+    async def _issue(self, issuer: _Issuer) -> dict[str, str]:
+        (setting, account), asked_at = issuer, self._clock.now()
+        if setting == "agent_oauth":
+            issued = await self._request_token(getattr(self._source, setting))
+        else:
+            issued = await self._run(getattr(self._source, setting), account)
+        life = math.inf if issued.expires_in is None else issued.expires_in
+        self._kept.pop(issuer, None)
+        if len(self._kept) >= _MAX_ACCOUNTS:
+            del self._kept[next(iter(self._kept))]
+        self._kept[issuer] = issued.headers, asked_at + max(life - _RENEW_EARLY, life / 2)
+        return issued.headers
 
     def _read_file(self, header: str, value: str) -> str:
         """Read for each call, so that a rotated file is used at once."""
         path = Path(value.removeprefix(_FILE_PREFIX))
         try:
             with path.open("rb") as file, open_text(file) as text:
-                return values.header_value(text.read(_LONGEST_HEADER).strip())
+                return values.header_value(text.read(_MAX_BYTES).strip())
         except OSError as error:
             problem = f"cannot be read: {error.strerror}"
         except ValueError:
@@ -82,62 +125,106 @@ class Credentials:
             f"sources.{self._name}.agent_headers.{header}: the file {path} {problem}"
         )
 
-    async def _valid_token(self, oauth: OAuth) -> str:
-        async with self._renewing:
-            if self._token is None or self._clock.now() >= self._renew_at:
-                token = await self._fetch_token(oauth)
-                life = token.expires_in or float("inf")
-                self._renew_at = self._clock.now() + max(life - _RENEW_EARLY, life / 2)
-                self._token = token.access_token
-            return self._token
-
-    async def _fetch_token(self, oauth: OAuth) -> _Token:
-        # Authlib's own HTTP client reads without a limit, so only its encoding is used.
-        from authlib.oauth2.auth import ClientAuth
-        from authlib.oauth2.rfc6749.parameters import prepare_token_request
-
+    async def _request_token(self, oauth: OAuth) -> _Issued:
         who = f"the token endpoint of source {self._name!r} (agent_oauth)"
-        form = prepare_token_request("client_credentials", scope=list(oauth.scopes) or None)
-        for method in ("client_secret_basic", "client_secret_post"):  # servers take either
-            client = ClientAuth(oauth.client_id, oauth.client_secret, method)
-            _, headers, body = client.prepare("POST", oauth.token_url, {}, form)
-            status, answer = await self._post_form(who, dict(headers), body)
-            if status not in (400, 401):
-                break
+        form = present(
+            grant_type="client_credentials",
+            scope=" ".join(oauth.scopes) or None,
+            audience=oauth.audience,
+            resource=oauth.resource,
+        )
+        basic = _basic(quote_plus(oauth.client_id), quote_plus(oauth.client_secret))
+        in_form = {"client_id": oauth.client_id, "client_secret": oauth.client_secret}
+        tries = [(form, {"authorization": basic}), (form | in_form, {})]  # servers take either
+        # RFC 6749 has the pair form-encoded, and many servers do not decode it.
+        if (plain := _basic(oauth.client_id, oauth.client_secret)) != basic:
+            tries.insert(0, (form, {"authorization": plain}))
         try:
-            document = jsontext.loads(answer)
+            for fields, headers in tries:
+                status, body = await self._connection.post(who, oauth.token_url, fields, headers)
+                if status not in (400, 401):
+                    break
+        except AgentError as error:
+            raise AgentUnreachable(str(error)) from None  # not `lost`: the agent was not called
+        try:
+            document = jsontext.loads(body)
         except InvalidPayload:
-            document = None
+            document = body.decode(errors="replace")
         if status != 200:
-            words = masked(read_error(document, status)[1], self.secrets())[:300]
-            raise AgentUnreachable(f"{who} answered with HTTP {status}: {words!r}")
+            words = masked(read_error(document, status)[1], [*self._secrets, basic, plain])
+            raise AgentUnreachable(f"{who} answered with HTTP {status}: {words[:300]!r}")
         try:
             token = msgspec.convert(document, _Token, strict=False)
-            values.header_value(token.access_token)
+            bearer = f"Bearer {values.header_value(token.access_token)}"
         except ValueError:
             raise AgentUnreachable(f"{who} gave no usable access_token") from None
-        return token
+        return _Issued({"authorization": bearer}, token.expires_in or None)
+
+    async def _run(self, command: Command, account: str | None) -> _Issued:
+        """Errors never quote what the command has printed, on either stream."""
+        variables = {"RECEIVER_SOURCE": self._name, "RECEIVER_ACCOUNT": account or ""}
+        try:
+            async with asyncio.timeout(self._timeout):
+                status, printed = await _output_of(command, variables)
+            if status == 0 and (issued := _read_issued(printed)):
+                return issued
+            problem = (
+                f"ended with status {status}"
+                if status
+                else 'did not print {"headers": {"NAME": "VALUE"}, "expires_in": SECONDS} alone, '
+                "with each value as one line of ASCII"
+            )
+            problem += ". Run it by hand to see its output, which is never logged"
+        except TimeoutError:
+            problem = f"did not end within {self._timeout:g} s (agent_timeout)"
+        except TooLarge:
+            problem = f"printed more than {_MAX_BYTES} bytes"
+        except OSError as error:
+            problem = f"cannot be started: {command.arguments[0]!r}: {error.strerror}"
+        except ValueError:
+            problem = "cannot be started: no environment variable can hold that account"
+        about = f"for the account {account[:100]!r}" if account else "without an account"
+        raise AgentUnreachable(f"sources.{self._name}.agent_credentials, run {about}, {problem}")
 
 
-def tls_context(name: str, source: Source) -> ssl.SSLContext:
-    """Trusts the usual authorities and `agent_ca`, and presents `agent_cert`."""
-    urls = [
-        source.agent,
-        *source.agent_origins,
-        source.agent_oauth and source.agent_oauth.token_url,
-    ]
-    uses_tls = any(str(url).lower().startswith("https:") for url in urls)
-    # Loading the authorities takes longer than a whole call. Without them, nothing is trusted.
-    context = httpx.create_ssl_context() if uses_tls else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    setting = "agent_ca"
+async def _output_of(command: Command, variables: dict[str, str]) -> tuple[int, bytes]:
+    if "\0" in "".join(variables.values()):
+        raise ValueError  # uvloop would cut the value short there, and so name another account
+    process = await asyncio.create_subprocess_exec(
+        *command.arguments,
+        cwd=command.folder,
+        env=os.environ | variables,
+        stdin=asyncio.subprocess.DEVNULL,
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.DEVNULL,
+        start_new_session=True,  # so that its own children can be ended with it
+    )
+    assert process.stdout
     try:
-        if source.agent_ca:
-            context.load_verify_locations(source.agent_ca)
-        setting = "agent_cert and agent_key"
-        if source.agent_cert:
-            context.load_cert_chain(source.agent_cert, source.agent_key, password="")
-    except OSError as error:
-        raise SetupError(
-            f"sources.{name}: cannot load {setting}, which must be in PEM and unencrypted: {error}"
-        ) from None
-    return context
+        printed = await read_bounded(_pieces(process.stdout), _MAX_BYTES)
+        return await process.wait(), printed
+    except BaseException:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+        with suppress(TimeoutError):  # a child that has left the group may hold the pipe open
+            await asyncio.wait_for(process.communicate(), 1)
+        raise
+
+
+async def _pieces(stream: asyncio.StreamReader) -> AsyncIterator[bytes]:
+    while piece := await stream.read(_MAX_BYTES):
+        yield piece
+
+
+def _read_issued(printed: bytes) -> _Issued | None:
+    try:
+        issued = msgspec.convert(jsontext.loads(printed), _Issued, strict=False)
+        headers = {name.lower(): values.header_value(each) for name, each in issued.headers.items()}
+    except (ValueError, InvalidPayload):
+        return None
+    is_valid = all(values.is_header_name(name) and name not in _FRAMING for name in headers)
+    return _Issued(headers, issued.expires_in) if is_valid else None
+
+
+def _basic(name: str, password: str) -> str:
+    return f"Basic {b64encode(f'{name}:{password}'.encode()).decode()}"

@@ -1,5 +1,6 @@
 """How a call to an agent fails, and what each failure proves."""
 
+import html
 import re
 from typing import Any
 
@@ -43,6 +44,8 @@ _CODE_BY_REASON = {
     "INTERNAL_ERROR": INTERNAL_ERROR,
 }
 _EXPLANATIONS = ("message", "title", "detail", "error", "error_description", "data")
+_ENVELOPE = ("code", "details", "id", "jsonrpc", "status")
+_MARKUP = re.compile(r"<(script|style)\b.*?(</\1|$)[^<>]*>?|<[^<>]*>", re.DOTALL | re.IGNORECASE)
 _ABOUT_A_TASK = re.compile(r"\btask\b", re.IGNORECASE)
 _ABOUT_PUSH = re.compile("push|webhook|notification|callback", re.IGNORECASE)
 
@@ -63,21 +66,38 @@ class Refusal(AgentError):
     """The agent, or a gateway before it, answered with an error."""
 
     status: int
-    words = ""  # its explanation
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        code: int | None = None,
+        status: int = 200,
+        retry_after: float | None = None,
+        words: str = "",
+    ) -> None:
+        lost = may_have_started(code, status)
+        super().__init__(message, code=code, status=status, retry_after=retry_after, lost=lost)
+        self.words = words  # its explanation
 
     @property
     def is_wrong_route(self) -> bool:
         """Whether the URL, version or method was wrong, so that nothing was started."""
         if self.code is None:
-            return self.status in (404, 405, 415)
-        return self.code in (METHOD_NOT_FOUND, WRONG_VERSION, INVALID_REQUEST)
+            return self.status in (301, 302, 307, 308, 404, 405, 410, 415, 501)
+        return self.code in (METHOD_NOT_FOUND, WRONG_VERSION) and not is_temporary(self)
+
+    @property
+    def is_about_credentials(self) -> bool:
+        return self.status in (401, 403) or self.code in (UNAUTHENTICATED, FORBIDDEN)
 
     @property
     def is_invalid_call(self) -> bool:
         """Whether the request was turned down for its form or content, before any work."""
         if self.code is None:
             return self.status in (400, 422, 501)
-        return self.code in (INVALID_PARAMS, INVALID_REQUEST, UNSUPPORTED, PUSH_NOT_SUPPORTED)
+        invalid = (PARSE_ERROR, INVALID_PARAMS, INVALID_REQUEST, UNSUPPORTED, PUSH_NOT_SUPPORTED)
+        return self.code in invalid and not is_temporary(self)
 
     @property
     def is_outage(self) -> bool:
@@ -120,10 +140,29 @@ def is_from_agent(error: AgentError) -> bool:
     return error.status is not None and error.status != 408 and error.status < 502
 
 
+def is_error(document: Any) -> bool:
+    """Whether a body that came with a status of success is an error."""
+    if not isinstance(document, dict) or isinstance(document.get("status"), dict):
+        return False
+    # In a stream of HTTP+JSON, an error may come without a wrapper.
+    return bool(document.get("error")) or ("code" in document and "result" not in document)
+
+
+def advice(code: int | None, status: int) -> str:
+    """A sentence that follows an agent's words, where a setting is the likely cause."""
+    if status in (401, 403) or code in (UNAUTHENTICATED, FORBIDDEN):
+        return ". Check agent_headers, agent_oauth, agent_credentials and agent_cert"
+    if code == EXTENSION_REQUIRED:
+        return ". `receiver agents` shows what agent_extensions needs"
+    if code is None and status in (404, 405):
+        return ". `agent` must be its base URL, or the exact URL of its card or endpoint"
+    return ""
+
+
 def read_error(document: Any, status: int) -> tuple[int | None, str]:
     """The A2A error code of an error body, if it has one, and its explanation."""
     if not isinstance(document, dict):
-        return None, document if isinstance(document, str) else ""
+        return None, _plain(_as_text(document)) if status >= 300 or type(document) is str else ""
     error = document["error"] if isinstance(document.get("error"), dict) else document
     details = error.get("details")
     details = [each for each in details if isinstance(each, dict)] if type(details) is list else []
@@ -132,7 +171,12 @@ def read_error(document: Any, status: int) -> tuple[int | None, str]:
     found += [each.get("fieldViolations") for each in details]
     words = ": ".join(dict.fromkeys(filter(None, map(_as_text, found))))
 
+    if not words and (status >= 300 or error is not document):
+        words = _as_text({name: each for name, each in error.items() if name not in _ENVELOPE})
+
     code = error.get("code")
+    if isinstance(code, str) and re.fullmatch(r"-\d{5}", code):
+        code = int(code)
     # Beside an HTTP error status, a positive code only repeats that status.
     if type(code) is int and (code < 0 or status < 300):
         return code, words
@@ -140,6 +184,13 @@ def read_error(document: Any, status: int) -> tuple[int | None, str]:
         if named := _CODE_BY_REASON.get(str(each.get("reason"))):
             return named, words
     return (TASK_NOT_FOUND if status == 404 and _ABOUT_A_TASK.search(words) else None), words
+
+
+def _plain(text: str) -> str:
+    """Text, or what a reader would see of a page."""
+    if text.lstrip().startswith("<"):
+        text = " ".join(html.unescape(_MARKUP.sub(" ", text)).split())
+    return text.strip()
 
 
 def _as_text(value: Any) -> str:

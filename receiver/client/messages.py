@@ -11,6 +11,7 @@ from receiver.protocol.digest import digest
 from receiver.protocol.events import MessageEvent
 from receiver.protocol.model import Content, Json, present
 from receiver.protocol.parts import to_parts
+from receiver.settings import values
 
 
 def message_id(key: str, refusals: int = 0) -> str:
@@ -41,6 +42,11 @@ def user_message(key: str, content: Content, **fields: object) -> Json:
         raise InvalidPayload(f"the message cannot be written as JSON: {error}") from error
     event = decode_value({"message": plain})
     assert isinstance(event, MessageEvent)
+    try:
+        for uri in event.message.extensions:  # they also travel in a header
+            values.extension(uri)
+    except ValueError as error:
+        raise InvalidPayload(f"extensions must be {error}") from None
     return event.message.to_dict()
 
 

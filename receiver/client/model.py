@@ -16,7 +16,10 @@ Version = Literal["1.0", "0.3"]
 Verb = Literal["send", "stream", "get", "list", "cancel", "subscribe"]
 Mode = Literal["push", "stream", "poll"]
 
+STREAMING_PATH = "/message:stream"
 PAGE_SIZE = 100  # the most that ListTasks allows
+# Without `historyLength`, some servers leave out the history, which shows that a message arrived.
+WHOLE_HISTORY = 2**31 - 1
 IDEMPOTENT_SEND = "urn:a2a-receiver:idempotent-send:1"  # the extension that the guard declares
 
 
@@ -35,8 +38,7 @@ class Call(Struct, frozen=True, kw_only=True):
     blocks: bool = False  # the agent is to answer the send only when the task ends or asks
     omits_history: bool = False  # the answer need not repeat the messages
 
-    page_token: str | None = None
-    lists_artifacts: bool = False
+    options: Json = {}  # further parameters of a get or a list, by their names in A2A
 
 
 class Page(Struct, frozen=True):
@@ -56,12 +58,23 @@ class Route(Struct, frozen=True, kw_only=True):
     streams_sends: bool = False  # for an agent that takes no plain send
 
 
+class Need(Struct, frozen=True, array_like=True):
+    """What one of a card's security schemes asks of a call."""
+
+    scheme: str  # the card's name for it
+    place: str  # "header", "query", "cookie" or "certificate"
+    name: str
+    prefix: str = ""  # of a header's value, such as "Bearer"
+
+
 class Profile(Struct, frozen=True, kw_only=True):
     """The ledger stores it as JSON, so it holds no credential."""
 
     routes: tuple[Route, ...]  # the one that has worked, or should work, and then the fallbacks
     route_works: bool = False  # the agent has accepted a message on the first route
+    fetch_route: Route | None = None  # where a get has worked
     card_url: str | None = None
+    card_denied: bool = False  # there may be a card, for somebody with other credentials
     card_problem: str | None = None  # why something that was served as a card was of no use
     name: str | None = None
     offers_push: bool = True
@@ -69,6 +82,9 @@ class Profile(Struct, frozen=True, kw_only=True):
     lists: bool = True
     fetches: bool = True
     keeps_keys_for: float | None = None  # seconds for which it recognises a repeated send
+    required_extensions: tuple[str, ...] = ()
+    security: tuple[tuple[Need, ...], ...] = ()  # a call must meet all needs of one of these
+    refused_options: tuple[str, ...] = ()  # of gets and lists
     refused_push_url: str | None = None  # digest
     basis: str = ""  # digest of the settings that it was found with
     found_at: float = 0

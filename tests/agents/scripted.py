@@ -71,7 +71,7 @@ class ScriptedAgent:
         self.requests.append(request)
         if page := self.pages.get(str(request.url.copy_with(query=None))):
             return page(request)
-        if request.method == "GET":
+        if request.method == "GET" or b'"jsonrpc"' not in request.content:
             return httpx.Response(404)
         self.request, call = request, json.loads(request.content)
         self.method = call["method"]

@@ -19,7 +19,7 @@ DAY = 86400
     ("response", "words", "lost"),
     [
         (httpx.Response(401), "agent_headers", False),
-        (httpx.Response(307, headers={"Location": "http://127.0.0.1/other"}), "exact URL", False),
+        (httpx.Response(302, headers={"Location": "http://127.0.0.1/other"}), "exact URL", False),
         (httpx.Response(502, json={"error": {"code": 502}}), "HTTP 502", True),
         (httpx.Response(200, text="<html>"), "not JSON", True),
         (httpx.Response(200, json=[1]), "no result", True),
