@@ -88,7 +88,7 @@ class Intake:
         `token` is the hash of a one-task token. The last four say how the delivery came:
 
         - `sender`: to the webhook. Nobody may ever repeat it, so it is spooled if the ledger
-          cannot commit. `LedgerUnavailable` then means that nothing was kept.
+          cannot commit. If that fails too, the future raises `NotSpooled`.
         - `replay`: from a file, as part of the replay with this name.
         - `as_of`: as the answer to a call, made when the task had so many updates.
         - `streamed`: as an event of the agent's stream.

@@ -6,7 +6,7 @@ from functools import partial
 
 from msgspec import Struct
 
-from receiver.errors import LedgerUnavailable
+from receiver.errors import CommitUnknown, LedgerUnavailable
 from receiver.intake.backlog import Backlog
 from receiver.intake.push import Push
 from receiver.intake.spool import Spool, settle
@@ -21,12 +21,13 @@ _STALL = 0.5  # a timer that is this late shows a blocked event loop
 Submit = Callable[[], Awaitable[Receipt]]
 
 
-class NotKept(LedgerUnavailable):
+class NotSpooled(LedgerUnavailable):
     """Neither the ledger nor the spool has taken a push. `why` may be told to its sender."""
 
-    def __init__(self, cause: str, why: str) -> None:
+    def __init__(self, cause: str, why: str, *, may_be_recorded: bool) -> None:
         super().__init__(cause)
         self.why = why
+        self.may_be_recorded = may_be_recorded  # the ledger's answer to the commit was lost
 
 
 class _Pending(Struct):
@@ -119,7 +120,7 @@ class PendingPushes:
         def answer(commit: asyncio.Future[Receipt] | None) -> None:
             result = (commit.exception() or commit.result()) if commit else None
             if result is None or isinstance(result, LedgerUnavailable):
-                result = NotKept(cause, why)
+                result = NotSpooled(cause, why, may_be_recorded=isinstance(result, CommitUnknown))
             settle(pending.answer, result)
 
         if pending.commit:  # a late commit may still succeed, and the answer must say so

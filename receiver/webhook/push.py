@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from receiver.intake.intake import Intake, Receipt
-from receiver.intake.pending import NotKept
+from receiver.intake.pending import NotSpooled
 from receiver.intake.push import Sender, UnknownToken, WrongTask, sender_keys
 from receiver.ledger.ledger import Ledger
 from receiver.ledger.tasks.labels import NO_LABELS, TaskLabels
@@ -89,10 +89,8 @@ class PushRoute:
             response = self._deny(source, scope, HttpError(401, str(error)))
         except WrongTask as error:
             response = self._deny(source, scope, HttpError(403, str(error)))
-        except NotKept as error:
-            outcome = f"The push was not kept, because {error.why}."
-            lost = HttpError(503, f"{CANNOT_COMMIT} {outcome}", cause=f"{error}. {outcome}")
-            response = self._deny(source, scope, lost)
+        except NotSpooled as error:
+            response = self._deny(source, scope, _unavailable(error))
         except Exception as error:
             log.error("server.error", cause=error, source=source)
             response = problem(500, "The receiver failed. Its log has the cause.")
@@ -167,6 +165,13 @@ class PushRoute:
         known = source if source in self._sources else None
         log_denial(denied, source=known, client=scope.get("client"))
         return problem(denied.status, denied.detail)
+
+
+def _unavailable(error: NotSpooled) -> HttpError:
+    status, outcome = 503, f"The push was not kept, because {error.why}."
+    if error.may_be_recorded:  # so its sender must not be asked to repeat it
+        status, outcome = 500, f"The push may or may not be recorded, and {error.why}."
+    return HttpError(status, f"{CANNOT_COMMIT} {outcome}", cause=f"{error}. {outcome}")
 
 
 def _texts(headers: Headers, names: Sequence[str]) -> dict[str, str]:

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 import httpx
 
 from receiver import Receiver
-from receiver.errors import LedgerUnavailable
+from receiver.errors import CommitUnknown, LedgerUnavailable
 from receiver.settings import Settings, Source
 from tests.support import TOKEN, encode, until
 
@@ -26,7 +26,7 @@ class Embedded:
             mode = self.mode
             result = None if mode == "down" else await transact(work, **options)
             if mode != "up":
-                raise LedgerUnavailable("switched off")
+                raise (LedgerUnavailable if mode == "down" else CommitUnknown)("switched off")
             return result
 
         return switched

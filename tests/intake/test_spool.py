@@ -217,6 +217,14 @@ async def test_a_late_commit_that_the_spool_has_no_room_for_is_not_answered_503(
         assert (await request).json()["result"] == "accepted"
 
 
+async def test_a_commit_in_doubt_that_the_spool_has_no_room_for_is_not_answered_503(embed):
+    async with embed(max_spool_bytes=1) as app:
+        app.mode = "loses answers"
+        answer = await app.push(status())
+    assert (answer.status_code, "retry-after" in answer.headers) == (500, False)
+    assert "may or may not be recorded" in answer.json()["detail"]
+
+
 async def test_a_push_outlives_the_settings_of_its_source(embed):
     async with embed() as app:
         app.mode = "down"
