@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import sys
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
@@ -12,7 +13,7 @@ from typing import Any, Literal, Self, cast
 from receiver.agents.push_config import push_config
 from receiver.agents.sent import Sent
 from receiver.dispatch.local import LocalExecutor
-from receiver.dispatch.registry import Handler, Router
+from receiver.dispatch.registry import Handler, Router, app_name
 from receiver.errors import SetupError
 from receiver.ledger.upkeep.erase import Erased
 from receiver.open_parts import OpenParts
@@ -53,7 +54,8 @@ class Receiver(Router):
 
     `ledger` is a SQLite path or a PostgreSQL URL, and `config` the path of a settings file. What
     `lifespan` yields is the handlers' `resources`. `schema` is SQL that is run at every start,
-    for the tables of `run.write_on_success`.
+    for the tables of `run.write_on_success`. `name` tells apart the apps that share a ledger. By
+    default, it is the module that made this one.
 
     The calls work in any process. Outside `running`, each awaited call opens the ledger for
     itself, so async code that calls often should hold `running(dispatch=False)`.
@@ -65,8 +67,11 @@ class Receiver(Router):
         config: str | os.PathLike[str] | None = None,
         lifespan: Callable[[], AbstractAsyncContextManager[Any] | AsyncIterator[Any]] | None = None,
         schema: str | None = None,
+        *,
+        name: str | None = None,
     ) -> None:
         super().__init__()
+        self._name = app_name(name, sys._getframe(1).f_globals)
         self._ledger = None if ledger is None else os.fspath(ledger)
         self._config = None if config is None else os.fspath(config)
         given: Any = lifespan or nullcontext
@@ -339,7 +344,7 @@ class Receiver(Router):
             yield components
 
     def _executor(self, components: Components) -> AbstractAsyncContextManager[LocalExecutor]:
-        return local_executor(components, self._lifespan, self._schema)
+        return local_executor(self._name, components, self._lifespan, self._schema)
 
     def _add(self, handler: Handler) -> None:
         if self._open_parts.is_running:

@@ -11,9 +11,8 @@ from receiver.background import in_background, prune_forever
 from receiver.dispatch.attempts import AttemptObserver
 from receiver.dispatch.dispatcher import Dispatcher
 from receiver.dispatch.django import with_django_connections
-from receiver.dispatch.executor import Executor
+from receiver.dispatch.executor import Executor, describe
 from receiver.dispatch.local import LocalExecutor
-from receiver.dispatch.outcomes import describe
 from receiver.dispatch.registry import Handler
 from receiver.errors import ReceiverError, SetupError
 from receiver.intake.intake import Intake
@@ -174,6 +173,7 @@ async def open_components(
 
 @asynccontextmanager
 async def local_executor(
+    app: str,
     components: Components,
     lifespan: Lifespan,
     schema: str | None,
@@ -197,6 +197,7 @@ async def local_executor(
                 f"Receiver(lifespan=...) failed: {describe(error)} ({where})"
             ) from error
         yield LocalExecutor(
+            app,
             {name: adapt(each) for name, each in components.handlers.items()},
             ledger.tasks,
             resources,

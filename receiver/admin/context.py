@@ -10,7 +10,7 @@ from receiver.agents.agents import Agents
 from receiver.dispatch.attempts import AttemptObserver
 from receiver.intake.intake import Intake
 from receiver.ledger.ledger import Ledger
-from receiver.ledger.runs.store import HandlerStatus
+from receiver.ledger.runs.handlers import HandlerStatus
 from receiver.ledger.tasks.following import AgentStatus
 from receiver.results.results import Results
 from receiver.settings import Settings

@@ -14,8 +14,8 @@ from receiver import logs
 from receiver.admin.context import AdminContext, WorkersStatus, WorkerState
 from receiver.errors import LedgerUnavailable
 from receiver.ledger.reports.rows import TASK_PROBLEMS, Summary
+from receiver.ledger.runs.handlers import HandlerStatus
 from receiver.ledger.runs.model import UNFINISHED
-from receiver.ledger.runs.store import HandlerStatus
 from receiver.ledger.tasks.following import AgentStatus
 
 LEDGER_TIMEOUT = 8.0  # seconds. Prometheus gives up on a scrape after 10 by default.

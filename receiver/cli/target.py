@@ -11,7 +11,7 @@ from receiver import logs
 from receiver.app import Receiver
 from receiver.cli import process
 from receiver.db.opening import open_database
-from receiver.server.loading import import_app, require_forwards
+from receiver.server.loading import FORWARDS_APP, import_app, require_forwards
 from receiver.settings import Settings
 from receiver.wiring import Components
 
@@ -22,7 +22,7 @@ class Target:
     def __init__(self, app_name: str | None, flags: dict[str, object]) -> None:
         found = import_app(app_name)
         self.has_module = found is not None
-        self.app = found or Receiver()
+        self.app = found or Receiver(name=FORWARDS_APP)
         self.settings: Settings = self.app._settings(**flags)
         logs.configure(self.settings.log_level)
 

@@ -22,6 +22,7 @@ _NO_HURRY = 24 * 3600  # seconds
 # A replica that was started and given nothing has left rows only in these tables.
 _BOOKKEEPING = (
     "ledger_agents",
+    "ledger_apps",
     "ledger_dispatchers",
     "ledger_handlers",
     "ledger_names",

@@ -1,12 +1,14 @@
 """The attempts under way in this process, from their start to their committed outcome."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+import contextvars
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
 
 from msgspec import Struct
 
-from receiver.dispatch.executor import AttemptResult, Executor
-from receiver.dispatch.outcomes import outcome_of, result_of, unsubscribed
+from receiver.dispatch.executor import AttemptResult, Executor, outcome_of, result_of
 from receiver.dispatch.run import log_fields
 from receiver.errors import LedgerUnavailable
 from receiver.ledger.ledger import Ledger
@@ -14,6 +16,7 @@ from receiver.ledger.runs.model import Attempt, Outcome, Policy, RunId, RunState
 from receiver.logs import log
 
 _OUTAGE_PAUSE = 0.25
+_TIME_TO_STOP = 1.0
 
 
 class Finished(Struct, frozen=True, kw_only=True):
@@ -34,125 +37,120 @@ AttemptObserver = Callable[[Finished], None]
 
 
 class Attempts:
+    """Each attempt has one asyncio task, which ends with its handler.
+
+    Callbacks then store the outcome, since a handler may have given its task to code that cancels
+    it later.
+    """
+
     def __init__(
         self, ledger: Ledger, executor: Executor, observers: Sequence[AttemptObserver]
     ) -> None:
+        self.unreported: set[Attempt] = set()  # whose outcomes the observers have not seen yet
         self.slots_are_wanted = False  # set by the dispatcher while due runs wait for a slot
         self._ledger = ledger
         self._executor = executor
         self._observers = observers
-        self._executing: dict[asyncio.Task[None], Attempt] = {}
-        self._storing: dict[asyncio.Task[None], Attempt] = {}
-        # Cancelled attempts whose handlers have not stopped yet, by task number.
-        self._abandoned: dict[int, set[asyncio.Task[None]]] = {}
+        self._executing: dict[Attempt, asyncio.Task[None]] = {}
+        self._abandoned: set[Attempt] = set()  # those of them that have been cancelled
+        self._unstorable: set[Attempt] = set()  # whose trouble has been logged
+        self._one_ended = asyncio.Event()
+        self._closed = False
+        self._context = contextvars.copy_context()  # with what the app's `lifespan` has set
 
-    @property
-    def count(self) -> int:
-        return len(self._executing) + len(self._storing)
+    def start(self, attempt: Attempt, policy: Policy) -> None:
+        self.unreported.add(attempt)
+        self._executing[attempt] = asyncio.create_task(
+            self._run(attempt, policy), name="receiver.attempt", context=self._context.copy()
+        )
 
-    @property
-    def runs(self) -> set[RunId]:
-        return {attempt.run for attempt in (*self._executing.values(), *self._storing.values())}
+    async def wait(self, timeout: float, *, for_handlers: bool = True) -> None:
+        """Wait until no attempt is left or, without `for_handlers`, no outcome waits."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while len(self.unreported) > (0 if for_handlers else len(self._executing)):
+                    self._one_ended.clear()
+                    await self._one_ended.wait()
 
-    def start(self, attempt: Attempt, policy: Policy) -> asyncio.Task[None]:
-        """The task ends when the outcome is stored."""
-        task = asyncio.create_task(self._run(attempt, policy), name="receiver.attempt")
-        self._executing[task] = attempt
-        return task
-
-    async def wait(self, timeout: float) -> None:
-        """Wait until the attempts that are now under way have their outcomes stored."""
-        if tasks := [*self._executing, *self._storing]:
-            await asyncio.wait(tasks, timeout=timeout)
-
-    async def wait_for_outcomes(self, timeout: float | None = None) -> None:
-        """Wait for the attempts whose handlers have ended."""
-        if self._storing:
-            await asyncio.wait(self._storing, timeout=timeout)
-
-    def abandon(self) -> None:
-        """Stop the handlers, and store no outcome. A recovery will count them as interrupted."""
-        for task, attempt in self._executing.items():
+    def abandon(self, attempts: Iterable[Attempt]) -> None:
+        """Stop these attempts' handlers, if they are still running."""
+        for attempt in (self._executing.keys() & attempts) - self._abandoned:
             log.warning("run.abandoned", **log_fields(attempt))
-            task.cancel()
-            self._abandoned.setdefault(attempt.run.task, set()).add(task)
-        self._executing.clear()
-        for number, tasks in list(self._abandoned.items()):
-            if all(task.done() for task in tasks):
-                del self._abandoned[number]
+            self._abandoned.add(attempt)
+            # Later, since a task that is cancelled before its first step runs no code.
+            asyncio.get_running_loop().call_soon(self._executing[attempt].cancel)
 
     async def close(self) -> None:
-        """Abandon everything, and wait a moment for the handlers to stop."""
-        self.abandon()
-        left = {task for tasks in self._abandoned.values() for task in tasks}
-        if left:
-            _, left = await asyncio.wait(left, timeout=1)
-        left.update(self._storing)
-        for task in left:
-            task.cancel()
-        await asyncio.gather(*left, return_exceptions=True)
+        """Stop the handlers, and store no more outcomes. A recovery counts them as interrupted."""
+        self._closed = True
+        self.abandon(self.unreported)
+        if self._executing:
+            _, left = await asyncio.wait(self._executing.values(), timeout=_TIME_TO_STOP)
+            for task in left:
+                task.cancel()
+            if left:
+                await asyncio.wait(left, timeout=_TIME_TO_STOP)
 
     async def _run(self, attempt: Attempt, policy: Policy) -> None:
-        """One attempt. Unless it is cancelled, it ends with an outcome in the ledger."""
-        task = asyncio.current_task()
-        assert task is not None
         try:
-            result = await self._execute(attempt, policy)
-        finally:
-            is_abandoned = self._executing.pop(task, None) is None
-        if is_abandoned:
+            if self._abandoned:  # a task's attempts never overlap
+                stopping = self._abandoned - {attempt}
+                if earlier := [each for each in stopping if each.run.task == attempt.run.task]:
+                    await asyncio.wait([self._executing[each] for each in earlier])
+            if attempt.hold:
+                result = AttemptResult(ending="held", error=attempt.hold)
+            elif self._executor.policies.get(policy.name) != policy:
+                result = AttemptResult(ending="not started")  # its code has been replaced since
+            else:
+                result = await self._executor.execute(attempt)
+        except asyncio.CancelledError:
+            result = AttemptResult(ending="abandoned", error="Interrupted: it was cancelled")
+        except Exception as error:
+            log.error("run.not_executed", cause=error, **log_fields(attempt))
+            result = result_of(error)
+        del self._executing[attempt]
+        self._abandoned.discard(attempt)
+        self._store(attempt, result)
+
+    def _store(self, attempt: Attempt, result: AttemptResult) -> None:
+        if not self._closed:
+            outcome = outcome_of(attempt, result, self._ledger.clock.now())
+            urgent = attempt.has_waiting_runs or attempt.isolated or self.slots_are_wanted
+            stored = self._ledger.commits.finish(outcome, urgent=urgent)
+            stored.add_done_callback(partial(self._stored, outcome, result))
+
+    def _stored(
+        self, outcome: Outcome, result: AttemptResult, stored: asyncio.Future[bool]
+    ) -> None:
+        attempt = outcome.attempt
+        if error := stored.exception():
+            self._store_again(attempt, result, error)
             return
-        self._storing[task] = attempt
-        try:
-            outcome, result = await self._store(attempt, result)
-        finally:
-            del self._storing[task]
-        if outcome is None:
-            log.warning("run.abandoned", **log_fields(attempt))
+        self.unreported.remove(attempt)
+        self._unstorable.discard(attempt)
+        self._one_ended.set()
+        if not stored.result():  # a recovery has taken over its run
+            if result.ending != "abandoned":
+                log.warning("run.abandoned", **log_fields(attempt))
         elif result.ending != "not started":
             self._report(outcome, result)
 
-    async def _execute(self, attempt: Attempt, policy: Policy) -> AttemptResult:
-        if not attempt.subscribed:
-            return AttemptResult(ending="failed")
-        if earlier := self._abandoned.get(attempt.run.task):
-            await asyncio.wait(earlier)  # a task's attempts never overlap
-        if self._executor.capacity.policies.get(policy.name) != policy:
-            return AttemptResult(ending="not started")  # it was claimed for code since replaced
-        try:
-            return await self._executor.execute(attempt)
-        except Exception as error:
-            log.error("run.not_executed", cause=error, **log_fields(attempt))
-            return result_of(error)
-
-    async def _store(
-        self, attempt: Attempt, result: AttemptResult
-    ) -> tuple[Outcome | None, AttemptResult]:
-        """Commit the outcome, however long that takes. None: a recovery has taken over the run."""
-        urgent = attempt.has_waiting_runs or attempt.isolated or self.slots_are_wanted
-        is_logged = False
-        while True:
-            now = self._ledger.clock.now()
-            try:
-                outcome = (
-                    outcome_of(attempt, result, now)
-                    if attempt.subscribed
-                    else unsubscribed(attempt, now)
-                )
-                is_stored = await self._ledger.runs.finish(outcome, urgent=urgent)
-                return (outcome if is_stored else None), result
-            except LedgerUnavailable:
-                await asyncio.sleep(_OUTAGE_PAUSE)
-            except Exception as error:
-                if not result.writes:  # else a user's statement has failed, and so the attempt
-                    if not is_logged:
-                        log.error("run.not_stored", cause=error, **log_fields(attempt))
-                    is_logged = True
-                    await asyncio.sleep(_OUTAGE_PAUSE)
-                # A success is kept, so that its handler does not run again. Any other result is
-                # replaced, since its own values may be what cannot be stored.
-                if result.writes or result.ending != "succeeded":
-                    result = result_of(error, result.seconds)
+    def _store_again(self, attempt: Attempt, result: AttemptResult, error: BaseException) -> None:
+        """An outcome is stored however long that takes."""
+        pause = _OUTAGE_PAUSE
+        if isinstance(error, LedgerUnavailable):
+            pass
+        elif result.writes:  # a user's statement has failed, and so the attempt
+            result, pause = result_of(error, result.seconds), 0
+        else:
+            if attempt not in self._unstorable:
+                self._unstorable.add(attempt)
+                log.error("run.not_stored", cause=error, **log_fields(attempt))
+            # A success is kept, so that its handler does not run again. Any other result is
+            # replaced, since its own values may be what cannot be stored.
+            if result.ending != "succeeded":
+                result = result_of(error, result.seconds)
+        asyncio.get_running_loop().call_later(pause, self._store, attempt, result)
 
     def _report(self, outcome: Outcome, result: AttemptResult) -> None:
         attempt = outcome.attempt

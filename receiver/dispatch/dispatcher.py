@@ -1,33 +1,34 @@
-"""The loop that claims attempts from the ledger and starts them."""
+"""The dispatcher: it has the ledger start attempts, and hands them to an executor."""
 
 import asyncio
 import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 
 from receiver.db.database import LOCK_TIMEOUT
 from receiver.dispatch.attempts import AttemptObserver, Attempts
 from receiver.dispatch.executor import Executor
-from receiver.dispatch.leadership import Leadership
 from receiver.errors import LedgerUnavailable
 from receiver.ledger.ledger import Ledger
-from receiver.ledger.runs.dispatchers import DISPATCHERS_TOPIC
-from receiver.ledger.runs.model import RUNS_TOPIC
-from receiver.ledger.runs.scheduling import Claim, ClaimRequest
+from receiver.ledger.runs import recovery
+from receiver.ledger.runs.model import RUNS_TOPIC, Attempt, Policy
+from receiver.ledger.runs.plan import Claim, ClaimRequest
 from receiver.logs import log
 
 _REVIEW_INTERVAL = 1.0  # between looks for dead dispatchers. Each is followed by a scan.
 _LOCKED_PAUSE = 0.02  # before trying again for runs that another replica had locked
 _ERROR_PAUSE = 0.25
 _DRAIN_POLL = 0.25
+# A replica that is cut off stops its handlers after this share of the time until a takeover.
+_STOP_AFTER = 0.8
 
 
 class Dispatcher:
-    """A claim is a request to the ledger to start as many attempts as there is room for.
+    """Each commit of this process asks for its `request`, and starts what there is room for.
 
-    One is always waiting for this process's next commit, and shares that commit's sync. It looks
-    only at the tasks that the commit changes, unless there is a reason to scan the whole ledger:
-    a retry has fallen due, runs are waiting for a slot, or another process has announced runs.
+    A commit looks only at the tasks that it changes. The loop asks for a scan of the whole ledger
+    when there is a reason: a retry has fallen due, or another process has announced runs. It also
+    reviews the other dispatchers.
     """
 
     def __init__(
@@ -36,57 +37,66 @@ class Dispatcher:
         self.observers = observers
         self.next_due_at = math.inf  # when a waiting run can start, by the ledger's clock
         self._ledger = ledger
+        self._dispatchers = ledger.dispatchers
         self._executor = executor
         self._attempts = Attempts(ledger, executor, observers)
-        self._leadership = Leadership(ledger, executor, self._attempts)
+        self._loop = asyncio.get_running_loop()
+        self._under_way: set[Attempt] = set()  # as the ledger has them
         self._started = 0  # attempts so far
         self._turns: dict[str, int] = {}  # `_started` at each handler's last start
-        self._scan_wanted = asyncio.Event()
-        self._review_wanted = asyncio.Event()
-        self._scan_waiters: list[asyncio.Future[Claim | None]] = []
-        self._timer: asyncio.TimerHandle | None = None  # for the next scan
-        self._timer_at = math.inf  # by the event loop's clock
+
+        self._subscribed: Mapping[str, Policy] = {}  # the handlers that the ledger has for our app
+        self._reviewed: Mapping[str, Policy] = {}  # those from which `_leading` was chosen
+        self._leading: Mapping[str, Policy] = {}  # those that no other process runs for us
+        self._review: recovery.Review | None = None  # the last one
+        self._reviewing = asyncio.Lock()
+        self._is_in_doubt = False  # whether the ledger has the same attempts as `_under_way`
+        self._cut_off_timer: asyncio.TimerHandle | None = None
+
+        self._review_at = self._scan_at = 0.0  # by the event loop's clock
+        self._wake = asyncio.Event()
+        self._last_error: str | None = None
         self._stopping = False
 
     @property
     def leading(self) -> bool:
         """False while another process runs all our handlers, or the ledger is lost."""
-        return bool(self._leadership.policies) or not self._executor.capacity.policies
+        return not self._executor.policies or bool(self._leading and not self._dispatchers.is_lost)
 
     @asynccontextmanager
     async def running(self, grace: float) -> AsyncIterator[None]:
         """Dispatch, and on leaving give the handlers `grace` seconds."""
         self._executor.on_change = self._executor_changed
         with suppress(LedgerUnavailable):
-            await self._leadership.refresh()
-        self._scan_wanted.set()
-        claiming = asyncio.create_task(self._claim_forever(), name="receiver.dispatcher")
-        reviewing = asyncio.create_task(self._review_forever(), name="receiver.leadership")
+            await self._review_dispatchers()
+        self._ledger.commits.claimant = self
+        working = asyncio.create_task(self._work(), name="receiver.dispatcher")
         changes = self._ledger.changes
         try:
             with (
-                changes.subscribe(RUNS_TOPIC, self._request_scan),
-                changes.subscribe(DISPATCHERS_TOPIC, self._review_wanted.set),
+                changes.subscribe(RUNS_TOPIC, self._scan_within),
+                changes.subscribe(recovery.DISPATCHERS_TOPIC, self._review_now),
             ):
                 try:
                     yield
                 finally:
                     self.stop_claiming()
-                    await asyncio.wait([claiming], timeout=LOCK_TIMEOUT * 2)
+                    with suppress(LedgerUnavailable, TimeoutError):
+                        async with asyncio.timeout(LOCK_TIMEOUT * 2):
+                            await self._ledger.commits.scan()  # behind any claim under way
                     await self._attempts.wait(grace)
-                    await self._attempts.wait_for_outcomes(LOCK_TIMEOUT)
+                    await self._attempts.wait(LOCK_TIMEOUT, for_handlers=False)
         finally:
-            claiming.cancel()
-            reviewing.cancel()
-            self._cancel_timer()
-            await asyncio.gather(
-                claiming, reviewing, self._attempts.close(), return_exceptions=True
-            )
+            self.stop_claiming()
+            self._ledger.commits.claimant = None
+            working.cancel()
+            await asyncio.gather(working, self._attempts.close(), return_exceptions=True)
+            if self._cut_off_timer:
+                self._cut_off_timer.cancel()
 
     def stop_claiming(self) -> None:
         """Start no further attempt."""
         self._stopping = True
-        self._request_scan()  # which wakes the loop, so that it ends
 
     async def drain(self, *, patience: float = math.inf) -> bool:
         """Return once nothing is running, and no run can start now.
@@ -94,158 +104,175 @@ class Dispatcher:
         False if for `patience` seconds nothing ran but handlers that will not stop.
         """
         waited = 0.0
-        await self._leadership.refresh()
+        await self._review_dispatchers()
         while not self._stopping:
-            if self._attempts.count:
+            if self._attempts.unreported:
                 await self._attempts.wait(_DRAIN_POLL)
-                only_stuck = 0 < self._attempts.count == self._executor.stuck
+                only_stuck = 0 < len(self._attempts.unreported) == self._executor.stuck
                 waited = waited + _DRAIN_POLL if only_stuck else 0
                 if waited > patience:
                     return False
                 continue
-            started = self._started
-            self._scan_waiters.append(scanned := asyncio.get_running_loop().create_future())
-            self._request_scan()
-            claim = await scanned
-            if not self._leadership.policies:
+            started, claim = self._started, await self._step()
+            if not self._leading:
                 break
-            if claim and not claim.more and started == self._started and not self._attempts.count:
+            if self._review and self._review.awaits_takeover:
+                await asyncio.sleep(_DRAIN_POLL)
+            elif claim and not claim.more and started == self._started:
                 break
         return True
 
-    async def _claim_forever(self) -> None:
-        backlog = False  # due runs may be waiting for a slot, so every claim scans
-        has_failed = False
-        errors = _ErrorLog("ledger.claim_failed")
-        while not self._stopping:
-            waiters, self._scan_waiters = self._scan_waiters, []
-            claim = None
-            try:
-                if has_failed and (owner := self._leadership.owner) is not None:
-                    # The failed claim may have been committed, with attempts that nobody runs.
-                    await self._ledger.dispatchers.give_back(owner, self._attempts.runs)
-                has_failed = False
-                claim = await self._claim(backlog)
-            except Exception as error:
-                has_failed = True
-                errors.add(error)
-                await asyncio.sleep(_ERROR_PAUSE)
-                self._scan_wanted.set()
-            _answer(waiters, claim)
-            if claim:
-                errors.clear()
-                self._plan_scan(claim)
-                backlog = claim.backlog or (backlog and not claim.scanned)
-                self._attempts.slots_are_wanted = backlog
-        _answer(self._scan_waiters, None)
-
-    async def _claim(self, backlog: bool) -> Claim | None:
-        """Start what this process's next commit claims. None if the wait was cut short."""
-        scan_now = self._scan_wanted.is_set()
-        self._scan_wanted.clear()
-        owner, policies = self._leadership.owner, self._leadership.policies
-        if owner is None or not policies or not self._leadership.is_current:
-            if not scan_now:
-                await self._scan_wanted.wait()
+    def request(self, scan: bool) -> ClaimRequest | None:
+        lock_number, executor = self._dispatchers.lock_number, self._executor
+        is_current = self._reviewed == executor.policies and not self._is_in_doubt
+        if self._stopping or lock_number is None or not (self._leading and is_current):
             return None
-        capacity = self._executor.capacity
-        request = ClaimRequest(
-            owner=owner,
-            policies=policies,
-            slots=capacity.slots,
-            isolated_slots=capacity.isolated_slots,
+        return ClaimRequest(
+            owner=self._dispatchers.owner,
+            lock_number=lock_number,
+            policies=self._leading,
+            slots=executor.slots,
+            isolated_slots=executor.isolated_slots,
+            under_way=frozenset(self._under_way),
             turns=self._turns,
-            scan=scan_now or backlog,
+            scan=scan or self._attempts.slots_are_wanted,
         )
-        claim = await self._ledger.runs.claim(request, now=scan_now)
-        if claim is None and scan_now:
-            self._scan_wanted.set()
-        if claim and owner == self._leadership.owner:  # else a recovery will find the attempts
-            for attempt in claim.attempts:
-                self._started += 1
-                self._turns[attempt.run.handler] = self._started
-                task = self._attempts.start(attempt, policies[attempt.run.handler])
-                if attempt.isolated:  # `backlog` does not cover the runs that wait for its slot
-                    task.add_done_callback(lambda _: self._request_scan())
-        return claim
 
-    def _plan_scan(self, claim: Claim) -> None:
+    def committed(
+        self, ended: Sequence[Attempt], request: ClaimRequest | None, claim: Claim | None
+    ) -> None:
+        self._under_way.difference_update(ended)
+        if any(attempt.isolated for attempt in ended):  # `backlog` does not cover their slots
+            self._scan_within()
+        if request is None or claim is None:
+            return
+        for attempt in claim.attempts:
+            self._started += 1
+            self._turns[attempt.run.handler] = self._started
+            self._under_way.add(attempt)
+            self._attempts.start(attempt, request.policies[attempt.run.handler])
+        if claim.scanned or claim.backlog:
+            self._attempts.slots_are_wanted = claim.backlog
         if claim.scanned or claim.next_due_at < self.next_due_at:
             self.next_due_at = claim.next_due_at
-            self._scan_within(self.next_due_at - self._ledger.clock.now())
-        if claim.more and claim.attempts:
-            self._scan_wanted.set()
-        elif claim.more:
-            self._scan_within(_LOCKED_PAUSE)
+            self._scan_within(max(self.next_due_at - self._ledger.clock.now(), 0.001))
+        if claim.more:
+            self._scan_within(0 if claim.attempts else _LOCKED_PAUSE)
 
-    def _scan_within(self, seconds: float) -> None:
+    def claim_failed(self) -> None:
+        self._is_in_doubt = True
+        self._review_now()
+
+    async def _work(self) -> None:
+        while True:
+            self._wake.clear()
+            if (wake_at := min(self._review_at, self._scan_at)) <= self._loop.time():
+                await self._step()
+                continue
+            timer = self._loop.call_at(wake_at, self._wake.set)
+            try:
+                await self._wake.wait()
+            finally:
+                timer.cancel()
+
+    async def _step(self) -> Claim | None:
+        """Review if that is due, and scan. An error is logged once for as long as it repeats."""
+        try:
+            if self._review_at <= self._loop.time():
+                await self._review_dispatchers()
+            self._scan_at = math.inf
+            claim = await self._ledger.commits.scan() if self._leading else None
+        except Exception as error:
+            if str(error) == self._last_error:
+                pass
+            elif isinstance(error, LedgerUnavailable):
+                log.error("dispatcher.waiting", error=str(error))
+            else:
+                log.error("ledger.claim_failed", error=str(error), cause=error)
+            self._last_error = str(error)
+            await asyncio.sleep(_ERROR_PAUSE)
+            self._review_now()
+            return None
+        self._last_error = None
+        return claim
+
+    def _scan_within(self, seconds: float = 0) -> None:
         """Plan a scan, unless an earlier one is planned. That one will plan the next."""
-        loop = asyncio.get_running_loop()
-        delay = max(seconds, 0.001)
-        if loop.time() + delay < self._timer_at:
-            self._cancel_timer()
-            self._timer, self._timer_at = (
-                loop.call_later(delay, self._on_timer),
-                loop.time() + delay,
-            )
+        if (at := self._loop.time() + seconds) < self._scan_at:
+            self._scan_at = at
+            self._wake.set()
 
-    def _on_timer(self) -> None:
-        self._cancel_timer()
-        self._request_scan()
-
-    def _cancel_timer(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._timer, self._timer_at = None, math.inf
-
-    def _request_scan(self) -> None:
-        self._scan_wanted.set()
-        self._ledger.runs.withdraw_claim()
+    def _review_now(self) -> None:
+        self._review_at = 0
+        self._wake.set()
 
     def _executor_changed(self) -> None:
-        if not self._leadership.is_current:
+        if self._reviewed != self._executor.policies:
             # Updates get runs for the new handlers from this moment on.
-            self._ledger.runs.own_policies = tuple(self._executor.capacity.policies.values())
-            self._review_wanted.set()
-        self._request_scan()
+            self._ledger.runs.own = tuple(self._executor.policies.values())
+            self._review_now()
+        self._scan_within()
 
-    async def _review_forever(self) -> None:
-        errors = _ErrorLog("dispatcher.waiting")
-        while True:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_REVIEW_INTERVAL):
-                    await self._review_wanted.wait()
-            self._review_wanted.clear()
-            try:
-                await self._leadership.refresh()
-            except Exception as error:
-                errors.add(error)
-            else:
-                errors.clear()
-            self._request_scan()
+    async def _review_dispatchers(self) -> None:
+        """Store our handlers, recover dead dispatchers' attempts, and choose what we run."""
+        async with self._reviewing:
+            began = self._loop.time()
+            self._review_at = began + _REVIEW_INTERVAL
+            policies = self._executor.policies
+            self._ledger.runs.own = tuple(policies.values())
+            if not policies and self._dispatchers.lock_number is None:
+                return  # a process without handlers retires none
+            await self._register(policies)
+            review = self._review = await self._dispatchers.review()
+            if review.is_registered:
+                self._watch_connection(began if review.has_replicas else None)
+            if self._is_in_doubt or review.is_in_doubt:
+                await self._settle()
 
+            was_leading, self._reviewed = self._leading, policies
+            self._leading = {
+                name: policy
+                for name, policy in policies.items()
+                if not any(map(policy.is_same_as, review.run_by_others))
+            }
+            if self._leading and not was_leading:
+                log.info("dispatcher.leading")
 
-class _ErrorLog:
-    """Logs a loop's error once for as long as it repeats."""
+    async def _register(self, policies: Mapping[str, Policy]) -> None:
+        is_start = policies != self._subscribed  # a reconnection is none, so it retires nothing
+        if self._dispatchers.is_lost and self._leading:
+            log.warning("dispatcher.lost")
+            self._leading = {}
+        if (
+            is_start
+            or self._dispatchers.is_lost
+            or not (self._review and self._review.is_registered)
+        ):
+            app = self._executor.app if is_start else None
+            await self._dispatchers.register(
+                list(policies.values()), self._executor.in_process, app
+            )
+            self._subscribed = policies
 
-    def __init__(self, unexpected_event: str) -> None:
-        self._unexpected_event = unexpected_event
-        self._last: str | None = None
+    async def _settle(self) -> None:
+        """Give back the attempts that we never got, and stop those that others have taken over."""
+        self._is_in_doubt = True
+        await (
+            self._ledger.commits.scan()
+        )  # which claims nothing, but ends after any claim before it
+        self._attempts.abandon(await self._dispatchers.settle(frozenset(self._under_way)))
+        self._is_in_doubt = False
 
-    def add(self, error: Exception) -> None:
-        if str(error) == self._last:
-            return
-        self._last = str(error)
-        if isinstance(error, LedgerUnavailable):
-            log.error("dispatcher.waiting", error=str(error))
-        else:
-            log.error(self._unexpected_event, error=str(error), cause=error)
+    def _watch_connection(self, seen_alive_at: float | None) -> None:
+        """Plan to stop our handlers just before other replicas may take them for dead."""
+        if self._cut_off_timer:
+            self._cut_off_timer.cancel()
+        if seen_alive_at is not None:
+            at = seen_alive_at + recovery.TAKEOVER * _STOP_AFTER
+            self._cut_off_timer = self._loop.call_at(at, self._stop_if_cut_off)
 
-    def clear(self) -> None:
-        self._last = None
-
-
-def _answer(waiters: list[asyncio.Future[Claim | None]], claim: Claim | None) -> None:
-    for waiter in waiters:
-        if not waiter.done():
-            waiter.set_result(claim)
+    def _stop_if_cut_off(self) -> None:
+        if self._dispatchers.is_lost:
+            self._attempts.abandon(self._under_way)
+        else:  # the reviews are only slow, but the lock may be lost at any moment
+            self._cut_off_timer = self._loop.call_later(_ERROR_PAUSE, self._stop_if_cut_off)

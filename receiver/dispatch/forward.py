@@ -8,7 +8,7 @@ from functools import partial
 
 import httpx
 
-from receiver.dispatch.outcomes import RetryAfter
+from receiver.dispatch.executor import RetryAfter
 from receiver.dispatch.registry import UPDATE_KINDS, Handler, make_handler
 from receiver.dispatch.run import Run
 from receiver.errors import ReceiverError, Reject

@@ -3,8 +3,9 @@
 import inspect
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, Never, TypedDict, TypeVar, Unpack
 
 from msgspec import Struct
@@ -105,6 +106,22 @@ class Router:
         _refuse_arguments("on_failure", mistaken)
         return self._decorator(("failure",), (), True, options)
 
+    def on_send_failure(self, *mistaken: Never, **options: Unpack[Options]) -> Callable[[F], F]:
+        """Handle, once, a send that no caller waits for and that is `refused` or stays `unsure`.
+
+        The handler may ask for `send`, `run` and `resources`.
+        """
+        _refuse_arguments("on_send_failure", mistaken)
+        return self._decorator(("send_failure",), (), True, options)
+
+    def on_batch_done(self, *mistaken: Never, **options: Unpack[Options]) -> Callable[[F], F]:
+        """Handle, once, a batch of sends whose items are all settled.
+
+        The handler may ask for `batch`, `run` and `resources`.
+        """
+        _refuse_arguments("on_batch_done", mistaken)
+        return self._decorator(("batch",), (), True, options)
+
     def include(self, router: "Router", *, prefix: str | None = None) -> None:
         """Add the handlers of `router`, later ones too. A prefix makes `prefix.refund`."""
         if self._is_within(router):
@@ -135,6 +152,18 @@ class Router:
         for outer, prefix in self._included_in:
             outer._add(_prefixed(handler, prefix))
         self.handlers[handler.name] = handler
+
+
+def app_name(given: str | None, module: Mapping[str, Any]) -> str:
+    """The name that is given, or that of the module with these globals, however it was started."""
+    if given is not None:
+        if not (isinstance(given, str) and _NAME.fullmatch(given)):
+            raise SetupError(f"{given!r} cannot name an app; use letters, digits and _ . : -")
+        return given
+    name: str = getattr(module.get("__spec__"), "name", None) or module.get("__name__", "__main__")
+    if name in ("__main__", "__mp_main__"):
+        return Path(module.get("__file__", "__main__")).stem
+    return name
 
 
 def make_handler(

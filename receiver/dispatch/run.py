@@ -1,6 +1,5 @@
 """What a handler knows of its own run."""
 
-import inspect
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from copy import deepcopy
 from functools import cached_property
@@ -14,6 +13,7 @@ from receiver.errors import ReceiverError
 from receiver.ledger.runs.model import Attempt
 from receiver.logs import log
 from receiver.protocol.model import Content
+from receiver.util.awaited import must_be_awaited
 
 # Sends the content as the reply to an attempt's update, under a key. Returns whether it did.
 Replier = Callable[[Attempt, Content, str], Coroutine[Any, Any, bool]]
@@ -26,7 +26,6 @@ class Run:
         self._attempt = attempt
         self._replier = replier
         self._writes: list[tuple[str, Parameters]] | None = []
-        self._replies: list[Coroutine[Any, Any, bool]] = []
 
     @property
     def attempt(self) -> int:
@@ -56,29 +55,18 @@ class Run:
         values = dict(params) if isinstance(params, Mapping) else tuple(params)
         self._writes.append((sql, deepcopy(values)))
 
-    def reply(self, content: Content, /) -> Coroutine[Any, Any, bool]:
+    @must_be_awaited
+    async def reply(self, content: Content, /) -> bool:
         """Answer the question that this run is for. It is sent once, even if the run is retried.
 
-        Await the result. It is False, and nothing is sent, if the task has moved on.
+        The result is False, and nothing is sent, if the task has moved on.
         """
-        self._replies.append(reply := self._replier(self._attempt, content, self.key))
-        return reply
+        return await self._replier(self._attempt, content, self.key)
 
 
 def take_writes(run: Run) -> tuple[tuple[str, Parameters], ...]:
     writes, run._writes = run._writes, None
     return tuple(writes or ())
-
-
-def require_replies_sent(run: Run) -> None:
-    """A success with a reply that was never awaited would leave the agent waiting for good."""
-    unsent = [each for each in run._replies if inspect.getcoroutinestate(each) == "CORO_CREATED"]
-    for reply in unsent:
-        reply.close()
-    if unsent:
-        raise ReceiverError(
-            "run.reply was not awaited; in a plain handler, write asyncio.run(run.reply(...))"
-        )
 
 
 def log_fields(attempt: Attempt) -> dict[str, Any]:

@@ -1,22 +1,21 @@
 """An open ledger, on either database. Its attributes are the only way to the stored rows."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 
-from receiver.db.database import Database, Transaction
+from receiver.db.database import Database
 from receiver.db.opening import open_database
 from receiver.errors import SetupError, StatementFailed
-from receiver.ledger.commit import Item, write_batch
+from receiver.ledger.commit import Commits
 from receiver.ledger.deliveries.entries import Entry, Invalid, Receipt
 from receiver.ledger.reports.export import Export
 from receiver.ledger.reports.refused import Refused
 from receiver.ledger.reports.reports import Reports
-from receiver.ledger.runs.dispatchers import Dispatchers
+from receiver.ledger.runs.handlers import Subscriptions
 from receiver.ledger.runs.manual import ManualChanges
 from receiver.ledger.runs.model import Policy
-from receiver.ledger.runs.scheduling import Claim, ClaimRequest
-from receiver.ledger.runs.store import Runs
+from receiver.ledger.runs.recovery import Dispatchers
 from receiver.ledger.sends.keys import Sends
 from receiver.ledger.sends.tokens import Tokens
 from receiver.ledger.tasks.deadlines import DeadlineStore
@@ -29,18 +28,19 @@ from receiver.ledger.upkeep.health import Health
 from receiver.ledger.upkeep.integrity import Integrity
 from receiver.ledger.upkeep.restore import Restores
 from receiver.ledger.upkeep.retention import Retention
-from receiver.ledger.writer import Writer
 from receiver.util.clock import Clock
 
 
 class Ledger:
     def __init__(self, db: Database, clock: Clock, policies: Sequence[Policy]) -> None:
         self.db = db
-        self._writer = Writer[ClaimRequest, Claim](self._commit)
+        self.runs = Subscriptions(db, clock)
+        self.runs.own = tuple(policies)
+        self.commits = Commits(db, clock, self.runs)
         self.clock = clock
         self.changes = db.changes
         self.roles = db.roles
-        self.health = Health(db, self._writer)
+        self.health = Health(db, self.commits.writer)
         self.tasks = Tasks(db)
         self.export = Export(db, self.tasks)
         self.following = Following(db, clock)
@@ -54,15 +54,14 @@ class Ledger:
         self.restores = Restores(db, clock)
         db.on_restore = self.restores.hold_unfinished_work
         self.retention = Retention(db, clock)
-        self.runs = Runs(db, clock, self._writer, policies)
-        self.notify: Notify = self.runs.notify
+        self.notify: Notify = self.commits.notify
         self.dispatchers = Dispatchers(db, clock)
         self.sends = Sends(db, clock)
         self.tokens = Tokens(db, clock)
 
     def record(self, delivery: Entry | Invalid) -> asyncio.Future[Receipt]:
         """Queue a delivery. The future resolves once it is on disk."""
-        return self._writer.submit(delivery, size=len(delivery.body))
+        return self.commits.writer.submit(delivery, size=len(delivery.body))
 
     async def apply_schema(self, script: str) -> None:
         """Run the `schema` of a `Receiver`."""
@@ -73,18 +72,9 @@ class Ledger:
 
     async def flush(self) -> None:
         """Commit what is queued, and accept no more."""
-        await self._writer.close()
+        await self.commits.writer.close()
         await self.health.close()
-
-    async def _commit(
-        self, items: Sequence[Item], request: ClaimRequest | None
-    ) -> tuple[Sequence[Receipt | bool], Claim | None]:
-        def work(tx: Transaction) -> Awaitable[tuple[Sequence[Receipt | bool], Claim | None]]:
-            # Once its connection is lost, a dispatcher may claim nothing under its old number.
-            valid = request if request and request.owner == self.db.owner else None
-            return write_batch(tx, items, valid, self.runs.own_policies, self.clock.now())
-
-        return await self.db.write(work)
+        await self.dispatchers.leave()
 
 
 @asynccontextmanager

@@ -16,6 +16,7 @@ from receiver.app import Receiver
 from receiver.errors import LedgerUnavailable, ReceiverError, SetupError
 from receiver.settings import Settings
 
+FORWARDS_APP = "forwards"  # the name of an app that has no module
 _DEFAULT_MODULE = "handlers"
 _OUTAGES = (LedgerUnavailable, ConnectionError, TimeoutError, socket.gaierror)
 _MISTAKES = (

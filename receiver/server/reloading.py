@@ -72,7 +72,7 @@ class Reloader:
                 log.error("reload.failed", error=str(error), cause=unexpected)
                 self.last = Reload(at=time.time(), error=str(error))
             else:
-                log.info("reload.finished", handlers=", ".join(self._supervisor.capacity.policies))
+                log.info("reload.finished", handlers=", ".join(self._supervisor.policies))
                 self.last = Reload(at=time.time())
 
     async def _reload(self, requested: asyncio.Event) -> bool:

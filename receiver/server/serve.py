@@ -130,7 +130,7 @@ class Sidecar:
                 await components.reload(settings)
                 if watch:  # a developer is looking at the terminal
                     context = components.admin_context()
-                    self._announce(context, configured, supervisor.capacity.policies)
+                    self._announce(context, configured, supervisor.policies)
 
             reloader = Reloader(supervisor, ports, apply)
 
@@ -176,7 +176,7 @@ class Sidecar:
             listening(admin.create_app(context), ports.admin, settings) as private,
         ):
             gc.freeze()  # what the start has made stays for good, so collections need not walk it
-            self._announce(context, ports.configured, executor.capacity.policies)
+            self._announce(context, ports.configured, executor.policies)
             yield
             try:
                 await handlers.aclose()

@@ -269,7 +269,9 @@ class Harness:
         """Run the app until `_finished`. In a task of its own, it closes if its loop ends first."""
         async with (
             self._app._open(self._sandbox.settings) as components,
-            local_executor(components, self._lifespan, self._app._schema, adapt) as executor,
+            local_executor(
+                self._app._name, components, self._lifespan, self._app._schema, adapt
+            ) as executor,
             dispatching(components, executor, background=False),
         ):
             components.attempt_observers.append(self._collect_error)

@@ -65,13 +65,13 @@ async def test_no_attempt_is_claimed_for_handlers_that_have_just_been_replaced(t
         await r.drain()
         executor, review = r.components.dispatcher._executor, r.ledger.dispatchers.review
 
-        async def slow_review(former_owners):
+        async def slow_review():
             reviewing.set()
             await go.wait()
-            return await review(former_owners)
+            return await review()
 
         r.ledger.dispatchers.review = slow_review
-        executor._policies = {"work": replace(app.handlers["work"].policy, max_attempts=3)}
+        executor.policies = {"work": replace(app.handlers["work"].policy, max_attempts=3)}
         executor.on_change()
         await reviewing.wait()
         for task in "abc":

@@ -1,22 +1,23 @@
 """What an operator does to runs. It goes page by page, so a running sidecar keeps answering."""
 
-import math
 from collections import Counter
-from collections.abc import AsyncIterator, Collection, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
+from functools import partial
+from typing import Literal
 
 from msgspec import Struct
 
-from receiver.db.database import Row, Transaction
+from receiver.db.database import Transaction
 from receiver.ledger.runs.model import (
     DISCARDABLE,
     RETRIABLE,
     RUNS_TOPIC,
+    RoutedRow,
     RunId,
     RunState,
     Subscription,
 )
-from receiver.ledger.runs.rows import RoutedRow
-from receiver.ledger.runs.scheduling import reorder
+from receiver.ledger.runs.transitions import Transitions
 from receiver.ledger.store import Store
 
 _PAGE = 250
@@ -62,10 +63,10 @@ class ManualChanges(Store):
 
     async def retry(self, selection: Selection, force: bool = False) -> ChangedRuns:
         states = RETRIABLE | {RunState.SUCCEEDED} if force else RETRIABLE
-        return await self._change_selected(selection, states, "retry_runs")
+        return await self._change_selected(selection, states, "retry")
 
     async def discard(self, selection: Selection) -> ChangedRuns:
-        return await self._change_selected(selection, DISCARDABLE, "discard_runs")
+        return await self._change_selected(selection, DISCARDABLE, "discard")
 
     async def pause(self, handler: str) -> None:
         """Start no more of the handler's attempts. Those under way go on."""
@@ -82,12 +83,8 @@ class ManualChanges(Store):
         ):
             task, seq = rows[-1].task_number, rows[-1].seq
             if wanted := [row for row in rows if subscription.wants(row.route)]:
-                added += await self._change(
-                    {row.task_key for row in wanted},
-                    "backfill_runs",
-                    [(row.task_number, row.seq, subscription.name) for row in wanted],
-                    adds_runs=True,
-                )
+                runs = [(row.task_number, row.seq, subscription.name, 0.0) for row in wanted]
+                added += await self._change(wanted, partial(Transitions.add_missing, runs=runs))
         [pruned] = await self._db.values(
             "count_pruned_tasks",
             since=since,
@@ -104,7 +101,10 @@ class ManualChanges(Store):
         await self._db.write(work)
 
     async def _change_selected(
-        self, selection: Selection, states: Collection[RunState], statement: str
+        self,
+        selection: Selection,
+        states: Collection[RunState],
+        change: Literal["retry", "discard"],
     ) -> ChangedRuns:
         changed = 0
         skipped: Counter[RunState] = Counter()
@@ -113,13 +113,14 @@ class ManualChanges(Store):
             missing -= {row.id for row in rows}
             skipped.update(RunState(row.state) for row in rows if row.state not in states)
             if wanted := [row for row in rows if row.state in states]:
-                changed += await self._change(
-                    {row.task_key for row in wanted},
-                    statement,
-                    [(row.task_number, row.seq, row.handler, row.state) for row in wanted],
-                    unchanged_since=selection.unchanged_since,
+                apply = partial(
+                    Transitions.change_by_hand,
+                    change=change,
+                    runs=[(row.task_number, row.seq, row.handler, row.state) for row in wanted],
                     attempt=selection.attempt,
+                    unchanged_since=selection.unchanged_since,
                 )
+                changed += await self._change(wanted, apply)
         return ChangedRuns(changed=changed, skipped=dict(skipped), missing=sorted(missing))
 
     async def _select(
@@ -153,26 +154,17 @@ class ManualChanges(Store):
 
     async def _change(
         self,
-        task_keys: Collection[str],
-        statement: str,
-        runs: Sequence[Row],
-        *,
-        adds_runs: bool = False,
-        unchanged_since: float | None = None,
-        attempt: int | None = None,
+        rows: Sequence[RoutedRow | _SelectedRow],
+        apply: Callable[[Transitions], Awaitable[int]],
     ) -> int:
-        since = math.inf if unchanged_since is None else unchanged_since
+        task_keys = {row.task_key for row in rows}
 
         async def work(tx: Transaction) -> int:
-            now = self._clock.now()
             await tx.lock(task_keys)
-            rows = await tx.run(
-                statement, runs=runs, now=now, unchanged_since=since, attempt=attempt
-            )
-            queues = {(task, handler) for task, handler in rows}
-            await tx.run("unready_pending", queues=list(queues))
-            await reorder(tx, queues, now, totals=Counter(runs=len(rows) if adds_runs else 0))
+            runs = Transitions(tx, self._clock.now())
+            changed = await apply(runs)
+            await runs.close()
             tx.announce(*task_keys)
-            return len(rows)
+            return changed
 
         return await self._db.write(work)

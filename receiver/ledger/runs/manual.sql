@@ -19,43 +19,12 @@ WHERE r.task = n.task AND r.seq = n.seq AND r.handler = n.handler AND t.number =
   AND (CAST(:task_id AS TEXT) IS NULL OR t.task_id = :task_id)
   AND (CAST(:source AS TEXT) IS NULL OR t.source = :source);
 
--- name: retry_runs
--- retrying -> retrying now; any finished state -> pending, with fresh attempts
-UPDATE ledger_runs
-SET state = CASE WHEN n.state = 'retrying' THEN 'retrying' ELSE 'pending' END,
-    used = CASE WHEN n.state = 'retrying' THEN used ELSE 0 END,
-    due_at = CASE WHEN n.state = 'retrying' AND due_at < :now THEN due_at ELSE :now END,
-    changed_at = :now
-FROM rows(:runs, task BIGINT, seq BIGINT, handler TEXT, state TEXT) n
-WHERE ledger_runs.task = n.task AND ledger_runs.seq = n.seq AND ledger_runs.handler = n.handler
-  AND ledger_runs.state = n.state AND ledger_runs.changed_at <= :unchanged_since
-  AND ledger_runs.attempt = coalesce(:attempt, ledger_runs.attempt)
-RETURNING ledger_runs.task, ledger_runs.handler;
-
--- name: discard_runs
--- -> discarded
-UPDATE ledger_runs SET state = 'discarded', ready = 0, extra = 0, deferred = 0, changed_at = :now
-FROM rows(:runs, task BIGINT, seq BIGINT, handler TEXT, state TEXT) n
-WHERE ledger_runs.task = n.task AND ledger_runs.seq = n.seq AND ledger_runs.handler = n.handler
-  AND ledger_runs.state = n.state AND ledger_runs.changed_at <= :unchanged_since
-  AND ledger_runs.attempt = coalesce(:attempt, ledger_runs.attempt)
-RETURNING ledger_runs.task, ledger_runs.handler;
-
 -- name: stored_updates
 -- A page of stored updates.
 SELECT u.task AS task_number, u.seq, t.key AS task_key, t.source, t.topic, u.kind, u.state, u.stale
 FROM ledger_updates u CROSS JOIN ledger_tasks t
 WHERE (u.task, u.seq) > (:after_task, :after_seq) AND u.received_at >= :since AND t.number = u.task
 ORDER BY u.task, u.seq LIMIT :limit;
-
--- name: backfill_runs
--- -> pending, for the updates that are still stored and that the handler has no run for
-INSERT INTO ledger_runs (task, seq, handler, state, due_at, changed_at)
-SELECT u.task, u.seq, n.handler, 'pending', :now, :now
-FROM rows(:runs, task BIGINT, seq BIGINT, handler TEXT) n CROSS JOIN ledger_updates u
-WHERE u.task = n.task AND u.seq = n.seq
-ON CONFLICT (task, seq, handler) DO NOTHING
-RETURNING task, handler;
 
 -- name: count_pruned_tasks
 -- The tasks, heard of since some time, whose updates have been deleted.

@@ -33,7 +33,6 @@ class RunState(StrEnum):
 
 UNFINISHED = frozenset({RunState.PENDING, RunState.RUNNING, RunState.RETRYING})
 NEEDS_OPERATOR = frozenset({RunState.FAILED, RunState.REJECTED, RunState.HELD})
-WOKEN_BY_REDELIVERY = frozenset({RunState.RETRYING, RunState.FAILED})
 RETRIABLE = NEEDS_OPERATOR | {RunState.RETRYING, RunState.DISCARDED}
 DISCARDABLE = NEEDS_OPERATOR | {RunState.RETRYING, RunState.PENDING}
 
@@ -54,7 +53,7 @@ class RunId(Struct, frozen=True, order=True, array_like=True):
         return cls(int(match[1]), int(match[2]), match[3])
 
 
-class Route(Struct, frozen=True, kw_only=True):
+class Route(Struct, frozen=True):
     """The facts about an update that decide which handlers get it."""
 
     source: str
@@ -62,6 +61,62 @@ class Route(Struct, frozen=True, kw_only=True):
     kind: str
     state: str | None = None
     stale: bool = False
+
+
+class RoutedRow(Struct):
+    """The first columns of a row about a stored update."""
+
+    task_number: int
+    seq: int
+    task_key: str
+    source: str
+    topic: str | None
+    kind: str
+    state: str | None
+    stale: int
+
+    @property
+    def route(self) -> Route:
+        return Route(self.source, self.topic, self.kind, self.state, bool(self.stale))
+
+
+class UpdateRow(RoutedRow):
+    """All that an attempt needs of its update and task."""
+
+    task_id: str | None
+    traceparent: str | None
+    id: str
+    ambiguous: int
+    payload: str | None
+    restored: int = 0  # 1: its task was unfinished in the backup that this ledger comes from
+
+
+class OpenRun(Struct):
+    """A run that is pending, running or retrying."""
+
+    task_number: int
+    seq: int
+    handler: str
+    due_at: float
+    deferred: int = 0  # 1: it is pending, but waits until `due_at`
+    state: str = RunState.PENDING
+    attempt: int = 0
+    used: int = 0  # attempts that have counted against `max_attempts`
+    extra: int = 0  # 1: a redelivery has caused the next attempt, so it does not count
+    ready: int = 0  # 1: it is marked as the first of its queue
+    interruptions: int = 0
+    isolated: int = 0
+    approved: int = 0  # 1: an operator has retried it since the last restore
+
+    def is_due(self, now: float) -> bool:
+        # A pending run is due whatever the clock says, since replicas' clocks may differ.
+        return self.due_at <= now or (self.state == RunState.PENDING and not self.deferred)
+
+
+class NewRun(OpenRun, kw_only=True):
+    """A run that has no row yet. If it can start at once, its row is written as `running`."""
+
+    update: UpdateRow
 
 
 class Subscription(Struct, frozen=True, kw_only=True):
@@ -101,7 +156,7 @@ class Policy(Subscription, frozen=True, kw_only=True):
     needs_update: bool = True  # whether its attempts need the update's payload
 
 
-class RetryBudget(Struct, frozen=True, kw_only=True):
+class RetryBudget(Struct, frozen=True, kw_only=True, array_like=True):
     """What decides a run's state after a failed attempt."""
 
     used: int  # attempts that have counted against `max_attempts`
@@ -126,7 +181,7 @@ class RetryBudget(Struct, frozen=True, kw_only=True):
         return retry_delay(self.backoff, self.used_after_failure, random.random())
 
 
-class Attempt(Struct, frozen=True, kw_only=True):
+class Attempt(Struct, frozen=True, kw_only=True, array_like=True, eq=False):
     """An attempt whose start is committed."""
 
     run: RunId
@@ -139,7 +194,7 @@ class Attempt(Struct, frozen=True, kw_only=True):
     kind: str  # of its update
     update_id: str
     isolated: bool = False  # it may kill its process, so it must run alone
-    subscribed: bool = True  # False: the handler has changed, and no longer wants this update
+    hold: str | None = None  # why its handler must not be called, so that the run is `held`
     has_waiting_runs: bool = False
     update: StoredUpdate | None = None  # if the handler needs it
     traceparent: str | None = None
@@ -196,10 +251,3 @@ def not_started(attempt: Attempt, due_at: float) -> Outcome:
         interruptions=attempt.budget.interruptions,
         isolated=attempt.isolated,
     )
-
-
-def answer_outcome(states: set[str]) -> str:
-    """What the answer to a duplicate says of its update's runs."""
-    if states & NEEDS_OPERATOR:
-        return "failed"
-    return "pending" if states & UNFINISHED else "succeeded"

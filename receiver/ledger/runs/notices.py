@@ -1,21 +1,17 @@
-"""Notices: events that the receiver raises itself, for `on_overdue` and `on_failure` handlers.
+"""Storing notices: events that the receiver raises itself, for handlers such as `on_failure`.
 
 A notice is stored as the next update of its task, so its runs are ordinary runs. Its payload is
 plain JSON, not A2A. A notice that no handler subscribes to is not stored.
 """
 
-from collections import Counter
-from collections.abc import Sequence
-
-import msgspec
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from receiver.db.database import Transaction
 from receiver.dedupe.state import TaskState
 from receiver.errors import LedgerDamaged
-from receiver.ledger.runs.model import Outcome, Route
-from receiver.ledger.runs.queues import NewRun
-from receiver.ledger.runs.subscribers import Subscribers
+from receiver.ledger.runs.handlers import Subscribers
+from receiver.ledger.runs.model import Outcome, Route, UpdateRow
 from receiver.ledger.tasks.notice import Failure, Notice
 from receiver.ledger.tasks.stored import read_task_state
 from receiver.logs import log
@@ -28,6 +24,8 @@ class _TaskRow(Struct):
     source: str
     topic: str | None
     memory: str
+    task_id: str | None
+    traceparent: str | None
 
 
 def failure_notice(outcome: Outcome) -> Notice:
@@ -43,62 +41,53 @@ def failure_notice(outcome: Outcome) -> Notice:
         task_key=attempt.task_key,
         kind="failure",
         id=digest(attempt.update_id, "failure", attempt.run.handler, attempt.number),
-        payload=dumps(msgspec.structs.asdict(failure)),
+        payload=dumps(asdict(failure)),
     )
 
 
-async def add_notices(
-    tx: Transaction,
-    notices: Sequence[Notice],
-    subscribers: Subscribers,
-    now: float,
-    totals: Counter[str],
-) -> list[NewRun]:
-    """Store notices, count them in `totals`, and return their runs. The caller locks the tasks."""
-    runs = []
-    for notice in notices:
+async def store_notice(
+    tx: Transaction, notice: Notice, subscribers: Subscribers, now: float
+) -> UpdateRow | None:
+    """Returns its row, if it was stored. The caller locks its `task_key`."""
+    try:
         tasks = await tx.fetch(_TaskRow, "task_for_notice", key=notice.task_key)
-        source, topic = (
-            (tasks[0].source, tasks[0].topic) if tasks else (notice.source, notice.topic)
-        )
-        if source is None:  # its task has been pruned
-            continue
-        if not (
-            handlers := subscribers.handlers_for(
-                Route(source=source, topic=topic, kind=notice.kind)
-            )
-        ):
-            continue
-        [task] = tasks or await tx.fetch(
-            _TaskRow,
-            "add_row_for_notice",
-            key=notice.task_key,
-            source=source,
-            ref=notice.ref,
-            topic=topic,
-            memory=dumps(TaskState()),
-            now=now,
-        )
-        try:
-            state = read_task_state(task.memory)
-        except LedgerDamaged as error:
-            # Raising would keep the outcome that has caused the notice from being stored.
-            log.error("ledger.notice_skipped", kind=notice.kind, error=str(error))
-            continue
-        state.seq += 1
-        await tx.run("count_notice", task=task.number, memory=dumps(state))
-        await tx.run(
-            "add_notice",
-            task=task.number,
-            seq=state.seq,
-            id=notice.id,
-            kind=notice.kind,
-            payload=notice.payload,
-            now=now,
-        )
-        totals.update(updates=1, runs=len(handlers))
-        runs += [
-            NewRun(task_number=task.number, seq=state.seq, handler=handler, due_at=now)
-            for handler in handlers
-        ]
-    return runs
+        state = read_task_state(tasks[0].memory) if tasks else TaskState()
+    except LedgerDamaged as error:
+        # Raising would keep the outcome that has caused the notice from being stored.
+        log.error("ledger.notice_skipped", kind=notice.kind, error=str(error))
+        return None
+    about = tasks[0] if tasks else notice
+    if about.source is None:  # its task has been pruned
+        return None
+    if not subscribers.handlers_for(Route(about.source, about.topic, notice.kind)):
+        return None
+    state.seq += 1
+    if tasks:
+        await tx.run("count_notice", task=tasks[0].number, memory=dumps(state))
+    [task] = tasks or await tx.fetch(
+        _TaskRow,
+        "add_row_for_notice",
+        key=notice.task_key,
+        source=notice.source,
+        ref=notice.ref,
+        topic=notice.topic,
+        memory=dumps(state),
+        now=now,
+    )
+    await tx.run("add_notice", task=task.number, seq=state.seq, now=now, **asdict(notice))
+    tx.announce(notice.task_key)
+    return UpdateRow(
+        task_number=task.number,
+        seq=state.seq,
+        task_key=notice.task_key,
+        source=task.source,
+        topic=task.topic,
+        kind=notice.kind,
+        state=None,
+        stale=0,
+        task_id=task.task_id,
+        traceparent=task.traceparent,
+        id=notice.id,
+        ambiguous=0,
+        payload=notice.payload,
+    )

@@ -1,7 +1,6 @@
 """Finding out whether the ledger can commit, for `/readyz`."""
 
 import asyncio
-from typing import Any
 
 from receiver.db.database import Database, Transaction
 from receiver.errors import LedgerUnavailable
@@ -9,7 +8,7 @@ from receiver.ledger.writer import Writer
 
 
 class Health:
-    def __init__(self, db: Database, writer: Writer[Any, Any]) -> None:
+    def __init__(self, db: Database, writer: Writer) -> None:
         self._db = db
         self._writer = writer
         self._probing: asyncio.Task[str | None] | None = None

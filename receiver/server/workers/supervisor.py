@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 
 from receiver.admin.context import Reload, WorkersStatus, WorkerState, WorkerStatus
-from receiver.dispatch.executor import AttemptResult, Capacity
+from receiver.dispatch.executor import AttemptResult
 from receiver.errors import ReceiverError
 from receiver.ledger.runs.model import Attempt, Policy
 from receiver.logs import log
@@ -23,15 +23,15 @@ _NOT_STARTED = AttemptResult(ending="not started")
 class Supervisor:
     """Regular workers share the ordinary attempts. A spare worker runs one isolated attempt."""
 
-    in_process = False
-
     def __init__(self, spawner: Spawner, settings: Settings) -> None:
+        self.app = ""
+        self.policies: Mapping[str, Policy] = {}
+        self.in_process = False
         self.on_change: Callable[[], None] = lambda: None
         self._restarts = 0
         self._start_error: str | None = None  # why no worker can start, until one has
         self._spawner = spawner
         self._settings = settings
-        self._policies: Mapping[str, Policy] = {}
         self._version = 0  # counts the switches to other code or settings
         self._alive: list[WorkerHandle] = []
         self._regular: list[WorkerHandle] = []  # those that take new attempts
@@ -47,13 +47,13 @@ class Supervisor:
         return sum(worker.stuck for worker in self._alive)
 
     @property
-    def capacity(self) -> Capacity:
+    def slots(self) -> int:
         is_available = any(not worker.is_blocked for worker in self._regular)
-        return Capacity(
-            policies=self._policies,
-            slots=self._settings.concurrency + self.stuck if is_available else 0,
-            isolated_slots=_MAX_SPARES if self._spares_can_start else 0,
-        )
+        return self._settings.concurrency + self.stuck if is_available else 0
+
+    @property
+    def isolated_slots(self) -> int:
+        return _MAX_SPARES if self._spares_can_start else 0
 
     def status(self, last_reload: Reload | None) -> WorkersStatus:
         workers = [
@@ -74,7 +74,7 @@ class Supervisor:
         )
 
     async def execute(self, attempt: Attempt) -> AttemptResult:
-        policy = self._policies.get(attempt.run.handler)
+        policy = self.policies.get(attempt.run.handler)
         if policy is None or not (self._regular or attempt.isolated):
             return _NOT_STARTED
         if attempt.isolated:
@@ -121,7 +121,8 @@ class Supervisor:
                 task.cancel()
         self._replacements = set()
         self._version += 1
-        self._settings, self._policies, self._regular = settings, policies, usable
+        self.app = workers[0].app
+        self._settings, self.policies, self._regular = settings, policies, usable
         self._start_error = None
         self.retire(*outdated)
         self._replace_missing()
@@ -185,7 +186,7 @@ class Supervisor:
         while (worker := await self._start_one()) is None:
             await asyncio.sleep(self._pause)
         self._replacements.discard(asyncio.current_task())
-        if worker.policies == self._policies:
+        if worker.policies == self.policies:
             self._regular.append(worker)
             self._worker_changed(worker)
         else:
@@ -234,7 +235,7 @@ class Supervisor:
         if version != self._version or _must_be_replaced(spare):
             self.retire(spare)
             return _NOT_STARTED
-        if spare.policies != self._policies:
+        if spare.policies != self.policies:
             self._switch_to_changed_code(spare)
             return _NOT_STARTED
         try:

@@ -69,6 +69,7 @@ class Loaded(_Message, frozen=True):
 
 
 class Ready(_Message, frozen=True):
+    app: str
     policies: tuple[Policy, ...]
 
 

@@ -18,12 +18,12 @@ import uvloop
 
 from receiver import logs
 from receiver.app import Receiver
-from receiver.dispatch.executor import AttemptResult
+from receiver.dispatch.executor import AttemptResult, result_of
 from receiver.dispatch.local import LocalExecutor
-from receiver.dispatch.outcomes import result_of
 from receiver.errors import ReceiverError
 from receiver.ledger.runs.model import Attempt
 from receiver.server.loading import (
+    FORWARDS_APP,
     distrust_fresh_bytecode,
     import_app,
     is_outage,
@@ -84,7 +84,7 @@ def main(
 def _load(link: "_Link", name: str | None, flags: dict[str, object], read: bool) -> Receiver:
     distrust_fresh_bytecode()
     found = import_app(name)
-    app = found or Receiver()
+    app = found or Receiver(name=FORWARDS_APP)
     settings = app._settings(**flags) if read else None
     if settings and not found:
         require_forwards(settings)
@@ -160,7 +160,7 @@ class _Worker:
         self._executor.on_stuck = self._report_stuck
         gc.freeze()  # what the imports made stays for good, so collections need not walk it
         self.is_ready = True
-        self._link.send_now(wire.Ready(tuple(self._executor.capacity.policies.values())))
+        self._link.send_now(wire.Ready(self._executor.app, tuple(self._executor.policies.values())))
 
     def _read_commands(self) -> None:
         must_answer = False
@@ -187,7 +187,7 @@ class _Worker:
         try:
             report = self._report_of(id, await self._executor.execute(attempt))
         except asyncio.CancelledError:
-            report = wire.Finished(id, "interrupted", error="Interrupted: it was cancelled")
+            report = wire.Finished(id, "abandoned", error="Interrupted: it was cancelled")
         except Exception as error:  # such as from a user's sqlite3 adapter
             report = self._report_of(id, result_of(error))
         del self._tasks[id], self._attempts[id]

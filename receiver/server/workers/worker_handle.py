@@ -9,8 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from receiver.dispatch.executor import AttemptResult
-from receiver.dispatch.outcomes import result_of, timeout_error
+from receiver.dispatch.executor import AttemptResult, result_of, timeout_error
 from receiver.dispatch.run import log_fields
 from receiver.errors import ReceiverError, SetupError
 from receiver.ledger.runs.model import Attempt, Policy
@@ -45,6 +44,7 @@ class WorkerHandle:
     def __init__(self, process: WorkerProcess) -> None:
         self.pid = process.popen.pid
         self.started_at = time.time()
+        self.app = ""
         self.policies: dict[str, Policy] | None = None  # known once it is ready
         # Called when it has ended, is stuck or blocked, answers again, or asks to be replaced.
         self.on_change: Callable[[WorkerHandle], None] = lambda worker: None
@@ -84,6 +84,7 @@ class WorkerHandle:
         """Have it open the ledger and enter `lifespan`. Returns its handlers."""
         self._send(wire.Start(pickle.dumps(settings)))
         ready = await self._expect(wire.Ready)
+        self.app = ready.app
         self.policies = {policy.name: policy for policy in ready.policies}
         return self.policies
 

@@ -39,3 +39,31 @@ WHERE r.ready = 1 AND r.isolated = 1 AND r.due_at >= 0
     WHERE b.state <> 'succeeded' AND b.state = 'running' AND b.task = r.task
   )
 ORDER BY r.due_at LIMIT :limit;
+
+-- name: attempt_updates
+-- What attempts need of their tasks and updates. The payload is left out if it is long.
+SELECT n.task AS task_number, n.seq, t.key AS task_key, t.source, t.topic, u.kind, u.state, u.stale,
+    t.task_id, t.traceparent, u.id, u.ambiguous,
+    (CASE WHEN n.payload = 1 AND length(u.payload) < 16384 THEN u.payload END) AS payload, t.restored
+FROM rows(:runs, task BIGINT, seq BIGINT, payload BIGINT) n
+CROSS JOIN ledger_tasks t CROSS JOIN ledger_updates u
+WHERE t.number = n.task AND u.task = n.task AND u.seq = n.seq;
+
+-- name: attempt_payload
+-- A payload that was left out.
+SELECT payload FROM ledger_updates WHERE task = :task AND seq = :seq;
+
+-- name: running_counts
+-- Each handler's attempts under way, over all processes.
+SELECT handler, count(*) AS attempts
+FROM ledger_runs INDEXED BY ledger_runs_by_state
+WHERE state <> 'succeeded' AND state = 'running' GROUP BY handler;
+
+-- name: next_starts
+-- When each handler's rate allows its next attempt.
+SELECT name, next_start_at FROM ledger_handlers;
+
+-- name: set_next_start
+-- When a handler's rate allows its next attempt.
+INSERT INTO ledger_handlers (name, next_start_at) VALUES (:name, :at)
+ON CONFLICT (name) DO UPDATE SET next_start_at = excluded.next_start_at;
