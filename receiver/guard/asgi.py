@@ -9,6 +9,8 @@ from typing import Any
 
 from receiver.errors import InvalidPayload
 from receiver.protocol import jsontext
+from receiver.protocol.model import Json
+from receiver.util.bounded_read import TooLarge, gunzip_bounded
 
 # Frameworks disagree on ASGI's types, and the guard wraps any of them.
 App = Callable[[Any, Any, Any], Awaitable[None]]
@@ -18,6 +20,9 @@ Receive = Callable[[], Awaitable[Event]]
 Send = Callable[[Event], Awaitable[None]]
 Headers = list[tuple[bytes, bytes]]
 
+MAX_BODY_BYTES = 16 * 2**20
+UNCOMPRESSED = {b"accept-encoding": b"identity"}
+_MAX_DEPTH = 500
 _LINE_END = re.compile(rb"\r\n|\r|\n")
 _KEEP_ALIVES = (b"ping", b"keepalive", b"keep-alive", b"heartbeat")
 
@@ -33,6 +38,34 @@ def with_headers(message: Event, new: dict[bytes, bytes], without: Iterable[byte
     dropped = {*new, *without}
     kept = [pair for pair in message.get("headers", ()) if pair[0].lower() not in dropped]
     return message | {"headers": [*kept, *new.items()]}
+
+
+async def read_json(scope: Scope, receive: Receive, events: list[Event]) -> Json | None:
+    """The body if it is a JSON object. `events` has its first event, and gains the others.
+
+    Raises `TooLarge`. A body that shows at once that it is no JSON is not read further.
+    """
+    size, begin = 0, b""
+    while True:
+        piece = events[-1].get("body", b"")
+        if not begin and (begin := piece.lstrip(b"\xef\xbb\xbf \t\r\n")[:1]) not in b"{":
+            is_gzip = header(scope, b"content-encoding").lower() == "gzip"
+            if not (is_gzip or "json" in header(scope, b"content-type")):
+                return None
+        if (size := size + len(piece)) > MAX_BODY_BYTES:
+            raise TooLarge(MAX_BODY_BYTES)
+        if not events[-1].get("more_body"):
+            break
+        events.append(await receive())
+    body = b"".join([each.get("body", b"") for each in events])
+    try:
+        body = gunzip_bounded(body, MAX_BODY_BYTES) if begin == b"\x1f" else body
+        document = jsontext.loads(body, _MAX_DEPTH)
+    except TooLarge:
+        raise
+    except (ValueError, InvalidPayload):
+        return None
+    return document if type(document) is dict else None
 
 
 def replaying(events: list[Event], then: Receive) -> Receive:
@@ -86,7 +119,7 @@ class Answer:
     def document(self) -> Any:
         """None if it is not JSON."""
         with suppress(InvalidPayload):
-            return jsontext.loads(bytes(self.body), max_depth=500)
+            return jsontext.loads(bytes(self.body), _MAX_DEPTH)
         return None
 
     async def add(self, event: Event) -> None:

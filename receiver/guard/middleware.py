@@ -2,17 +2,18 @@
 
 import asyncio
 import os
+import re
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from datetime import timedelta
 from typing import Any, ClassVar
 from urllib.parse import parse_qsl
 
 from receiver.client.caller import caller_of, credentials_of
-from receiver.errors import InvalidPayload, LedgerUnavailable, SetupError
+from receiver.errors import LedgerUnavailable, SetupError
 from receiver.guard import card
 from receiver.guard.asgi import (
+    UNCOMPRESSED,
     Answer,
     App,
     Event,
@@ -20,23 +21,24 @@ from receiver.guard.asgi import (
     Scope,
     Send,
     header,
+    read_json,
     replaying,
     respond,
     with_headers,
 )
 from receiver.guard.keys import Digests, Keys, Outcome, State, Try
 from receiver.guard.repeats import Reads, Refused, TurnedAway
-from receiver.guard.sends import SEND_PATH, Form, SendRequest, outcome_of, read_send, refuse
+from receiver.guard.sends import Form, SendRequest, outcome_of, read_send, refuse
 from receiver.logs import log
 from receiver.protocol import jsontext
 from receiver.protocol.digest import digest
 from receiver.settings import values
-from receiver.util.bounded_read import TooLarge, gunzip_bounded
+from receiver.util.bounded_read import TooLarge
 
-MAX_BODY_BYTES = 16 * 2**20
 SHORT_WAIT = 3.0  # seconds that a repeat waits for the first try's task
 _MAX_ACCEPTED = 10_000
-_UNCOMPRESSED = {b"accept-encoding": b"identity"}
+# Saves parsing most calls: part of a method's name, an escape that could hide it, or gzip's mark.
+_MAY_MATTER = re.compile(rb"essage|Card|\\u|\x1f")
 
 _OTHER_CONTENT = "This key was used before, with other content. Use a new key."
 _NOT_YET = "The first try with this key has no task yet. Repeat the send later."
@@ -126,7 +128,7 @@ class Guard:
             await answer.add(event)
 
         # A file's path in place of its content would hide the card.
-        inner: Scope = with_headers(scope, _UNCOMPRESSED, conditions) | {"extensions": {}}
+        inner: Scope = with_headers(scope, UNCOMPRESSED, conditions) | {"extensions": {}}
         await self.app(inner, receive, hold)
         document = answer.document()
         is_rpc = scope["method"] == "POST" and isinstance(document, dict)
@@ -139,20 +141,18 @@ class Guard:
 
     async def _post(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Read a body that may be a send. Any other, such as an upload, is not held back."""
-        events: list[Event] = []
+        events = [first := await receive()]
+        is_whole = not first.get("more_body") and "message:" not in scope["path"]
+        if is_whole and not _MAY_MATTER.search(first.get("body", b"")):
+            return await self.app(scope, replaying(events, receive), send)
         try:
-            body = await _read_json(scope, receive, events)
+            document = await read_json(scope, receive, events)
         except TooLarge as error:
             return await refuse(send, Form(), 413, f"The guard refuses this request: {error}.")
-        document = None
-        with suppress(InvalidPayload):
-            document = jsontext.loads(body, max_depth=500) if body else None
-        if not isinstance(document, dict):
-            await self.app(scope, replaying(events, receive), send)
-        elif document.get("method") in card.CARD_METHODS:
-            await self._card(scope, replaying(events, receive), send)
-        elif request := read_send(with_headers(scope, _UNCOMPRESSED), document):
+        if document and (request := read_send(scope, document)):
             await self._guard(request, events, receive, send)
+        elif document and document.get("method") in card.CARD_METHODS:
+            await self._card(scope, replaying(events, receive), send)
         else:
             await self.app(scope, replaying(events, receive), send)
 
@@ -301,31 +301,6 @@ class _FirstTry:
             except OSError:  # how newer servers report a hang-up
                 if self._answer.is_complete:
                     raise
-
-
-async def _read_json(scope: Scope, receive: Receive, events: list[Event]) -> bytes | None:
-    """The body if it may be a JSON object. What it takes from `receive` goes into `events`."""
-    is_gzip = header(scope, b"content-encoding").lower() == "gzip"
-    is_json: bool | None = is_gzip or None  # None while only white space has come
-    size = 0
-    while not events or events[-1].get("more_body"):
-        events.append(event := await receive())
-        piece = event.get("body", b"")
-        if is_json is None and (begin := piece.lstrip(b"\xef\xbb\xbf \t\r\n")):
-            is_json = begin.startswith(b"{") or "json" in header(scope, b"content-type")
-        if is_json is False and not SEND_PATH.search(scope["path"]):
-            return None
-        if (size := size + len(piece)) > MAX_BODY_BYTES:
-            raise TooLarge(MAX_BODY_BYTES)
-    if event["type"] != "http.request":
-        return None
-    body = b"".join([each.get("body", b"") for each in events])
-    try:
-        return gunzip_bounded(body, MAX_BODY_BYTES) if is_gzip else body
-    except TooLarge:
-        raise
-    except ValueError:
-        return None
 
 
 def _read(name: str, reader: values.Reader, value: object) -> Any:

@@ -12,7 +12,16 @@ from receiver.client import errors, messages
 from receiver.client.bindings import read_result
 from receiver.client.model import Route
 from receiver.errors import InvalidPayload
-from receiver.guard.asgi import Answer, Scope, Send, header, respond, start_of, with_headers
+from receiver.guard.asgi import (
+    UNCOMPRESSED,
+    Answer,
+    Scope,
+    Send,
+    header,
+    respond,
+    start_of,
+    with_headers,
+)
 from receiver.guard.keys import Digests, Outcome
 from receiver.protocol import jsontext
 from receiver.protocol.decode import decode_value
@@ -165,7 +174,7 @@ def read_send(scope: Scope, document: Json) -> SendRequest | None:
     tenant = params.get("tenant") if form.is_rpc else None
     content = _in_1_0(form, message)
     return SendRequest(
-        scope=scope,
+        scope=with_headers(scope, UNCOMPRESSED),
         form=form,
         key=key,
         message_id=message_id,

@@ -18,6 +18,7 @@ from tests.bench.processes import ROOT, WorkNotDone
 from tests.bench.sections.agents import restart, send, streams
 from tests.bench.sections.chunks import cache, chunks, snapshots
 from tests.bench.sections.footprint import footprint, idle
+from tests.bench.sections.guard import guard
 from tests.bench.sections.million import million
 from tests.bench.sections.peers import rate, single
 from tests.bench.sections.replay import replay
@@ -28,7 +29,7 @@ SECTIONS = {
     section.__name__: section
     for group in (
         (rate, released, single, busy, latency),
-        (send, streams, restart),
+        (send, streams, restart, guard),
         (million, chunks, snapshots, cache, idle, footprint, replay, replicas),
     )
     for section in group

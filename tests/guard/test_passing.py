@@ -16,8 +16,7 @@ from starlette.routing import Mount
 
 from receiver.errors import SetupError
 from receiver.guard import Guard, card
-from receiver.guard.asgi import Answer, with_headers
-from receiver.guard.middleware import MAX_BODY_BYTES
+from receiver.guard.asgi import MAX_BODY_BYTES, Answer, with_headers
 from tests.guard.agent import Agent
 from tests.guard.support import DIALECTS, documents, events, request, task_id
 from tests.support import ROOT, until
@@ -146,12 +145,15 @@ async def test_an_agent_that_compresses_whatever_is_asked(guarded, proxy):
     assert EXTENSION in (await at.caller.get(CARD)).text
 
 
-async def test_a_compressed_send_is_recognised(guarded):
+async def test_a_compressed_or_oddly_spelt_send_is_recognised(guarded):
     at = await guarded()
     first, send = task_id(await at.caller.say("one")), request("one")
     send["headers"]["Content-Encoding"] = "gzip"
     body = gzip.compress(json.dumps(send.pop("json")).encode())
     assert task_id(await at.caller.request(**send, content=body)) == first
+    del send["headers"]["Content-Encoding"]
+    odd = b"\xef\xbb\xbf\n" + gzip.decompress(body).replace(b"essage", b"\\u0065ssage")
+    assert task_id(await at.caller.request(**send, content=odd)) == first
 
 
 async def test_each_card_gains_the_extension_and_names_the_guard(both):

@@ -248,7 +248,7 @@ async def test_the_sdks_client_reports_the_guards_errors_by_their_status(
     await until(lambda: at.agent.heard)
     await expect(409, "silent")
     await expect(422, "other")
-    monkeypatch.setattr("receiver.guard.middleware.MAX_BODY_BYTES", 1000)
+    monkeypatch.setattr("receiver.guard.asgi.MAX_BODY_BYTES", 1000)
     await expect(413, "long" * 250)
     monkeypatch.setattr(at.guard._keys, "find", down)
     await expect(503, "silent")
