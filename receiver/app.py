@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cached_property, wraps
+from types import EllipsisType
 from typing import Any, Literal, Self, cast
 
 from receiver.agents.push_config import push_config
@@ -18,7 +19,7 @@ from receiver.errors import SetupError
 from receiver.ledger.upkeep.erase import Erased
 from receiver.open_parts import OpenParts
 from receiver.protocol.model import Content, Task, Update
-from receiver.results.own_task import in_own_task
+from receiver.results.results import in_own_task
 from receiver.settings import DEFAULT_SOURCE, Settings, load_settings
 from receiver.sync import Sync, blocking, blocking_iterator
 from receiver.util.awaited import Method, must_be_awaited
@@ -268,13 +269,21 @@ class Receiver(Router):
     async def get_tasks(
         self,
         *,
-        ref: str | None = None,
-        topic: str | None = None,
+        ref: str | EllipsisType | None = ...,
+        topic: str | EllipsisType | None = ...,
         state: str | Iterable[str] | None = None,
         source: str | None = None,
+        limit: int | None = None,
+        after: Task | str | None = None,
     ) -> list[Task]:
-        """The tasks that match every filter given, oldest first. `state` may be several."""
-        return await self._parts.results.get_tasks(ref=ref, topic=topic, state=state, source=source)
+        """The tasks that match every filter given, oldest first. `state` may be several.
+
+        `ref=None` matches the tasks that have no `ref`, and so for `topic`. To read many tasks a
+        page at a time, give a `limit`, and as `after` the last task of the page before, or its id.
+        """
+        return await self._parts.results.get_tasks(
+            ref=ref, topic=topic, state=state, source=source, limit=limit, after=after
+        )
 
     @_call(create=True)
     async def push_config(

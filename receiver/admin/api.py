@@ -17,8 +17,8 @@ from msgspec import Meta, Struct
 
 from receiver.agents.agents import Agents
 from receiver.agents.sent import Sent
+from receiver.protocol.document import TaskDocument
 from receiver.protocol.jsontext import dumps
-from receiver.results.documents import TaskDocument, task_document
 from receiver.results.results import Results
 from receiver.settings import DEFAULT_SOURCE
 
@@ -166,12 +166,12 @@ async def get_task(
     watched = await results.resolve(task_id, source)
     if wait:
         with suppress(TimeoutError):
-            return task_document(await results.outcome(watched, timeout=wait, handled=handled))
+            return (await results.outcome(watched, timeout=wait, handled=handled)).document()
     step = await results.current(watched)
     if step.task is None:
         hint = await results.other_source_hint(watched.source, task_id)
         raise NotFoundException(hint or f"the ledger has no task {task_id!r}")
-    return task_document(step)
+    return step.document()
 
 
 def create_router(results: Results, agents: Callable[[], Agents], max_body_bytes: int) -> Router:

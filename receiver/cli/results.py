@@ -12,9 +12,7 @@ from receiver.cli.filters import find_task, task_source_option
 from receiver.cli.process import fail_if
 from receiver.cli.target import Target, json_option, with_target
 from receiver.protocol.model import ArtifactUpdate, State, StatusUpdate, Task, Update
-from receiver.results.documents import task_document
-from receiver.results.results import Results, Step
-from receiver.results.watched import Watched
+from receiver.results.results import Results, Step, Watched
 
 _NOT_LAYOUT = re.compile(r"(?:[^\r\n\t]|\r(?!\n))+")
 
@@ -65,7 +63,7 @@ async def watch_task(
                 output.note("Waiting for a handler or a person to reply.")
     assert step.task
     if as_json:
-        output.print_json(task_document(step))
+        output.print_json(step.document())
     elif step.progress.ended:
         _print_answer(step.task)
     if problem := _problem(step.task, step):
@@ -89,13 +87,9 @@ def _tell(label: str, text: str) -> None:
 
 
 def _print_answer(task: Task) -> None:
-    """Its text with line breaks and tabs kept. An answer of data parts alone is given as JSON."""
-    parts = [part for artifact in task.artifacts for part in artifact.parts]
-    parts += task.status.message.parts if task.status.message else ()
-    data = [part.data for part in parts if part.data is not None]
-    if data and not any(part.text for part in parts):
-        for value in data:
-            output.print_json(value)
+    """Its text with line breaks and tabs kept. An answer without text is given as JSON."""
+    if not task.text and task.data is not None:
+        output.print_json(task.data)
     elif task.text:
         text = _NOT_LAYOUT.sub(lambda match: logs.printable(match[0]), task.text)
         print(text.removesuffix("\n"))

@@ -1,5 +1,6 @@
 """The rules for snapshots, which yield only what they add to the task."""
 
+import dataclasses
 from collections import Counter
 
 from msgspec.structs import replace
@@ -85,7 +86,7 @@ def _take_artifact(
     unfinished = record.unfinished and not is_final_snapshot
     if extends and not (is_final_snapshot and is_relabelled):
         if len(given) > len(before):  # T2
-            further = replace(artifact, parts=artifact.parts[len(before) :])
+            further = dataclasses.replace(artifact, parts=artifact.parts[len(before) :])
             further_version = artifact_version(task, further, True, generation)
             known.add(replace(event, artifact=further, append=True), further_version)
         elif older:  # T1

@@ -1,13 +1,13 @@
 """Putting a task's artifacts together from their updates."""
 
+from dataclasses import replace
 from typing import Generic, TypeVar
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from receiver.protocol.copies import GrowingSequence, copy_json, copy_part
-from receiver.protocol.events import ArtifactEvent, Single, StatusEvent
-from receiver.protocol.model import Artifact, Status, join_text
+from receiver.protocol.answer import NOTHING, Said
+from receiver.protocol.events import ArtifactEvent
+from receiver.protocol.model import Artifact, Part, own_copy
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ def place(pieces: list[Piece[T]], new: Piece[T]) -> bool:
     return False
 
 
-class _ArtifactAssembly:
+class ArtifactAssembly:
     """One artifact. A chunk that arrives in order is joined to the others once."""
 
     def __init__(self, artifact_id: str) -> None:
@@ -48,22 +48,30 @@ class _ArtifactAssembly:
     def _start_over(self) -> None:
         self._joined = 0  # how many pieces the fields below include
         self._header = Artifact(id=self._id)  # everything but the parts
-        self._parts = GrowingSequence(copy_part)
-        self.text = ""
-        self.size = 0
+        self._parts: list[Part] = []  # only appended to, since loaded artifacts share it
+        self._said = NOTHING
+        self.size = 0  # about how many bytes the joined pieces take
 
-    def add(self, piece: Piece[Artifact]) -> None:
+    def add(self, event: ArtifactEvent, replaces: bool, *, size: int = 0) -> None:
+        """Add the updates in arrival order, but not the stale ones."""
+        piece = Piece(
+            content=event.artifact,
+            append=event.append,
+            generation=event.generation,
+            replaces=replaces,
+            size=size,
+        )
         if not place(self._pieces, piece):
             self._start_over()
 
-    def join(self) -> None:
+    def said(self) -> Said:
         """Take in the pieces that were added since the last call."""
         if self._joined == len(self._pieces):
-            return
-        header, known_parts = self._header, len(self._parts.items)
+            return self._said
+        header, known_parts = self._header, len(self._parts)
         for piece in self._pieces[self._joined :]:
             chunk = piece.content
-            self._parts.items.extend(chunk.parts)
+            self._parts += chunk.parts
             self.size += piece.size
             if chunk.name or chunk.description or chunk.metadata or chunk.extensions:
                 header = replace(
@@ -73,49 +81,19 @@ class _ArtifactAssembly:
                     metadata=header.metadata | chunk.metadata,
                     extensions=chunk.extensions or header.extensions,
                 )
+        self._said = self._said.followed_by(self._parts[known_parts:])
+        if header is not self._header:
+            self._said = self._said.in_artifact(header.name, header.metadata)
         self._header, self._joined = header, len(self._pieces)
-        self.text = join_text(self._parts.items[known_parts:], self.text)
+        return self._said
 
     def artifact(self) -> Artifact:
-        self.join()
-        parts = self._parts.for_reader()
-        parts.text = self.text
-        return replace(self._header, parts=parts, metadata=copy_json(self._header.metadata))
-
-
-class Assembly:
-    """A task's status and artifacts. Add its updates in arrival order, but not the stale ones."""
-
-    def __init__(self) -> None:
-        self.status: Status | None = None
-        self._artifacts: dict[str, _ArtifactAssembly] = {}
-
-    def add(self, event: Single, replaces: bool, *, size: int = 0) -> None:
-        if isinstance(event, StatusEvent):
-            self.status = event.status
-        elif isinstance(event, ArtifactEvent):
-            artifact = event.artifact
-            if artifact.id not in self._artifacts:
-                self._artifacts[artifact.id] = _ArtifactAssembly(artifact.id)
-            piece = Piece(
-                content=artifact,
-                append=event.append,
-                generation=event.generation,
-                replaces=replaces,
-                size=size,
-            )
-            self._artifacts[artifact.id].add(piece)
-
-    def has_artifact_text(self) -> bool:
-        for each in self._artifacts.values():
-            each.join()
-        return any(each.text for each in self._artifacts.values())
-
-    def artifacts(self) -> tuple[Artifact, ...]:
-        """New objects on each call, whose `data` and `metadata` the caller may change."""
-        return tuple(each.artifact() for each in self._artifacts.values())
-
-    @property
-    def size(self) -> int:
-        """About how many bytes the artifacts took when they were last asked for."""
-        return sum(each.size for each in self._artifacts.values())
+        """A new object on each call, whose `data` and `metadata` the caller may change."""
+        text, header = self.said().all_text, self._header
+        return Artifact(
+            id=header.id,
+            name=header.name,
+            description=header.description,
+            metadata=own_copy(header.metadata),
+            extensions=header.extensions,
+        )._sharing("parts", self._parts, text=text)

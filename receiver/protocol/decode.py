@@ -1,5 +1,6 @@
 """Every dialect of a push body, read into one model."""
 
+import dataclasses
 from collections.abc import Callable
 from itertools import islice
 from typing import Any
@@ -192,10 +193,10 @@ def _artifacts(listed: list[Fields]) -> tuple[Artifact, ...]:
             if fields.flag("append"):
                 first = artifacts[positions[artifact.id]]
                 parts = (*first.parts, *artifact.parts)
-                artifacts[positions[artifact.id]] = replace(first, parts=parts)
+                artifacts[positions[artifact.id]] = dataclasses.replace(first, parts=parts)
                 continue
             positions[artifact.id] = len(artifacts)
-            artifact = replace(artifact, id=f"{artifact.id}.{position}")
+            artifact = dataclasses.replace(artifact, id=f"{artifact.id}.{position}")
         positions[artifact.id] = len(artifacts)
         artifacts.append(artifact)
     return tuple(artifacts)

@@ -1,19 +1,25 @@
 """What handlers see. `to_dict` gives A2A 1.0 JSON, whichever dialect the sender spoke."""
 
-from base64 import b64encode
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
-from typing import Any, ClassVar, Protocol, TypeVar
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from receiver.errors import InvalidPayload
-from receiver.protocol import jsontext
+from receiver.protocol.answer import NOTHING, Answer, Said, find_answer, find_question
+from receiver.protocol.content import Content as Content
+from receiver.protocol.content import Json as Json
+from receiver.protocol.content import Part as Part
+from receiver.protocol.content import join_text as join_text
 from receiver.protocol.typed import from_json_value
 
 T = TypeVar("T")
-Json = dict[str, Any]
 
 
 class State(StrEnum):
@@ -39,63 +45,6 @@ _WIRE_STATES[State.UNKNOWN] = "TASK_STATE_UNSPECIFIED"
 def present(**fields: Any) -> Json:
     """The fields that are not None."""
     return {name: value for name, value in fields.items() if value is not None}
-
-
-class Part(Struct, frozen=True, kw_only=True, repr_omit_defaults=True):
-    """A piece of content: `text`, a file's bytes (`raw`), a file's `url`, or JSON `data`.
-
-    A part in a form that the receiver does not know is kept whole in `data`.
-    """
-
-    text: str | None = None
-    raw: bytes | None = None
-    url: str | None = None
-    data: Any = None
-    filename: str | None = None
-    media_type: str | None = None
-    metadata: Json = {}
-
-    def to_dict(self) -> Json:
-        """The part as A2A 1.0 JSON."""
-        part: Json = {}
-        if self.text is not None:
-            part["text"] = self.text
-        if self.raw is not None:
-            part["raw"] = b64encode(self.raw).decode()
-        if self.url is not None:
-            part["url"] = self.url
-        if self.data is not None or not part:
-            part["data"] = self.data
-        if self.filename is not None:
-            part["filename"] = self.filename
-        if self.media_type is not None:
-            part["mediaType"] = self.media_type
-        if self.metadata:
-            part["metadata"] = self.metadata
-        return part
-
-
-class _Dataclass(Protocol):
-    __dataclass_fields__: ClassVar[dict[str, Any]]
-
-
-class _PydanticModel(Protocol):
-    def model_dump(self) -> Json: ...
-
-
-# One part of a message: text, a `Part`, a part as A2A JSON, or an object to send as a data part.
-PartContent = str | Part | Mapping[str, Any] | Struct | _Dataclass | _PydanticModel
-# What can be sent to an agent: one part or several.
-Content = PartContent | Sequence[PartContent]
-
-
-def join_text(parts: Iterable[Part], start: str = "") -> str:
-    """`start` and the text parts, pairing the halves of a character that was split between two."""
-    text = "".join([part.text for part in parts if part.text])
-    if text.isascii():
-        return start + text
-    seam = (start[-1:] + text).encode("utf-16-le", "surrogatepass")
-    return start[:-1] + seam.decode("utf-16-le", "surrogatepass")
 
 
 class Message(Struct, frozen=True, kw_only=True):
@@ -155,22 +104,60 @@ class Status(Struct, frozen=True, kw_only=True):
         return status
 
 
-class Artifact(Struct, frozen=True, kw_only=True):
+def said_in(message: Message | None) -> Said:
+    return Said.of(message.parts) if message else NOTHING
+
+
+def own_copy(value: Any) -> Any:
+    """A copy of JSON, parts, messages or a status that shares nothing which can be changed."""
+    kind = type(value)
+    if kind is dict:
+        return {key: own_copy(item) for key, item in value.items()}
+    if kind is list or kind is tuple:
+        return kind(map(own_copy, value))
+    if kind is Part:
+        return replace(value, data=own_copy(value.data), metadata=own_copy(value.metadata))
+    if kind is Message:
+        return replace(value, parts=own_copy(value.parts), metadata=own_copy(value.metadata))
+    return replace(value, message=own_copy(value.message)) if kind is Status else value
+
+
+class _Assembled:
+    """Each reader of a task gets its own parts and history, but only if it looks at them.
+
+    Copying them at every load would make a long stream's cost grow with its square.
+    """
+
+    def _sharing(self, name: str, items: list[Any], /, **known: object) -> Self:
+        """Make the field `name` a copy of these items, to which others may still append."""
+        del self.__dict__[name]
+        self.__dict__.update(known, _shared=(name, items, len(items)))
+        return self
+
+    if not TYPE_CHECKING:  # which would then accept any attribute
+
+        def __getattr__(self, name):
+            shared, items, length = self.__dict__.get("_shared", (None, (), 0))
+            if name != shared:
+                return object.__getattribute__(self, name)
+            return self.__dict__.setdefault(name, own_copy(tuple(items[:length])))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Artifact(_Assembled):
     """A result of a task. In a `Task` it has all its chunks so far, and in an update just one."""
 
     id: str
     name: str | None = None
     description: str | None = None
-    parts: Sequence[Part] = ()
-    metadata: Json = {}
+    parts: Sequence[Part] = field(default_factory=tuple)
+    metadata: Json = field(default_factory=dict)
     extensions: Sequence[str] = ()
 
-    @property
+    @cached_property
     def text(self) -> str:
         """The text parts, joined."""
-        # The parts of an assembled artifact keep their text, so that each chunk is joined once.
-        joined: str | None = getattr(self.parts, "text", None)
-        return join_text(self.parts) if joined is None else joined
+        return join_text(self.parts)
 
     def to_dict(self) -> Json:
         """The artifact as A2A 1.0 JSON."""
@@ -184,16 +171,31 @@ class Artifact(Struct, frozen=True, kw_only=True):
         )
 
 
-class Task(Struct, frozen=True, kw_only=True):
+class Question(Struct, frozen=True, kw_only=True):
+    """What a task asks. `reply` takes the `id`. `data` is set if the agent has asked with data."""
+
+    id: str
+    text: str
+    data: Any = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task(_Assembled):
     """A task as the ledger knows it, assembled from all its updates so far.
+
+    `text`, `data` and `files` are the answer alone. `artifacts` and `history` keep everything.
 
     Attributes:
         ref: The caller's reference, given to `send`, `track` or `push_config`.
         topic: The caller's label for the kind of work, by which handlers can choose tasks.
+        account: Whose credentials the calls about it use.
+        question: The `Question`, while the task waits for an answer.
         pruned: Its payloads were removed, so an empty result is not the agent's answer.
         overdue: Its deadline passed, or its agent lost it, before it ended.
+        gone: Its agent no longer knows it.
+        error: Why it is no longer followed, such as a result that is too large.
         fallback_message: The agent's last message since the user's. It is set only when
-            neither the artifacts nor the status have any text.
+            neither the artifacts nor the status have the answer.
     """
 
     id: str
@@ -201,12 +203,16 @@ class Task(Struct, frozen=True, kw_only=True):
     context_id: str | None
     status: Status
     artifacts: Sequence[Artifact] = ()
-    history: Sequence[Message] = ()
-    metadata: Json = {}
+    history: Sequence[Message] = field(default_factory=tuple)
+    metadata: Json = field(default_factory=dict)
     ref: str | None = None
     topic: str | None = None
+    account: str | None = None
+    question: Question | None = None
     pruned: bool = False
     overdue: bool = False
+    gone: bool = False
+    error: str | None = None
     fallback_message: Message | None = None
 
     @property
@@ -215,33 +221,55 @@ class Task(Struct, frozen=True, kw_only=True):
         return self.status.state
 
     @property
+    def ended(self) -> bool:
+        """Whether it is completed, failed, canceled or rejected."""
+        return self.state in TERMINAL
+
+    @property
     def text(self) -> str:
-        """The agent's answer, wherever it has put it.
+        """The agent's answer, without thoughts, tool calls, old questions or stock phrases.
 
         This is the text of the artifacts that have any, joined by newlines. Otherwise it is the
-        current status's text, or else that of the agent's last message since the user's.
+        current status's text or question, or else that of the agent's last message.
         """
-        if texts := [text for artifact in self.artifacts if (text := artifact.text)]:
-            return "\n".join(texts)
-        return self.status.text or (self.fallback_message.text if self.fallback_message else "")
+        answer = self._answer
+        if self.question and not (answer.is_settled and answer.text):
+            return self.question.text
+        return answer.text
+
+    @cached_property
+    def data(self) -> Any:
+        """The answer's last data part, else its text if that is a JSON object or array, or None."""
+        with suppress(InvalidPayload):
+            value = self._answer.value()
+            if self._answer.data or isinstance(value, dict | list):
+                return own_copy(value)
+        return None
+
+    @cached_property
+    def files(self) -> tuple[Part, ...]:
+        """The answer's file parts. Each has `raw` or `url`."""
+        return tuple(map(own_copy, self._answer.files))
 
     def parse(self, kind: type[T], /) -> T:
-        """The answer as a Struct, dataclass or pydantic model: `task.parse(Score)`.
+        """`data` as a Struct, dataclass or pydantic model: `task.parse(Score)`.
 
-        It reads the answer's last data part, or else its text as JSON. `7.0` is a good `int`.
+        `7.0` is a good `int`, and so is the text "7".
 
         Raises:
             InvalidPayload: There is no answer, or it does not fit. The message names the field.
         """
-        messages = [message for message in (self.status.message, self.fallback_message) if message]
-        places: list[Sequence[Artifact | Message]] = [self.artifacts, *([m] for m in messages)]
-        for place in places:
-            if data := [p.data for each in place for p in each.parts if p.data is not None]:
-                return from_json_value(data[-1], kind)
-            if any(each.text for each in place):
-                return from_json_value(_parse_answer(self.text), kind)
-        cause = "its payloads were pruned" if self.pruned else "it has neither data nor text"
-        raise InvalidPayload(f"the task has no answer to parse: {cause}")
+        if not (self._answer.data or self._answer.text):
+            cause = "its payloads were pruned" if self.pruned else "it has neither data nor text"
+            raise InvalidPayload(f"the task has no answer to parse: {cause}")
+        return from_json_value(self._answer.value(), kind)
+
+    @cached_property
+    def _answer(self) -> Answer:
+        """Loading a task sets this, since it knows more and need not read every part again."""
+        artifacts = [Said.of(a.parts).in_artifact(a.name, a.metadata) for a in self.artifacts]
+        status = said_in(self.status.message).in_status()
+        return find_answer(artifacts, status, said_in(self.fallback_message))
 
     def to_dict(self) -> Json:
         """The task as A2A 1.0 JSON."""
@@ -253,14 +281,6 @@ class Task(Struct, frozen=True, kw_only=True):
             history=[message.to_dict() for message in self.history],
             metadata=self.metadata or None,
         )
-
-
-def _parse_answer(text: str) -> Any:
-    try:
-        return jsontext.loads(text)
-    except InvalidPayload as error:
-        problem = str(error).removeprefix("the body ")
-        raise InvalidPayload(f"the answer has no data part, and its text {problem}") from None
 
 
 class Update(Struct, frozen=True, kw_only=True):
@@ -286,7 +306,7 @@ class Update(Struct, frozen=True, kw_only=True):
 
     @property
     def text(self) -> str:
-        """The text of the status, chunk or message."""
+        """The text of the status, chunk or message, without the model's thoughts."""
         raise NotImplementedError
 
     def to_dict(self) -> Json:
@@ -319,8 +339,9 @@ class StatusUpdate(Update, frozen=True, kw_only=True):
 
     @property
     def text(self) -> str:
-        """The text of the status's message, or "" without one."""
-        return self.status.text
+        """The text of the status's message or question, or "" without one."""
+        said = said_in(self.status.message)
+        return find_question((), said, NOTHING)[0] if self.state in QUESTIONS else said.visible_text
 
     def to_dict(self) -> Json:
         """The update's attributes by name, with the status as A2A 1.0 JSON."""
@@ -338,8 +359,8 @@ class ArtifactUpdate(Update, frozen=True, kw_only=True):
 
     @property
     def text(self) -> str:
-        """The text of this chunk alone. `task.artifacts` has the text so far."""
-        return self.artifact.text
+        """The text of this chunk alone. `task.text` has the answer so far."""
+        return Said.of(self.artifact.parts).visible_text
 
     def to_dict(self) -> Json:
         """The update's attributes by name, with the artifact as A2A 1.0 JSON."""
@@ -359,7 +380,7 @@ class MessageUpdate(Update, frozen=True, kw_only=True):
     @property
     def text(self) -> str:
         """The text of the message."""
-        return self.message.text
+        return said_in(self.message).visible_text
 
     def to_dict(self) -> Json:
         """The update's attributes by name, with the message as A2A 1.0 JSON."""

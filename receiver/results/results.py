@@ -9,24 +9,62 @@ import math
 import time
 from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import AsyncExitStack, aclosing, suppress
-from typing import TYPE_CHECKING
+from types import EllipsisType
+from typing import TYPE_CHECKING, Self, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from receiver.agents.sent import Sent
+from receiver.dedupe.keys import identify
 from receiver.errors import InvalidPayload, LedgerDamaged, LedgerUnavailable, SetupError
 from receiver.ledger.ledger import Ledger
-from receiver.ledger.tasks.reading import Progress
+from receiver.ledger.tasks.reading import Progress, TaskFilter
 from receiver.logs import log
-from receiver.protocol.model import QUESTIONS, TERMINAL, State, Task, Update
-from receiver.results.watched import Watched
+from receiver.protocol.digest import task_key
+from receiver.protocol.document import TaskDocument, task_document
+from receiver.protocol.events import MessageEvent
+from receiver.protocol.model import QUESTIONS, Message, State, Status, Task, Update
 from receiver.settings import DEFAULT_SOURCE, Settings
 
 if TYPE_CHECKING:
     from receiver.agents.agents import Agents
 
+T = TypeVar("T")
+
 _OUTAGE_PAUSE = 1.0
+_TASKS_AT_ONCE = 200  # that `get_tasks` loads in one transaction
+
+
+class Watched(Struct, frozen=True, kw_only=True):
+    """A task, or the message with which an agent answered a send instead of starting one."""
+
+    source: str
+    key: str
+    task_id: str | None = None
+    message: Message | None = None  # only without a task
+
+    @classmethod
+    def of(cls, task: Sent | str, source: str | None) -> Self:
+        if isinstance(task, str) and task:
+            task = Sent(task, None, source=DEFAULT_SOURCE if source is None else source)
+        if not isinstance(task, Sent):
+            raise InvalidPayload(f"expected a task id or the result of `send`, not {task!r:.80}")
+        if source not in (None, task.source):
+            raise SetupError(f"this was sent to the source {task.source!r}, not to {source!r}")
+        source = task.source
+        if task.task_id is not None:
+            return cls(source=source, key=task_key(source, task.task_id), task_id=task.task_id)
+        if task.message is None:
+            raise InvalidPayload("this `Sent` has neither a task nor a message")
+        event = MessageEvent(task_id=None, context_id=task.context_id, message=task.message)
+        return cls(source=source, key=identify(source, event).task, message=task.message)
+
+    def message_as_task(self) -> Task:
+        """A completed task without an id, so that callers read every answer in the same way."""
+        assert self.message
+        status = Status(state=State.COMPLETED, message=self.message)
+        return Task(id="", source=self.source, context_id=self.message.context_id, status=status)
 
 
 class Step(Struct, frozen=True, kw_only=True):
@@ -35,6 +73,13 @@ class Step(Struct, frozen=True, kw_only=True):
     progress: Progress
     awaits_reply: bool  # the task asks a question that has no reply yet
     task: Task | None = None
+
+    def document(self) -> TaskDocument:
+        assert self.task
+        progress, document = self.progress, task_document(self.task)
+        if not self.awaits_reply:
+            document = replace(document, question=None, question_text=None, question_data=None)
+        return replace(document, ended=progress.ended, handled=not progress.has_open_runs)
 
 
 class Results:
@@ -65,31 +110,52 @@ class Results:
     async def get_tasks(
         self,
         *,
-        ref: str | None = None,
-        topic: str | None = None,
+        ref: str | EllipsisType | None = ...,
+        topic: str | EllipsisType | None = ...,
         state: str | Iterable[str] | None = None,
         source: str | None = None,
+        limit: int | None = None,
+        after: Task | str | None = None,
     ) -> list[Task]:
-        """The tasks that match every filter given, oldest first. `state` may be several.
-
-        If a task's ending has overtaken its artifacts, this waits for them, as its handlers do.
-        """
+        """See `Receiver.get_tasks`."""
         for name, label in (("ref", ref), ("topic", topic)):
-            if not isinstance(label, str | None):
+            if not isinstance(label, str | EllipsisType | None):
                 raise InvalidPayload(f"{name} must be text, not {type(label).__name__}")
+        if limit is not None and (type(limit) is not int or limit < 1):
+            raise InvalidPayload(f"limit must be a whole number of at least 1, not {limit!r:.80}")
         if source is not None:
             self.settings.source(source)
-        states = _states(state)
-        ledger, tasks = self._ledger, []
-        matches = await ledger.results.matching(ref=ref, topic=topic, states=states, source=source)
-        for match in matches:
-            task = await ledger.tasks.load_by_key(match.key)
-            if task and task.state in TERMINAL and not match.ended:
+        wanted = TaskFilter(ref=ref, topic=topic, states=_states(state), source=source)
+        last = 0 if after is None else await self._number(after, source)
+        tasks: list[Task] = []
+        while size := min(_TASKS_AT_ONCE, limit - len(tasks)) if limit else _TASKS_AT_ONCE:
+            numbers = await self._ledger.results.matching(wanted, after=last, limit=size)
+            tasks += [task for task in await self._load(numbers) if task.state in wanted.states]
+            if len(numbers) < size:
+                break
+            last = numbers[-1]
+        return tasks
+
+    async def _number(self, task: Task | str, source: str | None) -> int:
+        if isinstance(task, Task):
+            source, task = task.source, task.id
+        elif not isinstance(task, str):
+            raise InvalidPayload(f"after must be a task or its id, not {type(task).__name__}")
+        number = await self._ledger.results.number(task_key(source or DEFAULT_SOURCE, task))
+        if number is None:
+            hint = await self.other_source_hint(source or DEFAULT_SOURCE, task)
+            raise InvalidPayload(f"after: {hint or f'the ledger has no task {task!r}'}")
+        return number
+
+    async def _load(self, numbers: list[int]) -> list[Task]:
+        """If a task's ending has overtaken its artifacts, wait for them, as its handlers do."""
+        tasks, now = [], self._ledger.clock.now()
+        for row, task in await self._ledger.tasks.load_many(numbers):
+            if task.ended and (row.held_until or 0) > now:
                 # Not `wait`, which refuses a source that these settings lack.
                 watched = Watched.of(task.id, task.source)
-                task = (await self.outcome(watched, timeout=None, handled=False)).task
-            if task and task.state in states:
-                tasks.append(task)
+                task = (await self.outcome(watched, timeout=None, handled=False)).task or task
+            tasks.append(task)
         return tasks
 
     async def wait(
@@ -256,3 +322,29 @@ async def _sleep(changed: asyncio.Event, seconds: float) -> None:
     with suppress(TimeoutError):
         async with asyncio.timeout(None if seconds == math.inf else seconds):
             await changed.wait()
+
+
+async def in_own_task(items: AsyncGenerator[T, None]) -> AsyncGenerator[T, None]:
+    """Yield what `items` yields, running it in a task of its own.
+
+    When a program ends, asyncio closes all unfinished generators at once, which fails noisily for
+    generators that hold one another open. It cancels tasks before that, and they unwind in order.
+    """
+    queue: asyncio.Queue[tuple[T] | None] = asyncio.Queue()  # None: there are no more
+
+    async def produce() -> None:
+        async with aclosing(items):
+            async for item in items:
+                queue.put_nowait((item,))
+                await queue.join()
+
+    producer = asyncio.create_task(produce(), name="receiver.updates")
+    producer.add_done_callback(lambda _: queue.put_nowait(None))
+    try:
+        while taken := await queue.get():
+            yield taken[0]
+            queue.task_done()
+        producer.result()
+    finally:
+        producer.cancel()
+        await asyncio.wait([producer])

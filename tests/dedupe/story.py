@@ -5,12 +5,27 @@ from hypothesis import settings
 from receiver.dedupe import Delivery, Known, decide
 from receiver.dedupe.keys import identify
 from receiver.dedupe.state import TaskState
-from receiver.protocol.assembly import Assembly
+from receiver.protocol.assembly import ArtifactAssembly
 from receiver.protocol.decode import decode
-from receiver.protocol.events import MessageEvent, StatusEvent
+from receiver.protocol.events import ArtifactEvent, MessageEvent, StatusEvent
 from tests.support import artifact, encode, message, snapshot, status
 
 seeded = settings(max_examples=150, derandomize=True, deadline=None, database=None)
+
+
+class Assembly:
+    def __init__(self):
+        self.status, self._by_id = None, {}
+
+    def add(self, event, replaces):
+        if isinstance(event, StatusEvent):
+            self.status = event.status
+        elif isinstance(event, ArtifactEvent):
+            name = event.artifact.id
+            self._by_id.setdefault(name, ArtifactAssembly(name)).add(event, replaces)
+
+    def artifacts(self):
+        return [each.artifact() for each in self._by_id.values()]
 
 
 class Story:

@@ -1,5 +1,6 @@
 """Writes docs/api.md from the public names and their docstrings. `make docs` runs it."""
 
+import dataclasses
 import enum
 import inspect
 import re
@@ -83,6 +84,8 @@ def describe(name, value):
         inherited = getattr(value.__base__, "__struct_fields__", ())
         fields = [each for each in value.__struct_fields__ if each not in inherited]
         blocks.append("Fields: " + ", ".join(f"`{each}`" for each in fields))
+    elif dataclasses.is_dataclass(value):
+        blocks.append("Fields: " + ", ".join(f"`{e.name}`" for e in dataclasses.fields(value)))
     elif "__init__" in vars(value) and name not in ("Run", "Router"):
         blocks.append(f"`{signature(name, value.__init__)}`")
     text = inspect.cleandoc(value.__doc__).replace("Attributes:\n", "")

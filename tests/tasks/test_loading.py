@@ -4,8 +4,8 @@ import copy
 import json
 import pickle
 import sqlite3
-import weakref
 from contextlib import closing
+from typing import Any
 
 import msgspec
 import pytest
@@ -32,14 +32,15 @@ async def test_no_change_to_a_task_reaches_a_retry_or_another_handler(ledger_url
     app, seen = Receiver(), []
 
     async def spoil(task, run):
-        seen.append(msgspec.json.encode(task.to_dict()))
+        seen.append(msgspec.json.encode([task.to_dict(), task.data]))
         task.metadata["m"].append(2)
         for holder in (task.artifacts[0], task.history[-1], task.status.message):
             holder.metadata["m"].append(2)
             holder.parts[0].data["items"].append(2)
             assert next(iter(holder.parts)).data == {"items": [1, 2]}
-            for part in (*holder.parts[:], *reversed(holder.parts), *(holder.parts + ())):  # noqa: RUF005
+            for part in msgspec.convert(holder.parts, list[Any]):
                 part.metadata["mine"] = True
+        task.data["items"].append(2)
         if run.attempt == 1:
             raise RuntimeError("again")
 
@@ -55,33 +56,23 @@ async def test_no_change_to_a_task_reaches_a_retry_or_another_handler(ledger_url
 async def test_a_task_can_be_encoded_copied_and_pickled(tmp_path):
     async with open_app(Receiver(), str(tmp_path / "a.db"), dispatch=False) as r:
         await r.push(with_data())
-        task = await r.ledger.tasks.load("default", "t1")
-    assert (
-        msgspec.json.decode(msgspec.json.encode(task), type=type(task)).to_dict() == task.to_dict()
-    )
-    assert msgspec.to_builtins(task)["artifacts"][0]["parts"][1]["text"] == "x"
-    assert pickle.loads(pickle.dumps(task)) == copy.deepcopy(task) == task
-    assert task.artifacts[0].parts == list(task.artifacts[0].parts)
+        task, *unread = [await r.ledger.tasks.load("default", "t1") for _ in range(5)]
+    decoded = msgspec.json.decode(msgspec.json.encode(unread.pop()), type=type(task))
+    assert decoded.to_dict() == task.to_dict()
+    assert msgspec.to_builtins(unread.pop())["artifacts"][0]["parts"][1]["text"] == "x"
+    assert pickle.loads(pickle.dumps(unread.pop())) == copy.deepcopy(unread.pop()) == task
+    assert type(task.history) is type(task.artifacts[0].parts) is tuple
 
 
-async def test_a_task_stays_as_it_was_loaded_and_one_that_was_let_go_is_extended(tmp_path):
+async def test_a_task_stays_as_it_was_loaded(tmp_path):
     async with open_app(Receiver(), str(tmp_path / "a.db"), dispatch=False) as r:
-
-        async def parts_after(payload):
+        tasks = []
+        for payload in (artifact(text="a"), chunk("b"), message(taskId="t1"), whole("new")):
             await r.push(payload)
-            return (await r.ledger.tasks.load("default", "t1")).artifacts[0].parts
-
-        held = await parts_after(artifact(text="a"))
-        let_go = await parts_after(chunk("b"))
-        let_go[0].metadata["mine"] = True
-        with pytest.raises(TypeError, match="read-only"):
-            let_go.pop()
-        reused = weakref.ref(let_go)
-        del let_go
-        last = await parts_after(chunk("c"))
-    assert [part.text for part in held] == ["a"]
-    assert [part.to_dict() for part in last] == [{"text": text} for text in "abc"]
-    assert reused() is last
+            tasks.append(await r.ledger.tasks.load("default", "t1"))
+    parts = [[part.text for part in task.artifacts[0].parts] for task in tasks]
+    assert parts == [["a"], ["a", "b"], ["a", "b"], ["new"]]
+    assert [len(task.history) for task in tasks] == [0, 0, 1, 1]
 
 
 def test_a_full_cache_still_serves_the_tasks_that_fit():

@@ -5,10 +5,10 @@ keyed by its id, and a closing snapshot carries what events cannot say.
 """
 
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from functools import partial
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from receiver.db.database import Database, Transaction
 from receiver.dedupe.keys import ExportKey

@@ -1,46 +1,42 @@
-"""One task, assembled from its rows and extended by those that come later."""
+"""Tasks, assembled from their rows and extended by those that come later."""
+
+from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
 from receiver.db.database import Transaction
 from receiver.dedupe.state import TaskState
-from receiver.ledger.tasks.stored import PayloadReader, read_history, read_task_state, reading
-from receiver.protocol.assembly import Assembly
-from receiver.protocol.copies import GrowingSequence, copy_json, copy_message, copy_status
-from receiver.protocol.events import StatusEvent, timestamp_of
+from receiver.ledger.tasks.stored import (
+    PayloadReader,
+    TaskRow,
+    UpdateRow,
+    read_history,
+    read_task_state,
+    reading,
+)
+from receiver.protocol.answer import NOTHING, Said, find_answer, find_question
+from receiver.protocol.assembly import ArtifactAssembly
+from receiver.protocol.events import ArtifactEvent, StatusEvent, timestamp_of
 from receiver.protocol.jsontext import parse
-from receiver.protocol.model import TERMINAL, Json, Message, State, Status, Task
+from receiver.protocol.model import (
+    QUESTIONS,
+    TERMINAL,
+    Json,
+    Message,
+    Question,
+    State,
+    Status,
+    Task,
+    own_copy,
+    said_in,
+)
 from receiver.protocol.timestamps import is_later
 
-_TASK_BYTES, _ROW_BYTES = 4096, 400  # about what a task's and a row's objects take in memory
+_TASK_BYTES, _ROW_BYTES = 4096, 500  # about what a task's and a row's objects take in memory
 _STATUSES_SEARCHED = 8  # for the agent's last message
 
 
-class TaskRow(Struct):
-    number: int
-    source: str
-    task_id: str | None
-    context_id: str | None
-    ref: str | None
-    topic: str | None
-    memory: str
-    pruned_at: float | None
-    overdue_at: float | None
-
-
-class _ContentRow(Struct):
-    seq: int
-    replaces: int
-    payload: str
-
-
-class _StatusRow(Struct):
-    seq: int
-    stale: int
-    payload: str
-
-
-class _Said(Struct, frozen=True, kw_only=True):
+class _Spoken(Struct, frozen=True, kw_only=True):
     """A status with a message."""
 
     seq: int
@@ -50,112 +46,168 @@ class _Said(Struct, frozen=True, kw_only=True):
 
 class AssembledTask:
     def __init__(self, row: TaskRow) -> None:
-        self._number, self._row = row.number, row
+        self.row = row
         self.state = TaskState()  # as of the last `extend`
-        self._assembly = Assembly()
-        self._status_size = 0
+        self._artifacts: dict[str, ArtifactAssembly] = {}
+        self._artifact_seqs: dict[str, int] = {}  # of each one's last update
+        self._current: tuple[str, Status] | None = None  # with its update's id
+        self._questions: list[tuple[int, Message]] = []  # each after so many artifacts
         self._metadata: Json = {}
-        self._metadata_size = 0
-        self._history = GrowingSequence(copy_message)
-        self._history_size = 0
+        self._history: list[Message] = []  # only appended to, since loaded tasks share it
+        self._sizes = dict.fromkeys(("status", "questions", "metadata", "history"), 0)
         self._fallback: Message | None = None
-        self._said: _Said | None = None
-        self._said_seq = 0  # up to which the statuses were searched
+        self._spoken: _Spoken | None = None
+        self._searched_seq = 0  # up to which the statuses were searched
 
     @property
     def size(self) -> int:
-        details = self._metadata_size + self._history_size
-        return _TASK_BYTES + self._assembly.size + self._status_size + details
+        artifacts = sum(each.size for each in self._artifacts.values())
+        return _TASK_BYTES + artifacts + sum(self._sizes.values())
 
     def is_of(self, row: TaskRow) -> bool:
         """False once the task has been pruned, or removed and made again."""
-        return (self._number, self._row.pruned_at) == (row.number, row.pruned_at)
+        return (self.row.number, self.row.pruned_at) == (row.number, row.pruned_at)
 
-    async def extend(self, tx: Transaction, row: TaskRow) -> None:
-        """Read what has come since the last call."""
-        state, payloads = read_task_state(row.memory), PayloadReader(tx, row.number)
-        if state.seq > self.state.seq:
-            await self._read_content(tx, payloads, state)
-        await self._read_details(tx, state)
-        self._row, self.state, self._fallback = row, state, None
-        if not (self._assembly.has_artifact_text() or self._status().text):
-            await self._search_statuses(tx, payloads)
-            self._fallback = self._last_agent_message()
+    @staticmethod
+    async def extend(tx: Transaction, tasks: Sequence["AssembledTask"]) -> None:
+        """Bring the tasks up to their rows, with the same few statements for any number."""
+        by_number = {task.row.number: task for task in tasks}
+        contents, ranges = [], []
+        for number, task in by_number.items():
+            known, task.state = task.state, read_task_state(task.row.memory)
+            if task.state.seq > known.seq:
+                contents.append((number, known.seq, task._current_seq))
+            ranges += [(number, *each) for each in task._new_details(known)]
+
+        payloads = {number: PayloadReader(tx, number) for number in by_number}
+        for row in await tx.fetch(UpdateRow, "task_content", tasks=contents) if contents else ():
+            event = await payloads[row.task].event(row.seq, row.payload)
+            by_number[row.task]._add_update(row, event)
+        for number, *detail in await tx.run("task_details", ranges=ranges) if ranges else ():
+            by_number[number]._add_detail(*detail)
+        for number, task in by_number.items():
+            await task._find_answer(tx, payloads[number])
 
     def task(self) -> Task:
         """The task as of the last `extend`. It shares nothing that can be changed."""
-        row, fallback = self._row, self._fallback
+        row = self.row
         assert row.task_id is not None
         return Task(
             id=row.task_id,
             source=row.source,
             context_id=row.context_id,
-            status=copy_status(self._status()),
-            artifacts=self._assembly.artifacts(),
-            history=self._history.for_reader() if self._history.items else (),
-            metadata=copy_json(self._metadata),
+            status=own_copy(self._status()),
+            artifacts=tuple([each.artifact() for each in self._artifacts.values()]),
+            metadata=own_copy(self._metadata),
             ref=row.ref,
             topic=row.topic,
+            account=row.account,
+            question=self._question(),
             pruned=row.pruned_at is not None,
             overdue=row.overdue_at is not None,
-            fallback_message=fallback and copy_message(fallback),
-        )
+            gone=row.gone_at is not None,
+            error=row.error,
+            fallback_message=own_copy(self._fallback),
+        )._sharing("history", self._history, _answer=self._answer)
 
-    async def _read_content(
-        self, tx: Transaction, payloads: PayloadReader, state: TaskState
-    ) -> None:
-        current = state.current.seq if state.current else 0
-        for row in await tx.fetch(
-            _ContentRow, "task_content", task=self._number, after=self.state.seq, current=current
-        ):
-            size = _ROW_BYTES + len(row.payload)
-            event = await payloads.event(row.seq, row.payload)
-            self._assembly.add(event, bool(row.replaces), size=size)
-            if row.seq == current:
-                self._status_size = size
+    @property
+    def _current_seq(self) -> int:
+        return self.state.current.seq if self.state.current else 0
 
-    async def _read_details(self, tx: Transaction, state: TaskState) -> None:
-        number, known = self._number, self.state.history_length
-        if state.metadata_digest != self.state.metadata_digest:
-            for payload in await tx.values("task_details", task=number, first=0, last=0):
-                with reading(number, "the metadata"):
-                    self._metadata, self._metadata_size = dict(parse(payload)), len(payload)
-        if state.history_edits != self.state.history_edits:
-            self._history, self._history_size, known = GrowingSequence(copy_message), 0, 0
-        if state.history_length > known:
-            last = state.history_length
-            payloads = await tx.values("task_details", task=number, first=known + 1, last=last)
-            with reading(number, "the history"):
-                self._history.items += map(read_history, payloads)
-            self._history_size += sum(_ROW_BYTES + len(payload) for payload in payloads)
+    def _new_details(self, known: TaskState) -> Iterator[tuple[int, int]]:
+        """The ranges of positions that have changed since the task had the state `known`."""
+        if self.state.metadata_digest != known.metadata_digest:
+            yield 0, 0
+        length = known.history_length
+        if self.state.history_edits != known.history_edits:
+            self._history, self._sizes["history"], length = [], 0, 0
+        if self.state.history_length > length:
+            yield length + 1, self.state.history_length
+
+    def _add_detail(self, position: int, payload: str) -> None:
+        with reading(self.row.number, "the history" if position else "the metadata"):
+            if position:
+                self._history.append(read_history(payload))
+                self._sizes["history"] += _ROW_BYTES + len(payload)
+            else:
+                self._metadata, self._sizes["metadata"] = dict(parse(payload)), len(payload)
+
+    def _add_update(self, row: UpdateRow, event: object) -> None:
+        size = _ROW_BYTES + len(row.payload)
+        if isinstance(event, ArtifactEvent):
+            artifact_id = event.artifact.id
+            if artifact_id not in self._artifacts:
+                self._artifacts[artifact_id] = ArtifactAssembly(artifact_id)
+            self._artifacts[artifact_id].add(event, bool(row.replaces), size=size)
+            self._artifact_seqs[artifact_id] = row.seq
+        elif isinstance(event, StatusEvent):
+            if row.seq == self._current_seq:
+                self._current, self._sizes["status"] = (row.id, event.status), size
+            if event.status.state in QUESTIONS and event.status.message:
+                self._questions.append((len(self._artifacts), event.status.message))
+                self._sizes["questions"] += size
 
     def _status(self) -> Status:
-        if self._assembly.status:
-            return self._assembly.status
+        if self._current:
+            return self._current[1]
         current = self.state.current  # none has arrived, or its payload is pruned
         if current is None:
             return Status(state=State.UNKNOWN)
         return Status(state=current.state, timestamp=current.timestamp)
 
+    async def _find_answer(self, tx: Transaction, payloads: PayloadReader) -> None:
+        artifacts = [each.said() for each in self._artifacts.values()]
+        for position, question in reversed(self._questions):
+            # A tool call that asks the user stands in a status, and its announcement before it.
+            if call := said_in(question).call:
+                artifacts.insert(position, Said.of([call]))
+        status = self._said_in_status(self._status().message)
+        self._answer, self._fallback = find_answer(artifacts, status, NOTHING), None
+        if not self._answer.is_settled:
+            await self._search_statuses(tx, payloads)
+            self._fallback = self._last_agent_message()
+            self._answer = find_answer(artifacts, status, said_in(self._fallback))
+
+    def _question(self) -> Question | None:
+        if not self._current or self._current[1].state not in QUESTIONS or self.row.gone_at:
+            return None
+        update_id, status = self._current
+        artifacts = [
+            self._artifacts[artifact_id].said()
+            for artifact_id, seq in self._artifact_seqs.items()
+            if seq > self.state.resumed_seq
+        ]
+        text, data = find_question(artifacts, said_in(status.message), said_in(self._fallback))
+        return Question(id=update_id, text=text, data=own_copy(data))
+
+    def _said_in_status(self, message: Message | None) -> Said:
+        """Some agents leave their question in the status when the task goes on."""
+        return NOTHING if self._is_old_question(message) else said_in(message).in_status()
+
+    def _is_old_question(self, message: Message | None) -> bool:
+        if message is None or self._status().state in QUESTIONS:
+            return False
+        return any(_is_same(message, question) for _, question in self._questions)
+
     async def _search_statuses(self, tx: Transaction, payloads: PayloadReader) -> None:
-        """Find the last status that has a message."""
-        after = max(self._said_seq, self.state.resumed_seq - 1)
+        """Find the last status that says something."""
+        after = max(self._searched_seq, self.state.resumed_seq - 1)
         if after >= self.state.seq:
             return
         rows = await tx.fetch(
-            _StatusRow,
+            UpdateRow,
             "last_statuses_with_parts",
-            task=self._number,
+            task=self.row.number,
             after=after,
             limit=_STATUSES_SEARCHED,
         )
         for row in reversed(rows):
             event = await payloads.event(row.seq, row.payload)
-            if not (isinstance(event, StatusEvent) and event.status.message):
+            if not (isinstance(event, StatusEvent) and (message := event.status.message)):
                 continue
-            if _has_content(event.status.message) and not (row.stale and self._is_late(event)):
-                self._said = _Said(seq=row.seq, event=event, message=event.status.message)
-        self._said_seq = self.state.seq
+            if not (self._said_in_status(message).is_empty or (row.stale and self._is_late(event))):
+                self._spoken = _Spoken(seq=row.seq, event=event, message=message)
+        self._searched_seq = self.state.seq
 
     def _is_late(self, stale: StatusEvent) -> bool:
         """Whether a stale status is not the agent's last word, though it arrived last."""
@@ -164,29 +216,25 @@ class AssembledTask:
         if not self.state.ended:
             return True
         # The ending has overtaken it.
-        said = self._said
+        said = self._spoken
         return said is not None and is_later(timestamp_of(said.event), timestamp_of(stale)) is True
 
     def _last_agent_message(self) -> Message | None:
         """The agent's last message since the user's, from a status or from the history."""
-        said = self._said
+        spoken = self._spoken
         if (
-            said
-            and said.seq >= self.state.resumed_seq
-            and said.seq > self.state.history_seq
-            and not any(_is_same(said.message, message) for message in self._history.items)
+            spoken
+            and spoken.seq >= self.state.resumed_seq
+            and spoken.seq > self.state.history_seq
+            and not any(_is_same(spoken.message, message) for message in self._history)
         ):
-            return None if said.message.role == "user" else said.message
-        for message in reversed(self._history.items):
-            if message.role == "user":
+            return None if spoken.message.role == "user" else spoken.message
+        for message in reversed(self._history):
+            if message.role == "user" or self._is_old_question(message):
                 break
-            if _has_content(message):
+            if not said_in(message).is_empty:
                 return message
         return None
-
-
-def _has_content(message: Message) -> bool:
-    return any(p.text or p.raw or p.url or p.data is not None for p in message.parts)
 
 
 def _is_same(one: Message, other: Message) -> bool:

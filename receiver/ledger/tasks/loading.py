@@ -1,17 +1,17 @@
 """Loading assembled tasks. A task that was loaded before costs only what has come since."""
 
 import asyncio
+from collections.abc import Sequence
 from weakref import WeakValueDictionary
 
 from receiver.db.database import Database, Transaction
-from receiver.dedupe.state import TaskState
-from receiver.ledger.tasks.assembled import AssembledTask, TaskRow
+from receiver.ledger.tasks.assembled import AssembledTask
 from receiver.ledger.tasks.cache import TaskCache
 from receiver.ledger.tasks.stored import (
+    PayloadReader,
     StoredUpdate,
+    TaskRow,
     is_difference,
-    read_task_state,
-    read_updates,
     read_whole_event,
 )
 from receiver.protocol.digest import task_key
@@ -39,34 +39,34 @@ class Tasks:
             assembled = await self._db.read(lambda tx: _read(tx, key, cached))
             if assembled is None:
                 return None
-            task = assembled.task()  # here, since the database's thread holds on to its results
+            task = assembled.task()
             self._cache.put(key, assembled, size=assembled.size, ended=assembled.state.ended)
             return task
 
-    async def update_count(self, source: str, task_id: str) -> int:
-        return (await self._state(source, task_id)).seq
+    async def load_many(self, numbers: Sequence[int]) -> list[tuple[TaskRow, Task]]:
+        """Oldest first, from one snapshot. They pass the cache by, and leave it to the handlers."""
 
-    async def current_status_seq(self, source: str, task_id: str) -> int | None:
-        current = (await self._state(source, task_id)).current
-        return current.seq if current else None
+        async def read(tx: Transaction) -> list[AssembledTask]:
+            rows = await tx.fetch(TaskRow, "tasks_by_number", numbers=numbers)
+            await AssembledTask.extend(tx, tasks := [AssembledTask(row) for row in rows])
+            return tasks
+
+        return [(each.row, each.task()) for each in await self._db.read(read)]
 
     async def read_update(self, stored: StoredUpdate) -> Update:
-        if not is_difference(stored.payload):
-            return stored.to_update(
-                read_whole_event(stored.task_number, stored.seq, stored.payload)
-            )
-        [update] = await self._db.read(lambda tx: read_updates(tx, [stored]))
-        return update
-
-    async def _state(self, source: str, task_id: str) -> TaskState:
-        rows = await self._db.fetch(TaskRow, "task_by_key", key=task_key(source, task_id))
-        return read_task_state(rows[0].memory) if rows else TaskState()
+        number, seq, payload = stored.task_number, stored.seq, stored.payload
+        if is_difference(payload):
+            event = await self._db.read(lambda tx: PayloadReader(tx, number).event(seq, payload))
+        else:
+            event = read_whole_event(number, seq, payload)
+        return stored.to_update(event)
 
 
 async def _read(tx: Transaction, key: str, cached: AssembledTask | None) -> AssembledTask | None:
     for row in await tx.fetch(TaskRow, "task_by_key", key=key):
         if row.task_id is not None:
             assembled = cached if cached and cached.is_of(row) else AssembledTask(row)
-            await assembled.extend(tx, row)
+            assembled.row = row
+            await AssembledTask.extend(tx, [assembled])
             return assembled
     return None

@@ -1,14 +1,16 @@
 """What waiters read: how far a task has come, its updates, and the tasks with a label."""
 
 from collections.abc import Collection, Iterable, Sequence
+from types import EllipsisType
 
 from msgspec import Struct
 
 from receiver.db.database import Transaction
 from receiver.ledger.store import Store
-from receiver.ledger.tasks.stored import StoredUpdate, read_task_state, read_updates
+from receiver.ledger.tasks.stored import PayloadReader, TaskRow, UpdateRow, read_task_state
 from receiver.protocol.digest import task_key
-from receiver.protocol.model import QUESTIONS, TERMINAL, State, Update
+from receiver.protocol.events import to_update
+from receiver.protocol.model import TERMINAL, State, Update
 
 PAGE = 64  # updates read at once
 
@@ -19,7 +21,6 @@ class Progress(Struct, frozen=True, kw_only=True):
     exists: bool = False
     state: State = State.UNKNOWN
     status_seq: int = 0
-    question_id: str | None = None  # the id of the current status, if that is a question
     held_for: float = 0.0  # seconds for which an ending still waits for its artifacts
     gone: bool = False  # its agent says that it does not know the task
     pruned: bool = False
@@ -36,36 +37,13 @@ class Progress(Struct, frozen=True, kw_only=True):
         return len(self.updates) == PAGE
 
 
-class Match(Struct, frozen=True, kw_only=True):
-    key: str
-    ended: bool  # as in `Progress`
+class TaskFilter(Struct, frozen=True, kw_only=True):
+    """What `get_tasks` selects by. For a label, `...` is any, and None is none."""
 
-
-class _ProgressRow(Struct):
-    number: int
-    source: str
-    memory: str
-    held_until: float | None
-    gone_at: float | None
-    pruned_at: float | None
-    has_open_runs: int
-
-
-class _UpdateRow(Struct):
-    seq: int
-    id: str
-    stale: int
-    ambiguous: int
-    payload: str
-
-
-class _TaskRow(Struct):
-    key: str
-    source: str
-    ref: str | None
-    topic: str | None
-    state: str | None
-    held_until: float | None
+    ref: str | EllipsisType | None
+    topic: str | EllipsisType | None
+    states: Collection[str]
+    source: str | None
 
 
 class TaskResults(Store):
@@ -75,25 +53,25 @@ class TaskResults(Store):
         """With `updates_after`, also a page of the updates after that seq, from one snapshot."""
 
         async def read(tx: Transaction) -> Progress:
-            rows = await tx.fetch(_ProgressRow, "task_progress", key=key)
+            rows = await tx.fetch(TaskRow, "task_by_key", key=key)
             if not rows:
                 return Progress()
             [task] = rows
             status = read_task_state(task.memory).current
-            question_ids = []
-            if status and status.state in QUESTIONS:
-                question_ids = await tx.values("update_id_at", task=task.number, seq=status.seq)
-            page = [] if updates_after is None else await _page(tx, task, updates_after)
+            page = []
+            if updates_after is not None:
+                page = await tx.fetch(
+                    UpdateRow, "updates_after", task=task.number, after=updates_after, limit=PAGE
+                )
             return Progress(
                 exists=True,
                 state=status.state if status else State.UNKNOWN,
                 status_seq=status.seq if status else 0,
-                question_id=next(iter(question_ids), None),
                 held_for=max(0.0, (task.held_until or 0) - self._clock.now()),
                 gone=task.gone_at is not None,
                 pruned=task.pruned_at is not None,
-                has_open_runs=bool(task.has_open_runs),
-                updates=await read_updates(tx, page),
+                has_open_runs=bool(await tx.values("an_open_run", task=task.number)),
+                updates=await _read_updates(tx, task, page),
                 last_seq=page[-1].seq if page else 0,
             )
 
@@ -109,39 +87,37 @@ class TaskResults(Store):
         keys = [task_key(source, task_id) for source in sources]
         return sorted(await self._db.values("sources_of_keys", keys=keys))
 
-    async def matching(
-        self, *, ref: str | None, topic: str | None, states: Collection[str], source: str | None
-    ) -> list[Match]:
-        """The tasks that pass every filter, oldest first."""
-        fetch = self._db.fetch
-        if ref is not None:
-            rows = await fetch(_TaskRow, "tasks_with_ref", ref=ref)
-        elif topic is not None:
-            rows = await fetch(_TaskRow, "tasks_with_topic", topic=topic)
-        else:
-            rows = await fetch(_TaskRow, "tasks_in_states", states=list(states), source=source)
-        now = self._clock.now()
-        return [
-            Match(key=row.key, ended=row.state in TERMINAL and (row.held_until or 0) <= now)
-            for row in rows
-            if ref in (None, row.ref)
-            and topic in (None, row.topic)
-            and source in (None, row.source)
-            and (row.state or State.UNKNOWN) in states
-        ]
+    async def number(self, key: str) -> int | None:
+        """A task's place in the order of `matching`."""
+        rows = await self._db.fetch(TaskRow, "task_by_key", key=key)
+        return rows[0].number if rows else None
+
+    async def matching(self, wanted: TaskFilter, *, after: int, limit: int) -> list[int]:
+        """The numbers of the next tasks that pass the filter, oldest first."""
+        ref, topic = wanted.ref, wanted.topic
+        by = "ref" if isinstance(ref, str) else "topic" if isinstance(topic, str) else "state"
+        return await self._db.values(
+            f"tasks_with_{by}",
+            any_ref=int(ref is ...),
+            ref=None if ref is ... else ref,
+            any_topic=int(topic is ...),
+            topic=None if topic is ... else topic,
+            states=list(wanted.states),
+            source=wanted.source,
+            after=after,
+            limit=limit,
+        )
 
 
-async def _page(tx: Transaction, task: _ProgressRow, after: int) -> list[StoredUpdate]:
-    rows = await tx.fetch(_UpdateRow, "updates_after", task=task.number, after=after, limit=PAGE)
+async def _read_updates(tx: Transaction, task: TaskRow, rows: list[UpdateRow]) -> list[Update]:
+    payloads = PayloadReader(tx, task.number)
     return [
-        StoredUpdate(
-            task_number=task.number,
-            seq=row.seq,
+        to_update(
+            await payloads.event(row.seq, row.payload),
             source=task.source,
             id=row.id,
             stale=bool(row.stale),
             ambiguous=bool(row.ambiguous),
-            payload=row.payload,
         )
         for row in rows
     ]

@@ -1,21 +1,14 @@
--- name: task_progress
--- What decides whether waiting for a task is over.
-SELECT t.number, t.source, t.memory, t.held_until, t.gone_at, t.pruned_at, EXISTS (
-    SELECT 1 FROM ledger_runs r INDEXED BY ledger_runs_by_state
-    WHERE r.state <> 'succeeded' AND r.state IN ('pending', 'running', 'retrying')
-      AND r.task = t.number
-) AS has_open_runs
-FROM ledger_tasks t WHERE t.key = :key;
+-- name: an_open_run
+-- One of a task's runs that is pending, running or retrying.
+SELECT seq FROM ledger_runs INDEXED BY ledger_runs_by_state
+WHERE state <> 'succeeded' AND state IN ('pending', 'running', 'retrying') AND task = :task
+LIMIT 1;
 
 -- name: updates_after
 -- A page of a task's updates, without the notices that share their table.
-SELECT seq, id, stale, ambiguous, payload FROM ledger_updates
+SELECT task, seq, id, stale, ambiguous, replaces, payload FROM ledger_updates
 WHERE task = :task AND seq > :after AND kind IN ('status', 'artifact', 'message')
 ORDER BY seq LIMIT :limit;
-
--- name: update_id_at
--- The id of the update at one place in a task.
-SELECT id FROM ledger_updates WHERE task = :task AND seq = :seq;
 
 -- name: update_position
 -- The place of an update in its task.
@@ -27,22 +20,27 @@ WHERE t.key = :key AND u.task = t.number AND u.id = :id;
 SELECT t.source FROM rows(:keys, key TEXT) k CROSS JOIN ledger_tasks t WHERE t.key = k.key;
 
 -- name: tasks_with_ref
--- The tasks whose reference begins as this one does. The caller compares the rest.
-SELECT key, source, ref, topic, state, held_until FROM ledger_tasks INDEXED BY ledger_tasks_by_ref
-WHERE ref IS NOT NULL AND substr(ref, 1, 200) = substr(CAST(:ref AS TEXT), 1, 200)
-  AND task_id IS NOT NULL
-ORDER BY number;
+-- A page of the tasks with a reference, of which the index has only the beginning.
+SELECT number FROM ledger_tasks INDEXED BY ledger_tasks_by_ref
+WHERE ref = :ref AND substr(ref, 1, 200) = substr(CAST(:ref AS TEXT), 1, 200)
+  AND (:any_topic = 1 OR topic = :topic OR coalesce(topic, :topic) IS NULL)
+  AND number > :after AND task_id IS NOT NULL AND source = coalesce(:source, source)
+  AND coalesce(state, 'unknown') IN (SELECT s.state FROM rows(:states, state TEXT) s)
+ORDER BY number LIMIT :limit;
 
 -- name: tasks_with_topic
--- The same for a topic.
-SELECT key, source, ref, topic, state, held_until FROM ledger_tasks INDEXED BY ledger_tasks_by_topic
-WHERE topic IS NOT NULL AND substr(topic, 1, 200) = substr(CAST(:topic AS TEXT), 1, 200)
-  AND task_id IS NOT NULL
-ORDER BY number;
-
--- name: tasks_in_states
--- The tasks in some states, of one source or of all. This reads every task.
-SELECT key, source, ref, topic, state, held_until FROM ledger_tasks
-WHERE task_id IS NOT NULL AND source = coalesce(:source, source)
+-- The same for a topic, with any reference or none.
+SELECT number FROM ledger_tasks INDEXED BY ledger_tasks_by_topic
+WHERE topic = :topic AND substr(topic, 1, 200) = substr(CAST(:topic AS TEXT), 1, 200)
+  AND (:any_ref = 1 OR ref IS NULL)
+  AND number > :after AND task_id IS NOT NULL AND source = coalesce(:source, source)
   AND coalesce(state, 'unknown') IN (SELECT s.state FROM rows(:states, state TEXT) s)
-ORDER BY number;
+ORDER BY number LIMIT :limit;
+
+-- name: tasks_with_state
+-- The same without a label to look up. It reads on until the page is full.
+SELECT number FROM ledger_tasks
+WHERE (:any_ref = 1 OR ref IS NULL) AND (:any_topic = 1 OR topic IS NULL)
+  AND number > :after AND task_id IS NOT NULL AND source = coalesce(:source, source)
+  AND coalesce(state, 'unknown') IN (SELECT s.state FROM rows(:states, state TEXT) s)
+ORDER BY number LIMIT :limit;

@@ -6,7 +6,7 @@ text of the update `base`, and `omitted` says how many characters of that text e
 """
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -45,8 +45,29 @@ class StoredUpdate(Struct, frozen=True, kw_only=True):
         )
 
 
-class _PayloadRow(Struct):
+class TaskRow(Struct):
+    number: int
+    source: str
+    task_id: str | None
+    context_id: str | None
+    ref: str | None
+    topic: str | None
+    account: str | None
+    memory: str
+    held_until: float | None
+    pruned_at: float | None
+    overdue_at: float | None
+    gone_at: float | None
+    error: str | None
+
+
+class UpdateRow(Struct):
+    task: int
     seq: int
+    id: str
+    stale: int
+    ambiguous: int
+    replaces: int
     payload: str
 
 
@@ -148,10 +169,8 @@ class PayloadReader:
         return await self.event(seq, self._payloads[seq]) if seq in self._payloads else None
 
     async def _load_chain(self, seq: int) -> None:
-        for row in await self._tx.fetch(
-            _PayloadRow, "payload_chain", task=self._task_number, seq=seq
-        ):
-            self._payloads[row.seq] = row.payload
+        rows = await self._tx.run("payload_chain", task=self._task_number, seq=seq)
+        self._payloads.update((row[0], row[1]) for row in rows)
 
     async def _text(self, last: int) -> str:
         pieces: list[str] = []
@@ -164,11 +183,6 @@ class PayloadReader:
             pieces.append(self._texts[seq].rest)
             seq = self._texts[seq].base
         return "".join(reversed(pieces))
-
-
-async def read_updates(tx: Transaction, updates: Sequence[StoredUpdate]) -> list[Update]:
-    readers = {number: PayloadReader(tx, number) for number in {u.task_number for u in updates}}
-    return [u.to_update(await readers[u.task_number].event(u.seq, u.payload)) for u in updates]
 
 
 def _read_text(seq: int, stored: Json) -> _Text:
