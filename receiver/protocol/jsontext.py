@@ -1,4 +1,8 @@
-"""JSON in and out. msgspec is fast but refuses lone surrogates, which senders do send."""
+"""JSON in and out, for anything that may hold a sender's text.
+
+msgspec is fast but refuses lone surrogates, which senders do send. For those, the standard library
+reads or writes the text, and msgspec still gives the values their form.
+"""
 
 import json
 import math
@@ -43,12 +47,20 @@ def parse(text: bytes | str) -> Any:
         return json.loads(text, parse_constant=_finite, parse_float=_finite)
 
 
+def parse_as(text: str, kind: Any) -> Any:
+    """Parse what `dumps` wrote of a `kind`, or raise `ValueError`."""
+    try:
+        return msgspec.json.decode(text, type=kind)
+    except msgspec.DecodeError:
+        return msgspec.convert(parse(text), kind)
+
+
 def dumps(value: Any) -> str:
     """Compact JSON that holds neither a NUL nor a lone surrogate unescaped."""
     try:
         return _encode(value).decode()
     except UnicodeEncodeError:
-        return json.dumps(value, default=msgspec.structs.astuple, separators=(",", ":"))
+        return json.dumps(msgspec.to_builtins(value), separators=(",", ":"))
 
 
 def _finite(literal: str) -> float:

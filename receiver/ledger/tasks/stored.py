@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 
 from receiver.db.database import Transaction
@@ -19,13 +18,12 @@ from receiver.errors import InvalidPayload, LedgerDamaged
 from receiver.protocol import decode
 from receiver.protocol.events import Single, Snapshot, to_update
 from receiver.protocol.fields import Fields, Reading
-from receiver.protocol.jsontext import parse
+from receiver.protocol.jsontext import parse, parse_as
 from receiver.protocol.model import Json, Message, Update
 
 # Payloads are written in one form, and what was accepted stays readable when a limit is lowered.
 _AS_STORED = Reading(max_id_length=sys.maxsize, correct=False)
 _UNREADABLE = (InvalidPayload, ValueError, LookupError, TypeError, AttributeError, RecursionError)
-_decode_task_state = msgspec.json.Decoder(TaskState).decode
 
 
 class StoredUpdate(Struct, frozen=True, kw_only=True):
@@ -98,12 +96,13 @@ def reading(task_number: int, what: str) -> Iterator[None]:
 def read_task_state(memory: str) -> TaskState:
     """Read the column `memory` of a task's row."""
     try:
-        return _decode_task_state(memory)
-    except ValueError:
+        state: TaskState = parse_as(memory, TaskState)
+    except _UNREADABLE:
         raise LedgerDamaged(
             "the ledger is damaged: this task's row cannot be read. Other tasks are not affected. "
             "Run `receiver check`, then restore a backup"
         ) from None
+    return state
 
 
 def is_difference(payload: str) -> bool:

@@ -1,6 +1,5 @@
 """Testing a whole ledger: the database's own structures first, and then what its rows hold."""
 
-import msgspec
 from msgspec import Struct
 
 from receiver.dedupe.state import DedupeRecord, TaskState
@@ -8,7 +7,7 @@ from receiver.errors import LedgerDamaged
 from receiver.ledger.runs.model import NOTICE_KINDS
 from receiver.ledger.store import Store
 from receiver.ledger.tasks.stored import is_difference, read_event, read_history, reading
-from receiver.protocol.jsontext import parse
+from receiver.protocol.jsontext import parse, parse_as
 
 MAX_PROBLEMS = 20
 _TASKS_AT_ONCE = 200
@@ -91,8 +90,8 @@ class Integrity(Store):
 
 def _decodes(text: str, kind: object) -> bool:
     try:
-        msgspec.json.decode(text, type=kind)
-    except msgspec.DecodeError:
+        parse_as(text, kind)
+    except (ValueError, TypeError, RecursionError):
         return False
     return True
 
