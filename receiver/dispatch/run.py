@@ -1,8 +1,9 @@
 """What a handler knows of its own run."""
 
+import asyncio
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from copy import deepcopy
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from structlog.typing import FilteringBoundLogger
@@ -13,6 +14,7 @@ from receiver.errors import ReceiverError
 from receiver.ledger.runs.model import Attempt
 from receiver.logs import log
 from receiver.protocol.model import Content
+from receiver.sync import Sync, blocking
 from receiver.util.awaited import must_be_awaited
 
 # Sends the content as the reply to an attempt's update, under a key. Returns whether it did.
@@ -25,6 +27,7 @@ class Run:
     def __init__(self, attempt: Attempt, replier: Replier) -> None:
         self._attempt = attempt
         self._replier = replier
+        self._loop = asyncio.get_running_loop()
         self._writes: list[tuple[str, Parameters]] | None = []
 
     @property
@@ -41,6 +44,11 @@ class Run:
     def log(self) -> FilteringBoundLogger:
         """A logger that names the source, task, update, handler and attempt."""
         return log.bind(**log_fields(self._attempt))
+
+    @property
+    def sync(self) -> "SyncRun":
+        """For a plain handler: `run.sync.reply(...)`, without `await`."""
+        return SyncRun(self, "run", partial(asyncio.run_coroutine_threadsafe, loop=self._loop))
 
     def write_on_success(self, sql: str, params: Sequence[Any] | Mapping[str, Any] = ()) -> None:
         """Commit one SQL statement together with this run's success, and so exactly once.
@@ -62,6 +70,12 @@ class Run:
         The result is False, and nothing is sent, if the task has moved on.
         """
         return await self._replier(self._attempt, content, self.key)
+
+
+class SyncRun(Sync):
+    """The type of `run.sync`."""
+
+    reply = blocking(Run.reply)
 
 
 def take_writes(run: Run) -> tuple[tuple[str, Parameters], ...]:

@@ -9,9 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from receiver import Receiver, ReceiverError, SetupError
+from receiver import Receiver, ReceiverError, Run, SetupError
 from receiver.app import SyncReceiver
-from receiver.testing import Harness
+from receiver.dispatch.run import SyncRun
+from receiver.testing import Harness, status_update
 from receiver.testing.harness import SyncHarness
 from tests.opened import open_app
 from tests.support import ROOT, TOKEN, status
@@ -51,7 +52,9 @@ def run_program(text, *arguments):
     return done.stdout.splitlines()
 
 
-@pytest.mark.parametrize(("cls", "sync"), [(Receiver, SyncReceiver), (Harness, SyncHarness)])
+@pytest.mark.parametrize(
+    ("cls", "sync"), [(Receiver, SyncReceiver), (Run, SyncRun), (Harness, SyncHarness)]
+)
 def test_every_async_method_has_its_sync_form(cls, sync):
     methods = dict(inspect.getmembers(cls, inspect.isfunction))
     awaited = {
@@ -114,6 +117,38 @@ async def test_a_plain_handler_uses_the_running_apps_ledger(tmp_path):
         await opened.handle(status("t1", "working"))
         assert "receiver.sync" not in [thread.name for thread in threading.enumerate()]
     assert seen == ["working"]
+
+
+async def test_a_plain_handler_replies_through_its_run(app):
+    replied = []
+    app.on_status("input-required", name="answer")(lambda run: replied.append(run.sync.reply("5")))
+    async with Harness(app) as harness:
+        await harness.push(status_update("input-required", "How many?"))
+    assert (replied, [call.text for call in harness.sent]) == ([True], ["5"])
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("name", ["app.send", "app.cancel", "run.reply"])
+async def test_an_attempt_that_does_not_await_a_call_fails(app, is_async, name):
+    def plain(task, run):
+        if name == "app.send":
+            app.send("Next", key="k")
+        elif name == "app.cancel":
+            app.cancel(task.id)
+        else:
+            run.reply("5")
+
+    async def awaited(task, run):
+        plain(task, run)
+        await app.get_task(task.id)
+
+    app.on_status(name="forgets")(awaited if is_async else plain)
+    async with Harness(app, raise_errors=False) as harness:
+        await harness.push(status_update("input-required", "How many?"))
+        [run] = await harness.runs()
+    assert (run.state, harness.sent) == ("retrying", [])
+    assert f"{name} was not awaited" in run.error
+    assert name.replace(".", ".sync.") in run.error
 
 
 FORKING = """
