@@ -7,6 +7,7 @@ from tests.support import eventually
 
 LIMIT = 2.0  # seconds from the end of the agent's work to the start of the handler
 RECONCILE_AFTER = 60  # the default silence after which an agent that pushes is asked
+SEND_WAIT = 10  # the default time for which a send looks for the task of a lost answer
 TIMEOUT = 90
 SETTLE = 1.0  # how long a second run of a handler is given to show itself
 
@@ -39,17 +40,22 @@ class Checks:
         return cell
 
     def crash(self):
-        """The sidecar is killed while it follows the task, and the work ends after its restart."""
-        task_id = self._send("slow", "crashing")
+        """The sidecar is killed during the work, which ends after its restart.
+
+        With an agent that blocks, that loses the answer to the send, so the task must be found.
+        """
+        self._send("slow", "crashing", *["--queue"] * self.agent.blocks)
         self._wait_for("the work to begin", lambda: self._work("began", "slow"))
         time.sleep(SETTLE)
         self.sidecar.kill()
         self.sidecar.start()
         time.sleep(SETTLE)
         (self.sidecar.folder / "finish").touch()
-        cell = self._ending(task_id, "completed", "echo: slow")
+        task_id = self._send("slow", "crashing")
+        limit = SEND_WAIT if self.agent.blocks else LIMIT
+        cell = self._ending(task_id, "completed", "echo: slow", limit=limit)
         self._require_one_start("slow")
-        return cell
+        return cell + ", answer lost" * self.agent.blocks
 
     def connection(self):
         """The protocol in which the receiver calls the agent, and how its updates come."""

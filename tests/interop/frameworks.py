@@ -1,12 +1,15 @@
 """The agents: which packages each needs, and how to install and run it."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+
+import httpx
 
 from tests.ports import free_port
 from tests.support import ROOT, eventually
@@ -22,6 +25,13 @@ PACKAGES = {
     "microsoft": ["agent-framework-a2a==1.0.0b261112", "agent-framework-core==1.26.0", SDK],
     "ag2": ["ag2[a2a]==1.2.1", SDK],
     "rest": [SDK],
+    "langgraph": [
+        "langgraph-cli[inmem]==0.4.40",
+        "langgraph-api==0.16.7",
+        "langgraph==1.3.6",
+        "langchain-core==1.9.8",
+    ],
+    "js": ["@a2a-js/sdk@1.3.0", "express@5.3.0"],
 }
 
 
@@ -32,6 +42,7 @@ class Agent:
     asks: bool = False  # whether it answers "ask" with a question
     refuses_text_replies: bool = False
     omits_failures: bool = False  # whether it pushes everything but a crash of its executor
+    blocks: bool = False  # whether it answers a send only when the work is done
     variables: dict[str, str] = field(default_factory=dict)
 
 
@@ -46,20 +57,30 @@ AGENTS = {
     "ag2": Agent("AG2 1.2", "ag2"),
     "ag2-push": Agent("AG2 with a push sender", "ag2", variables=_PUSH),
     "rest": Agent("Python SDK 1.4, HTTP+JSON only", "rest", omits_failures=True),
+    "langgraph": Agent("LangGraph API 0.16", "langgraph", asks=True, blocks=True),
+    "js": Agent("JavaScript SDK 1.3", "js", asks=True),
+    "js-push": Agent("JavaScript SDK with push", "js", asks=True, variables=_PUSH),
 }
 
 
 def install(framework):
-    """The Python of the framework's own environment. Their pins of the SDK conflict."""
-    folder, packages = ENVIRONMENTS / framework, [*PACKAGES[framework], "uvicorn"]
+    """The command that starts its agent. Each has its own environment, as their pins conflict."""
+    folder, packages = ENVIRONMENTS / framework, PACKAGES[framework]
     python, installed = folder / "bin" / "python", folder / "installed.txt"
+    if framework == "js":
+        command = [shutil.which("node") or "node", SCRIPTS / "js_agent.cjs"]
+    else:
+        command, packages = [python, SCRIPTS / f"{framework}_agent.py"], [*packages, "uvicorn"]
     if not installed.exists() or installed.read_text().split() != packages:
         print(f"Installing {' '.join(packages)}", file=sys.stderr)
-        uv = _installer()
-        _run(uv, "venv", "--quiet", "--allow-existing", "--python", sys.executable, folder)
-        _run(uv, "pip", "install", "--quiet", "--compile-bytecode", "--python", python, *packages)
+        if framework == "js":
+            _run("npm", "install", "--silent", "--ignore-scripts", "--prefix", folder, *packages)
+        else:
+            uv, options = _installer(), ("--quiet", "--python")
+            _run(uv, "venv", "--allow-existing", *options, sys.executable, folder)
+            _run(uv, "pip", "install", "--compile-bytecode", *options, python, *packages)
         installed.write_text("\n".join(packages))
-    return python
+    return command
 
 
 def _installer():
@@ -82,13 +103,14 @@ def running(agent, folder):
     It gets no variable of ours, so no credential, and offline.env turns off its framework's
     telemetry and its calls to cloud metadata addresses.
     """
-    python, port, log = install(agent.framework), free_port(), folder / "agent.log"
+    command, port, log = install(agent.framework), free_port(), folder / "agent.log"
+    own = {"HOME": str(folder), "NODE_PATH": str(ENVIRONMENTS / "js" / "node_modules")}
     offline = dict(line.split("=", 1) for line in (SCRIPTS / "offline.env").read_text().split())
     with log.open("wb") as output:
         process = subprocess.Popen(
-            [python, SCRIPTS / f"{agent.framework}_agent.py", str(port)],
+            [*command, str(port)],
             cwd=folder,
-            env={"HOME": str(folder)} | offline | agent.variables,
+            env=own | offline | agent.variables,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
@@ -101,7 +123,11 @@ def running(agent, folder):
 
     try:
         eventually(listens, timeout=180)
-        yield f"http://127.0.0.1:{port}"
+        url = f"http://127.0.0.1:{port}"
+        if agent.framework == "langgraph":  # each assistant is an agent with a URL of its own
+            found = httpx.post(f"{url}/assistants/search", json={}, timeout=60, trust_env=False)
+            url += f"/a2a/{found.json()[0]['assistant_id']}"
+        yield url
     finally:
         process.kill()
         process.wait()
