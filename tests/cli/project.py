@@ -6,6 +6,7 @@ import sys
 import textwrap
 from contextlib import ExitStack
 
+from tests.server.forked import forked_cli
 from tests.support import cli, environment
 
 PRELUDE = """
@@ -47,8 +48,11 @@ class Project(ExitStack):
         self.write(name, "".join(json.dumps(payload) + "\n" for payload in payloads))
         return name
 
-    def run(self, *args, code=0, env=None, **options):
-        done = cli(*args, cwd=self.folder, env=self.env | (env or {}), **options)
+    def run(self, *args, code=0, env=None, fresh=False, **options):
+        """`fresh` starts a new interpreter, for a test of how the program starts or exits."""
+        env = self.env | (env or {})
+        is_fresh = fresh or any(name.startswith("PYTHON") for name in env)
+        done = (cli if is_fresh else forked_cli)(*args, cwd=self.folder, env=env, **options)
         assert done.returncode == code, done.stdout + done.stderr
         return done
 

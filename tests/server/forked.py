@@ -1,12 +1,15 @@
-"""Sidecars that start quickly, for tests that start many.
+"""Sidecars and commands that start quickly, for tests that start many.
 
-Each is `receiver serve` in a process of its own, forked from one that has done the imports.
+Each is `receiver` in a process of its own, forked from one that has done the imports.
 """
 
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from tests.support import Sidecar, environment, eventually
 
@@ -29,7 +32,8 @@ _context.set_forkserver_preload(
 class Forked(Sidecar):
     def start(self, *, wait=True):
         self._output.touch()
-        self.process = _Child(self.folder, environment(self.env), self._output, self.args)
+        streams = [os.devnull, self._output, self._output]
+        self.process = _Child(self.folder, environment(self.env), streams, ["serve", *self.args])
         if wait:
             self.wait_until_up()
         return self
@@ -42,7 +46,7 @@ class _Child:
     """The part of `subprocess.Popen` that a Sidecar uses."""
 
     def __init__(self, *arguments):
-        self._process = _context.Process(target=_serve, args=arguments)
+        self._process = _context.Process(target=_main, args=arguments)
         self._process.start()
         self.pid = self._process.pid
 
@@ -60,18 +64,33 @@ class _Child:
     def wait(self, timeout):
         self._process.join(timeout)
         if self.returncode is None:
-            raise subprocess.TimeoutExpired("receiver serve", timeout)
+            raise subprocess.TimeoutExpired("receiver", timeout)
         return self.returncode
 
 
-def _serve(folder, env, output, args):
+def forked_cli(*args, cwd, env=None, input=None, timeout=120):
+    """Like `tests.support.cli`, without the time that a new interpreter takes to start."""
+    with TemporaryDirectory() as folder:
+        stdin, stdout, stderr = streams = [Path(folder, name) for name in ("in", "out", "err")]
+        stdin.write_bytes(input.encode() if isinstance(input, str) else input or b"")
+        child = _Child(cwd, environment(env), streams, args)
+        try:
+            child.wait(timeout)
+        finally:
+            child.send_signal(signal.SIGKILL)
+        texts = [path.read_bytes().decode() for path in (stdout, stderr)]
+    return subprocess.CompletedProcess(args, child.returncode, *texts)
+
+
+def _main(folder, env, streams, args):
     from receiver.cli import main
 
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(env)
-    with open(output, "ab") as log:
-        os.dup2(log.fileno(), 1)
-        os.dup2(log.fileno(), 2)
-    sys.argv = ["receiver", "serve", *map(str, args)]
+    for number, (path, mode) in enumerate(zip(streams, ("rb", "ab", "ab"), strict=True)):
+        with open(path, mode) as file:
+            os.dup2(file.fileno(), number)
+    sys.stdin = open(0, closefd=False)  # noqa: SIM115
+    sys.argv = ["receiver", *map(str, args)]
     main()

@@ -46,7 +46,7 @@ def test_ctrl_c_ends_a_replay_whose_handler_is_stuck(project, kind):
 def test_a_thread_that_outlives_its_timeout_does_not_hold_a_replay(project, handler):
     project.env["RECEIVER_SHUTDOWN_GRACE"] = "0.1s"
     project.handlers(f"@app.on_update(timeout=0.1, max_attempts=1)\n{handler}")
-    done = project.run("replay", project.payloads(status()), code=1, timeout=40)
+    done = project.run("replay", project.payloads(status()), code=1, timeout=40, fresh=True)
     assert "1 accepted" in done.stdout
 
 
