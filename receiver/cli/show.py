@@ -4,6 +4,7 @@ import sys
 from collections.abc import AsyncIterator
 
 import click
+from msgspec import to_builtins
 
 from receiver.cli import output
 from receiver.cli.filters import find_task, task_source_option
@@ -13,7 +14,8 @@ from receiver.errors import LedgerDamaged
 from receiver.ledger.ledger import Ledger
 from receiver.ledger.reports.rows import TaskRow, TimelineRun, TimelineUpdate
 from receiver.ledger.runs.model import NOTICE_KINDS, RunState
-from receiver.protocol.model import Task
+from receiver.protocol.document import task_document
+from receiver.protocol.model import Json, Task
 
 
 @click.command()
@@ -28,8 +30,8 @@ async def show(target: Target, task_id: str, source: str | None, as_json: bool) 
         task = await load_task(components.ledger, row)
         updates = _updates(components.ledger, row.number)
         if as_json:
-            head = {
-                "task": task and task.to_dict(),
+            head: Json = {  # which the row gives even for a task that cannot be read
+                "task": None,
                 "source": row.source,
                 "ref": row.ref,
                 "topic": row.topic,
@@ -39,6 +41,7 @@ async def show(target: Target, task_id: str, source: str | None, as_json: bool) 
                 "pruned": row.pruned,
                 "gone": row.gone_at is not None,
             }
+            head |= to_builtins(task_document(task)) if task else {}
             sys.stdout.write(output.to_json(head).removesuffix("}") + ', "updates": ')
             await output.print_json_array(updates, end="}\n")
             return

@@ -50,7 +50,7 @@ def spoiled(value):
             yield {HALF: value["key"]}
 
 
-def test_a_lone_surrogate_is_text_like_any_other(tmp_path, ledger_url, endpoint):  # noqa: F811
+def test_a_lone_surrogate_is_text_like_any_other(tmp_path, endpoint):  # noqa: F811
     tasks = [task | {"id": f"t{number}"} for number, task in enumerate(spoiled(TASK))]
     tasks.append(TASK | {"id": f"t{HALF}"})
     toml = f"""
@@ -60,7 +60,7 @@ def test_a_lone_surrogate_is_text_like_any_other(tmp_path, ledger_url, endpoint)
         failures = true
     """
     with (
-        Sidecar(tmp_path, HANDLERS, toml=toml, ledger=ledger_url) as server,
+        Sidecar(tmp_path, HANDLERS, toml=toml) as server,
         httpx.Client(base_url=server.admin_url, trust_env=False, timeout=30) as admin,
     ):
         for expected in (202, 200):

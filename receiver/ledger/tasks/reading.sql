@@ -20,9 +20,11 @@ WHERE t.key = :key AND u.task = t.number AND u.id = :id;
 SELECT t.source FROM rows(:keys, key TEXT) k CROSS JOIN ledger_tasks t WHERE t.key = k.key;
 
 -- name: tasks_with_ref
--- A page of the tasks with a reference, of which the index has only the beginning.
+-- A page of the tasks with a reference, of which the index has only the beginning. With a plain
+-- `ref = :ref`, SQLite would not use that index.
 SELECT number FROM ledger_tasks INDEXED BY ledger_tasks_by_ref
-WHERE ref = :ref AND substr(ref, 1, 200) = substr(CAST(:ref AS TEXT), 1, 200)
+WHERE ref IS NOT NULL AND ref || '' = :ref
+  AND substr(ref, 1, 200) = substr(CAST(:ref AS TEXT), 1, 200)
   AND (:any_topic = 1 OR topic = :topic OR coalesce(topic, :topic) IS NULL)
   AND number > :after AND task_id IS NOT NULL AND source = coalesce(:source, source)
   AND coalesce(state, 'unknown') IN (SELECT s.state FROM rows(:states, state TEXT) s)
@@ -31,14 +33,15 @@ ORDER BY number LIMIT :limit;
 -- name: tasks_with_topic
 -- The same for a topic, with any reference or none.
 SELECT number FROM ledger_tasks INDEXED BY ledger_tasks_by_topic
-WHERE topic = :topic AND substr(topic, 1, 200) = substr(CAST(:topic AS TEXT), 1, 200)
+WHERE topic IS NOT NULL AND topic || '' = :topic
+  AND substr(topic, 1, 200) = substr(CAST(:topic AS TEXT), 1, 200)
   AND (:any_ref = 1 OR ref IS NULL)
   AND number > :after AND task_id IS NOT NULL AND source = coalesce(:source, source)
   AND coalesce(state, 'unknown') IN (SELECT s.state FROM rows(:states, state TEXT) s)
 ORDER BY number LIMIT :limit;
 
 -- name: tasks_with_state
--- The same without a label to look up. It reads on until the page is full.
+-- The same without a label to look up. It reads every task until the page is full.
 SELECT number FROM ledger_tasks
 WHERE (:any_ref = 1 OR ref IS NULL) AND (:any_topic = 1 OR topic IS NULL)
   AND number > :after AND task_id IS NOT NULL AND source = coalesce(:source, source)
