@@ -196,7 +196,7 @@ class Client:
                 else:
                     raise
             except Refusal as refusal:
-                is_unknown = refusal.is_wrong_route or refusal.code == errors.UNSUPPORTED
+                is_unknown = refusal.is_unknown_call
                 # Over JSON-RPC, a bare 404 is about the URL, as from a proxy without its agent.
                 is_about_url = refusal.code is None and self._route.binding == "JSONRPC"
                 if is_unknown and not (is_about_url and refusal.status == 404):
@@ -262,27 +262,34 @@ class Client:
         self, call: Call, profile: Profile, refusals: dict[Route, Refusal]
     ) -> Refusal:
         """Learn from the refusals of a call, and choose the one that says most."""
-        route, last = next(reversed(refusals.items()))
-        if not (last.is_wrong_route or last.is_invalid_call) or last.lost:
-            if last.code in (errors.TASK_NOT_FOUND, errors.TASK_NOT_CANCELABLE):
-                await self._note_route(route, call, is_accepted=False)
-            if last.status in (401, 403) and profile.card_denied:
-                await self.learn(valid_for=0)  # the right credential may show a card
-            return last
-        best = max(
-            refusals.values(),
-            key=lambda each: (not each.is_wrong_route, each.code is not None, each.status != 404),
-        )
-        if not (best.is_wrong_route or best.code == errors.UNSUPPORTED):
-            return best
-        if call.verb == "send" and best.is_wrong_route:
+        route, refusal = next(reversed(refusals.items()))
+        if refusal.is_wrong_route or refusal.is_invalid_call:
+            refusal = max(
+                refusals.values(),
+                key=lambda each: (not each.is_wrong_route, bool(each.code), each.status != 404),
+            )
+        if refusal.code in (errors.TASK_NOT_FOUND, errors.TASK_NOT_CANCELABLE):
+            await self._note_route(route, call, is_accepted=False)
+        elif refusal.is_about_credentials and profile.card_denied:
+            await self.learn(valid_for=0)  # the right credential may show a card
+        elif refusal.is_wrong_route and call.verb == "send":
             await self.learn(valid_for=0, route_works=False)
-        # Where gets have worked, a bare 404 is about the task, or from a proxy without its agent.
-        if call.verb == "get" and (best.code is not None or profile.fetch_route is None):
-            if best.code is not None or profile.route_works:
+        if call.verb != "get":
+            return refusal
+        # A bare status may be about the task, or from a proxy without its agent. It shows that a
+        # gateway forwards only sends if those work, and no get ever has.
+        takes_only_sends = profile.route_works and profile.fetch_route is None
+        is_unknown = refusal.is_unknown_call and (refusal.code or profile.fetch_route is None)
+        is_barred = refusal.is_invalid_call and refusal.code in (None, errors.INVALID_REQUEST)
+        if is_unknown or (takes_only_sends and is_barred and not call.options):
+            if refusal.code or takes_only_sends:
                 await self.learn(fetches=False, fetch_route=None)
-            return CannotFetch(str(best), code=best.code, status=best.status, words=best.words)
-        return best
+            return CannotFetch(
+                str(refusal), code=refusal.code, status=refusal.status, words=refusal.words
+            )
+        if takes_only_sends and refusal.status == 403 and call.account is None:
+            await self.learn(fetches=False)  # but other credentials may yet get this task
+        return refusal
 
     async def _note_route(self, route: Route, call: Call, *, is_accepted: bool) -> None:
         """The agent has understood a call on this route."""

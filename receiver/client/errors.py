@@ -88,6 +88,10 @@ class Refusal(AgentError):
         return self.code in (METHOD_NOT_FOUND, WRONG_VERSION) and not is_temporary(self)
 
     @property
+    def is_unknown_call(self) -> bool:
+        return self.is_wrong_route or self.code == UNSUPPORTED
+
+    @property
     def is_about_credentials(self) -> bool:
         return self.status in (401, 403) or self.code in (UNAUTHENTICATED, FORBIDDEN)
 

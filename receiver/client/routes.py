@@ -12,6 +12,7 @@ from receiver.client.model import STREAMING_PATH, Binding, Call, Profile, Route,
 from receiver.settings import Source
 
 _MAX_INTERFACES, _MAX_ROUTES = 4, 24  # each route may cost a call while the right one is sought
+_SEND_PATH = "/message:send"
 _BINDINGS: tuple[Binding, ...] = ("JSONRPC", "HTTP+JSON")
 _VERSIONS: tuple[Version, ...] = ("1.0", "0.3")
 
@@ -109,15 +110,32 @@ def _with_fallbacks(named: list[Route], source: Source, *, may_stream: bool) -> 
         guesses += [replace(first, binding=binding) for binding in _BINDINGS]
     plain = [
         replace(route, version=version, streams_sends=route.url.endswith(STREAMING_PATH))
-        for route in named + guesses
+        for route in map(_at_base, named + guesses)
         for version in (route.version, *_VERSIONS)
         if source.agent_protocol in (None, version)
     ]
+    plain += [_in_other_version(route) for route in plain if source.agent_protocol is None]
     if (plain[0].binding, plain[0].version) == ("HTTP+JSON", "0.3") and bare.endswith("/v1"):
         plain.insert(1, replace(plain[0], url=bare.removesuffix("/v1")))  # calls add it anyway
     plain = list(dict.fromkeys(plain))[:_MAX_ROUTES]
     streaming = [replace(route, streams_sends=True) for route in plain if may_stream]
     return tuple(dict.fromkeys(plain + streaming))
+
+
+def _at_base(route: Route) -> Route:
+    """HTTP+JSON needs the URL below which its calls lie, and may be given that of a send."""
+    if route.binding == "JSONRPC" or not route.url.endswith(_SEND_PATH):
+        return route
+    base = route.url.removesuffix(_SEND_PATH)
+    return replace(route, url=base.removesuffix("/v1") if route.version == "0.3" else base)
+
+
+def _in_other_version(route: Route) -> Route:
+    """At the same paths where that is possible. In 0.3, those of HTTP+JSON begin with /v1."""
+    url = route.url
+    if route.binding == "HTTP+JSON" and "?" not in url:
+        url = url.rstrip("/") + "/v1" if route.version == "0.3" else url.removesuffix("/v1")
+    return replace(route, url=url, version="0.3" if route.version == "1.0" else "1.0")
 
 
 def routes_for(call: Call, profile: Profile) -> list[Route]:
@@ -156,6 +174,6 @@ def routes_after(
         return []
     # It is the form of the call or its content. One more try tells which.
     wants_stream = refusal.code == errors.UNSUPPORTED or "stream" in refusal.words.lower()
-    other = replace(route, version="0.3" if route.version == "1.0" else "1.0")
+    other = _in_other_version(route)
     choices = [replace(route, streams_sends=True), other] if wants_stream else [other]
     return [each for each in choices if each in untried][:1]

@@ -2,9 +2,13 @@
 
 import httpx
 import pytest
+from hypothesis import given, settings, strategies
 
-from receiver import AgentError
+from receiver import AgentError, InvalidPayload
+from receiver.client.card import describes, read_card
 from receiver.client.errors import CannotFetch
+from receiver.client.routes import routes_from_card
+from receiver.settings import Source
 from tests.client.support import HOST, OTHER, URL, WELL_KNOWN, card, error, get, send, working
 from tests.support import snapshot
 
@@ -54,15 +58,60 @@ async def test_the_agent_at_the_root_does_not_get_its_neighbours_work(server):
             await send(client)
 
 
-@pytest.mark.parametrize("served", [None, card(), card(f"{URL}/v1", "HTTP+JSON", "0.3")])
-async def test_http_json_is_found_without_a_card_and_despite_one(server, served):
+@pytest.mark.parametrize("parts", ["content", "parts"], ids=["0.3", "1.0"])
+@pytest.mark.parametrize(
+    ("agent", "served"),
+    [
+        (URL, None),
+        (f"{URL}/v1", None),
+        (URL, card()),
+        (URL, card(f"{URL}/v1", "HTTP+JSON", "0.3")),
+        (URL, card(f"{URL}/v1/message:send", "HTTP+JSON", "0.3")),
+        (URL, card(f"{URL}/v1/message:send", "HTTP+JSON")),
+    ],
+)
+async def test_http_json_is_found_without_a_card_and_despite_one(server, agent, served, parts):
+    def take(call):
+        return httpx.Response(200 if parts in call.params["message"] else 400, json=snapshot("t"))
+
     if served:
         server.serve_card(served)
     server.always(httpx.Response(405))
-    server.pages[f"{URL}/v1/message:send"] = lambda _: httpx.Response(200, json=snapshot("t"))
-    async with server.client() as client:
+    server.pages[f"{URL}/v1/message:send"] = take
+    async with server.client(agent) as client:
         assert (await send(client)).task_id == "t"
-        assert (client.known.route.binding, client.known.lists) == ("HTTP+JSON", False)
+        assert (client.known.route.binding, client.known.lists) == ("HTTP+JSON", parts == "parts")
+
+
+PIECES = [
+    "http:",
+    "x:",
+    "/",
+    "//",
+    "..",
+    "@",
+    "?",
+    "#",
+    "[",
+    "%",
+    "é",
+    ":9",
+    "127.0.0.1",
+    "127.0.0.2",
+]
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=200)
+@given(strategies.lists(strategies.sampled_from([*PIECES, WELL_KNOWN]), max_size=6))
+def test_no_url_in_a_card_leads_to_another_origin(pieces):
+    try:
+        found = read_card(card("".join(pieces)))
+    except InvalidPayload:
+        return
+    found_at = httpx.URL(URL + WELL_KNOWN)
+    assert describes(found, found_at, httpx.URL(URL))
+    for route in routes_from_card(found, found_at, Source(agent=URL)):
+        assert route.url.startswith(f"{HOST}/") or route.url == HOST
 
 
 @pytest.mark.parametrize("refusal", [httpx.Response(400), error(-32602), error(-32600)])
@@ -164,12 +213,14 @@ async def test_any_other_redirect_is_named(server, status, location, words):
     assert {each.url.host for each in server.requests} == {"127.0.0.1"}
 
 
-@pytest.mark.parametrize("refusal", [error(-32601), error(-32004), httpx.Response(405)])
+@pytest.mark.parametrize(
+    "refusal", [*map(error, (-32601, -32600, -32004)), *map(httpx.Response, (400, 403, 405))]
+)
 async def test_a_gateway_that_forwards_only_sends_is_remembered_until_a_get_works(server, refusal):
     server.answer = lambda call: working(call) if call.name == "SendMessage" else refusal
     async with server.client() as client:
         await send(client)
-        with pytest.raises(CannotFetch):
+        with pytest.raises(AgentError if refusal.status_code == 403 else CannotFetch):
             await get(client)
         assert not (await client.profile(fresh=True)).fetches
 
