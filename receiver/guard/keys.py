@@ -87,6 +87,11 @@ class Keys:
         database = await self.open()
         return held.attempt in self._calling or bool(await database.live_owners([held.owner]))
 
+    async def is_claimed(self, task_id: str, held: Try) -> bool:
+        """Whether another key leads to this task."""
+        database = await self.open()
+        return bool(await database.values("guard_other_key", task_id=task_id, key=held.key))
+
     async def give_up(self, held: Try, state: State) -> None:
         """End a try whose owner has died, unless the owner has come back or recorded it since."""
         names = {"key": held.key, "owner": held.owner, "state": state}

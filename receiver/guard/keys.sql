@@ -4,6 +4,10 @@ SELECT key, content, credentials, message, attempt, owner, taken_at, state, task
 FROM guard_keys
 WHERE key = :key AND expires_at + CASE WHEN state = 'calling' THEN 86400 ELSE 0 END > :now;
 
+-- name: guard_other_key
+-- Another key that leads to this task.
+SELECT key FROM guard_keys WHERE task_id = :task_id AND key <> :key LIMIT 1;
+
 -- name: guard_take
 -- Take a key that is new or has expired, or whose failed try is the one to be replaced.
 INSERT INTO guard_keys (

@@ -5,6 +5,7 @@ import os
 import re
 import time
 from collections.abc import Callable
+from contextlib import aclosing
 from datetime import timedelta
 from typing import Any, ClassVar
 from urllib.parse import parse_qsl
@@ -20,7 +21,6 @@ from receiver.guard.asgi import (
     Receive,
     Scope,
     Send,
-    header,
     read_json,
     replaying,
     respond,
@@ -70,7 +70,7 @@ class Guard:
         *,
         ledger: str | os.PathLike[str] = "guard.db",
         keep: str | float | timedelta = "7d",
-        caller: Callable[[Any], str | None] | None = None,
+        caller: Callable[[Any], str | bytes | None] | None = None,
     ) -> None:
         self.app = app
         seconds = keep.total_seconds() if isinstance(keep, timedelta) else keep
@@ -203,9 +203,7 @@ class Guard:
                 return None
             if held and held.state == "calling":
                 raise Refused(409, _NOT_YET)
-            if held and (task_id := held.task_id or await reads.find_task(held)):
-                if not held.task_id:
-                    await self._keys.settle(held, Outcome("answered", task_id))
+            if held and (task_id := held.task_id or await self._find_task(held, request, reads)):
                 await reads.answer_with_task(await reads.task(task_id), receive, send)
                 return None
             if held and held.state == "unknown":
@@ -214,16 +212,23 @@ class Guard:
             if mine := await self._keys.take(digests, replaces=held):
                 return mine
 
+    async def _find_task(self, held: Try, request: SendRequest, reads: Reads) -> str | None:
+        """The task of a try that got no answer. Another key's may have the same message."""
+        async with aclosing(reads.tasks_with_message(held)) as found:
+            async for task_id in found:
+                if "taskId" in request.content or not await self._keys.is_claimed(task_id, held):
+                    await self._keys.settle(held, Outcome("answered", task_id))
+                    return task_id
+        return None
+
     async def _wait_for_first_try(self, digests: Digests, reads: Reads) -> Try | None:
         """The try that holds the key, once it has ended or after a short wait."""
         give_up_at, pause = time.monotonic() + SHORT_WAIT, 0.005
         is_checked = was_alive = False
         while held := await self._keys.find(digests.key):
             is_own = held.credentials == digests.credentials
-            # Otherwise the fetch of the task is the check.
-            if not is_checked and (
-                not held.task_id or (is_own and held.content != digests.content)
-            ):
+            # For a plain repeat, the fetch of its task is the check.
+            if not is_checked and not (held.task_id and held.content == digests.content):
                 await reads.check_credentials(strictly=not is_own)
                 is_checked = True
                 continue
@@ -243,13 +248,12 @@ class Guard:
     async def _identify(self, request: SendRequest, reads: Reads) -> Digests:
         """Anyone can write a JWT with any subject. It may touch keys once the agent accepts it."""
         scope = request.scope
-        named = {
-            name.decode("latin-1"): header(scope, name.lower()) for name, _ in scope["headers"]
-        }
+        named = {name.decode("latin-1"): text.decode("latin-1") for name, text in scope["headers"]}
         query = parse_qsl(scope.get("query_string", b"").decode("latin-1"))
         named |= {f"?{name}": value for name, value in query}
         credentials = credentials_of(named)
         caller = self._caller(scope) if self._caller else caller_of(named)
+        caller = caller.decode("latin-1") if isinstance(caller, bytes) else caller
         if caller != credentials and (seen := digest(caller, credentials)) not in self._accepted:
             await reads.check_credentials(strictly=False)
             if len(self._accepted) >= _MAX_ACCEPTED:

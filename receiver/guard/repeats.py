@@ -2,8 +2,8 @@
 
 import asyncio
 import uuid
-from collections.abc import AsyncIterator
-from contextlib import suppress
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, suppress
 from datetime import UTC, datetime
 from typing import Any
 
@@ -70,16 +70,18 @@ class Reads:
         await self.check_credentials(strictly=True)  # whose error cannot name the task
         raise Refused(409, "This send has a task, which the agent does not give or has lost.")
 
-    async def find_task(self, held: Try) -> str | None:
-        """The id of a task that has the message of this try in its history."""
-        async for task in self._candidates(held):
-            found = snapshot(task)
-            ids = [message.id for message in found.history if message.id] if found else []
-            if found and held.message in (digest(self._request.key, each) for each in ids):
-                return found.task_id
-        return None
+    async def tasks_with_message(self, held: Try) -> AsyncGenerator[str, None]:
+        """The ids of the tasks that have this try's message in their history."""
+        key, text = self._request.key, self._request.text
+        async with aclosing(self._candidates(held)) as tasks:
+            async for task in tasks:
+                if (found := snapshot(task)) and any(
+                    each.id and digest(key, each.id) == held.message and text in each.text
+                    for each in found.history
+                ):
+                    yield found.task_id
 
-    async def _candidates(self, held: Try) -> AsyncIterator[Any]:
+    async def _candidates(self, held: Try) -> AsyncGenerator[Any, None]:
         request = self._request
         task_id, context_id = request.content.get("taskId"), request.content.get("contextId")
         since = datetime.fromtimestamp(held.taken_at - _CLOCK_SKEW, UTC)

@@ -90,6 +90,7 @@ class SendRequest(Struct, frozen=True, kw_only=True):
     key: str
     message_id: str
     content: Json  # the message without its id
+    text: str
     tenant: str | None
     blocks: bool
     history_length: int | None
@@ -172,13 +173,17 @@ def read_send(scope: Scope, document: Json) -> SendRequest | None:
         blocks = not options.get("returnImmediately", options.get("return_immediately"))
     length = options.get("historyLength", options.get("history_length"))
     tenant = params.get("tenant") if form.is_rpc else None
-    content = _in_1_0(form, message)
+    # One spelling for all bindings and versions. What we cannot decode, the agent still may.
+    event = _decode(form, {"message": message})
+    decoded = event.message if isinstance(event, MessageEvent) else None
+    content = decoded.to_dict() if decoded else message
     return SendRequest(
         scope=with_headers(scope, UNCOMPRESSED),
         form=form,
         key=key,
         message_id=message_id,
         content={name: content[name] for name in content.keys() - {"messageId", "message_id"}},
+        text=decoded.text if decoded else "",
         tenant=tenant if isinstance(tenant, str) and tenant else None,
         blocks=blocks,
         history_length=length if type(length) is int else None,
@@ -187,12 +192,6 @@ def read_send(scope: Scope, document: Json) -> SendRequest | None:
 
 def _object(value: Any) -> Json:
     return value if isinstance(value, dict) else {}
-
-
-def _in_1_0(form: Form, message: Json) -> Json:
-    """One spelling for all bindings and versions. What we cannot decode, the agent may."""
-    event = _decode(form, {"message": message})
-    return event.message.to_dict() if isinstance(event, MessageEvent) else message
 
 
 def _decode(form: Form, result: Any) -> Event | None:

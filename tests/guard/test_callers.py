@@ -38,7 +38,7 @@ async def test_a_credential_in_the_query_names_a_caller_and_goes_with_the_fetch(
 
 
 async def test_a_function_of_the_scope_can_name_the_caller(guarded):
-    at = await guarded(caller=lambda scope: dict(scope["headers"])[b"x-shop"].decode())
+    at = await guarded(caller=lambda scope: dict(scope["headers"])[b"x-shop"])
     tasks = [task_id(await at.caller.say("one", headers={"X-Shop": shop})) for shop in "aba"]
     assert tasks[0] == tasks[2] != tasks[1]
 

@@ -194,6 +194,16 @@ async def test_after_a_gateways_error_the_work_is_never_started_again(stored):
     assert stored.agent.heard == ["one"]
 
 
+async def test_the_search_takes_no_task_of_another_key_with_the_same_message_id(stored):
+    say, keyed = stored.caller.say, {"headers": {"Idempotency-Key": "forced"}}
+    first = task_id(await say("one"))
+    stored.agent.faults["send"] = [504, 500]
+    await say("two", headers={"Idempotency-Key": "lost"})
+    assert (await say("one", **keyed)).status_code == 500
+    assert task_id(await say("one", **keyed)) != first
+    assert stored.agent.heard == ["one", "two", "one"]
+
+
 async def test_the_search_reads_every_page(guarded):
     at = await guarded()
     at.agent.faults["send"] = [502]

@@ -14,3 +14,4 @@ CREATE TABLE guard_keys (
 ) WITHOUT ROWID;
 
 CREATE INDEX guard_keys_by_expiry ON guard_keys (expires_at);
+CREATE INDEX guard_keys_by_task ON guard_keys (task_id) WHERE task_id IS NOT NULL;
