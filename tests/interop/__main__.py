@@ -7,6 +7,7 @@ from pathlib import Path
 
 import click
 
+from tests.interop import guard
 from tests.interop.checks import LIMIT, Checks
 from tests.interop.frameworks import AGENTS, running
 from tests.support import ROOT, Sidecar
@@ -23,7 +24,7 @@ FAILED = "**failed**"
 
 
 @click.command()
-@click.argument("names", nargs=-1, type=click.Choice(list(AGENTS)))
+@click.argument("names", nargs=-1, type=click.Choice([*AGENTS, "guard"]))
 @click.option(
     "--folder",
     default=ROOT / "build" / "interop",
@@ -31,20 +32,33 @@ FAILED = "**failed**"
     help="Where each agent's logs and ledger are left.  [default: build/interop]",
 )
 def main(names, folder):
-    """Check the named agents, or all of them. Exit 1 means that a check failed.
+    """Check the named agents, the "guard", or all. Exit 1 means that a check failed.
 
     The frameworks are installed into .venv-interop, or into the folder that INTEROP_ENVS names.
     """
-    rows = [check_agent(AGENTS[name], folder / name) for name in names or AGENTS]
-    header = ["Agent", *COLUMNS]
+    names = names or [*AGENTS, "guard"]
+    rows = [check_agent(AGENTS[name], folder / name) for name in names if name != "guard"]
+    guarded = guard.check_guards(folder / "guard", FAILED) if "guard" in names else []
+    if guarded:
+        print_table(guard.HEADER, guarded)
+    if rows:
+        print_table(["Agent", *COLUMNS], rows)
+        print_legend()
+    sys.exit(any(FAILED in row for row in rows + guarded))
+
+
+def print_table(header, rows):
     for row in (header, ["---"] * len(header), *rows):
         print(f"| {' | '.join(row)} |")
+    print()
+
+
+def print_legend():
     print(
-        "\nEach time is from the end of the agent's work to the start of the handler, which ran "
+        "Each time is from the end of the agent's work to the start of the handler, which ran "
         f"once. The limit is {LIMIT:g} s, but a failure that is not pushed waits for "
         "`reconcile_after`. An empty cell means that the agent asks no questions."
     )
-    sys.exit(any(FAILED in row for row in rows))
 
 
 def check_agent(agent, folder):

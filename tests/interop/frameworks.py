@@ -31,6 +31,7 @@ PACKAGES = {
         "langgraph==1.3.6",
         "langchain-core==1.9.8",
     ],
+    "old_sdk": ["a2a-sdk[http-server]==0.3.26"],
     "js": ["@a2a-js/sdk@1.3.0", "express@5.3.0"],
 }
 
@@ -43,6 +44,7 @@ class Agent:
     refuses_text_replies: bool = False
     omits_failures: bool = False  # whether it pushes everything but a crash of its executor
     blocks: bool = False  # whether it answers a send only when the work is done
+    is_guarded: bool = False  # whether it runs inside the guard's middleware
     variables: dict[str, str] = field(default_factory=dict)
 
 
@@ -63,14 +65,18 @@ AGENTS = {
 }
 
 
-def install(framework):
+def install(framework, is_guarded):
     """The command that starts its agent. Each has its own environment, as their pins conflict."""
     folder, packages = ENVIRONMENTS / framework, PACKAGES[framework]
+    scripts = [SCRIPTS / f"{framework}_agent.py"]
+    if is_guarded:
+        folder, packages = ENVIRONMENTS / f"{framework}-guarded", [*packages, f"--editable={ROOT}"]
+        scripts.insert(0, SCRIPTS / "guarded.py")
     python, installed = folder / "bin" / "python", folder / "installed.txt"
     if framework == "js":
         command = [shutil.which("node") or "node", SCRIPTS / "js_agent.cjs"]
     else:
-        command, packages = [python, SCRIPTS / f"{framework}_agent.py"], [*packages, "uvicorn"]
+        command, packages = [python, *scripts], [*packages, "uvicorn"]
     if not installed.exists() or installed.read_text().split() != packages:
         print(f"Installing {' '.join(packages)}", file=sys.stderr)
         if framework == "js":
@@ -103,7 +109,8 @@ def running(agent, folder):
     It gets no variable of ours, so no credential, and offline.env turns off its framework's
     telemetry and its calls to cloud metadata addresses.
     """
-    command, port, log = install(agent.framework), free_port(), folder / "agent.log"
+    command = install(agent.framework, agent.is_guarded)
+    port, log = free_port(), folder / "agent.log"
     own = {"HOME": str(folder), "NODE_PATH": str(ENVIRONMENTS / "js" / "node_modules")}
     offline = dict(line.split("=", 1) for line in (SCRIPTS / "offline.env").read_text().split())
     with log.open("wb") as output:
