@@ -44,6 +44,7 @@ for _command in (
     runs.backfill,
     runs.pause,
     runs.resume,
+    runs.retire,
     maintenance.export,
     maintenance.backup,
     maintenance.check,

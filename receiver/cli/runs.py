@@ -148,6 +148,25 @@ async def resume(target: Target, name: str, as_json: bool) -> None:
     await _set_paused(target, name, as_json, paused=False)
 
 
+@click.command()
+@click.argument("name", metavar="HANDLER")
+@json_option
+@with_target
+async def retire(target: Target, name: str, as_json: bool) -> None:
+    """Record no more runs for a handler whose app has gone. The runs that it has are kept."""
+    async with target.open() as components:
+        handlers = [each.name for each in await components.ledger.runs.handlers() if each.known]
+        if name not in handlers:
+            raise _unknown_handler(name, handlers)
+        await components.ledger.runs.retire(name)
+    if as_json:
+        output.print_json({"handler": name, "retired": True})
+    else:
+        print(f"{name} is retired. `receiver discard --handler {name}` gives up its waiting runs.")
+    if name in components.handlers:
+        output.note(f"The app still has {name}, and its next start subscribes it again.")
+
+
 async def _set_paused(target: Target, name: str, as_json: bool, *, paused: bool) -> None:
     async with target.open() as components:
         ledger = components.ledger

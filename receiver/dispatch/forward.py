@@ -2,17 +2,18 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 from functools import partial
+from typing import Any
 
 import httpx
+from msgspec.structs import asdict
 
 from receiver.dispatch.executor import RetryAfter
 from receiver.dispatch.registry import UPDATE_KINDS, Handler, make_handler
 from receiver.dispatch.run import Run
 from receiver.errors import ReceiverError, Reject
-from receiver.ledger.tasks.notice import Failure
+from receiver.ledger.tasks.notice import Failure, SendFailure
 from receiver.protocol.jsontext import dumps
 from receiver.protocol.model import Json, StatusUpdate, Task, Update, present
 from receiver.settings import Forward, Settings
@@ -37,13 +38,14 @@ def forward_handlers(settings: Settings, stack: AsyncExitStack) -> list[Handler]
         endpoint = _Endpoint(name, forward, settings)
         stack.push_async_callback(endpoint.client.aclose)
         kinds = ["status"] if forward.states else [] if forward.failures else [*UPDATE_KINDS]
-        post: Callable[..., Awaitable[None]] = partial(endpoint.post, failure=None)
+        unused: dict[str, Any] = {} if kinds else {"update": None}
         if forward.failures:
-            kinds.append("failure")
-            post = endpoint.post if forward.states else partial(endpoint.post, update=None)
+            kinds += ["failure", "send_failure"]
+        else:
+            unused |= {"failure": None, "send": None}
         handlers.append(
             make_handler(
-                post,
+                partial(endpoint.post, **unused),
                 kinds=kinds,
                 states=forward.states,
                 include_stale=not forward.states,
@@ -72,16 +74,26 @@ class _Endpoint:
         )
 
     async def post(
-        self, update: Update | None, failure: Failure | None, task: Task | None, run: Run
+        self,
+        update: Update | None,
+        failure: Failure | None,
+        send: SendFailure | None,
+        task: Task | None,
+        run: Run,
     ) -> None:
         self._settings.require_secrets(f"forward.{self._name}")
-        body: Json = {"update": update.to_dict()} if update else {"failure": failure}
-        body |= {"ref": task.ref if task else None} | present(topic=task and task.topic)
+        body: Json = present(
+            update=update and update.to_dict(),
+            failure=failure and asdict(failure),
+            send=send and asdict(send),
+        )
+        labelled = send or task
+        body |= {"ref": labelled and labelled.ref} | present(topic=labelled and labelled.topic)
         if task and (failure or isinstance(update, StatusUpdate)):
             body["task"] = task.to_dict()
         headers = httpx.Headers(self._forward.headers)
         headers["Idempotency-Key"] = run.key
-        headers.update(present(traceparent=tracing.traceparent()))
+        headers.update(tracing.headers())
         try:
             async with self.client.stream(
                 "POST", self._forward.url, content=dumps(body).encode(), headers=headers

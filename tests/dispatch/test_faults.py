@@ -3,6 +3,8 @@
 import asyncio
 import pickle
 import sqlite3
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
 import pytest
@@ -199,3 +201,54 @@ def test_only_what_may_be_secret_is_masked():
     text = "error 1001 in v 1: 42, not 1042; application/json; a-long-values; Bearer abc"
     expected = "error 1001 in v 1: ***, not 1042; application/json; ***s; Bearer ***"
     assert masked(text, credentials_in(headers)) == expected
+
+
+@pytest.mark.parametrize("way", ["to_thread", "own pool", "child task", "given up"])
+async def test_an_attempt_has_not_ended_while_its_thread_runs(tmp_path, monkeypatch, way):
+    monkeypatch.setattr(local, "_TIME_TO_STOP", 0.01)
+    app, go, effects = Receiver(), threading.Event(), []
+
+    def effect(attempt):
+        effects.append(f"began {attempt}")
+        go.wait(30)
+        effects.append(f"ended {attempt}")
+
+    @app.on_status(timeout=0.05, backoff=0, max_attempts=2)
+    async def work(run):
+        if run.attempt == 2:
+            effects.append("retried")
+            return
+        if way == "own pool":
+            thread = asyncio.get_running_loop().run_in_executor(pool, effect, run.attempt)
+        elif way == "to_thread":
+            thread = asyncio.to_thread(effect, run.attempt)
+        else:
+            thread = asyncio.create_task(asyncio.to_thread(effect, run.attempt))
+        while way == "given up" and not thread.done():
+            await asyncio.sleep(0)
+            if effects:
+                thread.cancel()
+        await thread
+
+    with ThreadPoolExecutor() as pool:
+        async with open_app(app, str(tmp_path / "a.db")) as r:
+            await r.push(status())
+            try:
+                assert not await r.components.dispatcher.drain(patience=0)
+                assert effects == ["began 1"]
+            finally:
+                go.set()
+            await r.drain()
+    assert effects == ["began 1", "ended 1", "retried"]
+
+
+async def test_a_handler_that_cancels_its_own_task_later_loses_no_outcome(tmp_path):
+    app = Receiver()
+
+    @app.on_status()
+    async def work():
+        asyncio.current_task().cancel()
+
+    async with open_app(app, str(tmp_path / "a.db")) as r:
+        await r.handle(status())
+    assert r.states() == ["succeeded"]

@@ -12,6 +12,7 @@ import pytest
 
 from receiver import Receiver
 from receiver.ledger.tasks.labels import TaskLabels
+from receiver.ledger.tasks.notice import Notice
 from receiver.settings import Forward, Settings, Source
 from tests.docs.pages import examples
 from tests.opened import StillClock, open_app
@@ -195,3 +196,16 @@ async def test_a_forward_of_failures_gets_only_the_updates_that_it_names(
         "task_id": "t1",
         "run_id": "2.1.forward.orders",
     }
+
+
+async def test_a_forward_of_failures_posts_those_of_sends_too(tmp_path, endpoint):
+    send = {"key": "k", "source": "default", "state": "refused", "ref": "r", "topic": None}
+    send["error"] = "half an emoji: \ud83d"
+    notice = Notice(
+        task_key="k", id="k", kind="send_failure", source="default", payload=json.dumps(send)
+    )
+    forwards = {"alerts": Forward(url=endpoint.url, failures=True)}
+    async with open_app(Receiver(), str(tmp_path / "a.db"), forward=forwards) as r:
+        await r.ledger.db.write(lambda tx: r.ledger.notify(tx, [notice]))
+        await r.drain()
+    assert [body for _, body in endpoint.requests] == [{"send": send, "ref": "r"}]

@@ -155,7 +155,7 @@ async def test_a_backlog_does_not_starve_another_handler(ledger_url, slots):
         await r.drain()
 
 
-def test_the_commands_pause_and_resume_a_running_sidecar(sidecar):
+def test_the_commands_pause_resume_and_retire(sidecar):
     handlers = """
     from receiver import Receiver
 
@@ -170,3 +170,5 @@ def test_the_commands_pause_and_resume_a_running_sidecar(sidecar):
     assert (misspelt.returncode, "the handlers are work" in misspelt.stderr) == (2, True)
     assert running.cli("resume", "work").stdout == "work is running.\n"
     eventually((running.folder / "ran").exists)
+    assert running.stop() == 0
+    assert running.json("retire", "work") == {"handler": "work", "retired": True}

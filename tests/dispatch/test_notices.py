@@ -1,12 +1,16 @@
 """`on_failure` and `on_overdue` runs, and routing by topic."""
 
 import asyncio
+import json
 
 import pytest
+from msgspec.structs import asdict
 
 from receiver import Failure, Receiver, Reject, SetupError
 from receiver.ledger.runs.manual import Selection
 from receiver.ledger.tasks.labels import TaskLabels
+from receiver.ledger.tasks.notice import Batch, Notice
+from receiver.settings import Settings
 from tests.opened import open_app
 from tests.support import message, status, until
 
@@ -107,3 +111,26 @@ async def test_a_topic_routes_updates_and_failures(ledger_url):
 def test_a_parameter_of_another_decorator_fails_at_registration(decorator, function):
     with pytest.raises(SetupError, match="cannot fill the parameter"):
         getattr(Receiver(), decorator)(name="x")(function)
+
+
+async def test_a_notice_without_a_task_gets_a_row_that_is_pruned(ledger_url):
+    (app, failures), seen = alerting(), []
+    app.on_batch_done(name="done", topic="nightly")(lambda batch: seen.append(batch))
+    app.on_send_failure(name="unsent")(rejects)
+    batch = Batch(name="b \ud83d", size=1, counts={"completed": 1})
+    notices = [
+        Notice(task_key=key, id=key, kind=kind, source="default", topic=topic, payload=payload)
+        for key, kind, topic, payload in [
+            ("a", "batch", "nightly", json.dumps(asdict(batch))),
+            ("b", "batch", "unwanted", "{}"),
+            ("c", "send_failure", None, "{}"),
+        ]
+    ]
+    async with open_app(app, ledger_url) as r:
+        await r.ledger.db.write(lambda tx: r.ledger.notify(tx, notices))
+        await until(lambda: r.has_runs(succeeded=2, rejected=1))
+        assert seen == [batch]
+        assert [(each.handler, each.task_id) for each, _ in failures] == [("unsent", None)]
+        r.components.clock.advance(100)
+        await r.ledger.retention.prune(Settings(keep_payloads=1))
+        assert await r.counts() == {"succeeded": 1, "rejected": 1}

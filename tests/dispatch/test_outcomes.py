@@ -9,6 +9,8 @@ import pytest
 from receiver import Receiver, Reject, RetryLater
 from receiver.ledger.runs.manual import Selection
 from receiver.ledger.runs.model import retry_delay
+from receiver.ledger.runs.transitions import hold_after_restore
+from tests.bench import statements
 from tests.opened import open_app
 from tests.support import status, until
 
@@ -249,3 +251,27 @@ async def test_write_on_success_reaches_a_full_text_table(tmp_path):
         async with open_app(app, str(tmp_path / "a.db")) as r:
             await r.handle(status(task))
         assert r.states() == ["succeeded"]
+
+
+async def test_after_a_restore_at_most_once_runs_of_unfinished_tasks_are_held(ledger_url):
+    app, paid = Receiver(), []
+    app.on_status("completed", name="pay", at_most_once=True)(lambda task: paid.append(task.id))
+    app.on_status("completed", name="repeatable")(lambda: None)
+    async with open_app(app, ledger_url, dispatch=False) as r:
+        await r.push(status("unfinished", "working"))
+        await r.push(status("waiting"))
+        await r.ledger.db.write(hold_after_restore)
+    async with open_app(app, ledger_url) as r:
+        await r.handle(status("unfinished"))
+        await r.handle(status("new"))
+        assert (paid, await r.counts()) == (["new"], {"held": 2, "succeeded": 4})
+        assert all("restored" in each.error_text for each in r.finished if each.state == "held")
+        await r.ledger.manual.retry(Selection(task_id="waiting"))
+        await r.drain()
+    assert paid == ["new", "waiting"]
+
+
+async def test_a_lone_push_and_its_outcome_take_at_most_ten_statements(tmp_path):
+    for names in await statements.of_lone_pushes(tmp_path / "a.db"):
+        assert "finish_attempts" in names
+        assert len(names) <= 10, names

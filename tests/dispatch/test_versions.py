@@ -1,16 +1,20 @@
 """Several dispatchers on one ledger, with different handlers or different versions of one."""
 
 import asyncio
+import runpy
 from functools import partial
 
-from receiver import Receiver
+import pytest
+
+from receiver import Receiver, SetupError
+from receiver.ledger.tasks.labels import TaskLabels
 from tests.opened import open_app
 from tests.support import status, until
 
 
-def version(label, seen, **handlers):
+def version(label, seen, app_name=None, **handlers):
     """Each handler takes the states given for its name."""
-    app = Receiver()
+    app = Receiver(name=app_name)
     for name, states in handlers.items():
 
         def note(update, name):
@@ -126,3 +130,70 @@ async def test_one_versions_backlog_does_not_hold_back_the_other(ledger_url):
         b.components.clock.advance(1)
         await asyncio.gather(*(b.push(status(f"c{n}")) for n in range(10)))
         await until(lambda: a.has_runs(succeeded=10, running=1, pending=9))
+
+
+async def test_an_app_misses_nothing_while_it_restarts_beside_a_later_one(ledger_url):
+    seen = []
+    billing = version("billing", seen, "billing", bill=())
+    audit = version("audit", seen, "audit", note=())
+    async with open_app(billing, ledger_url):
+        pass
+    async with open_app(audit, ledger_url) as r:
+        await r.handle(status())
+    async with open_app(billing, ledger_url) as r:
+        await r.drain()
+    assert seen == [("audit", "note", "t1"), ("billing", "bill", "t1")]
+
+
+async def test_a_retired_handler_gets_no_more_runs_and_keeps_those_that_it_has(ledger_url):
+    async with open_app(Receiver(), ledger_url, dispatch=False) as r:
+        async with open_app(version("gone", [], "gone", work=(), other=["failed"]), ledger_url):
+            with pytest.raises(SetupError, match="a running process has the handler work"):
+                await r.ledger.runs.retire("work")
+        await r.push(status("before"))
+        await r.ledger.runs.retire("work")
+        await r.push(status("after"))
+        assert await r.counts() == {"pending": 1}
+        assert [each.name for each in await r.ledger.runs.handlers()] == ["other"]
+
+
+async def test_a_handler_that_moves_to_another_app_leaves_no_old_version_behind(tmp_path):
+    ledger = str(tmp_path / "a.db")
+    for name, state in (("before", "working"), ("after", "completed")):
+        async with open_app(version(name, [], name, work=[state]), ledger):
+            pass
+    async with open_app(version("other", [], "other", other=["failed"]), ledger) as r:
+        await r.handle(status(state="working"))
+        await r.handle(status())
+        assert await r.counts() == {"pending": 1}
+
+
+async def test_a_version_that_was_rolled_back_holds_back_no_run(ledger_url):
+    seen = []
+    async with open_app(version("old", seen, work=["completed"]), ledger_url) as old:
+        async with open_app(version("new", seen, work=()), ledger_url):
+            pass
+        await old.drain()
+        await old.handle(status(state="working"))
+        await old.handle(status())
+        assert await old.counts() == {"succeeded": 1}
+
+
+def test_an_app_has_its_modules_name_also_when_that_is_run_as_a_script(tmp_path):
+    script = tmp_path / "shop.py"
+    script.write_text("from receiver import Receiver\napp = Receiver()")
+    assert runpy.run_path(str(script), run_name="__main__")["app"]._name == "shop"
+    assert Receiver()._name == __name__
+    with pytest.raises(SetupError, match="cannot name an app"):
+        Receiver(name="")
+
+
+async def test_a_late_topic_adds_no_second_run_for_a_handler_that_has_got_that_topic(ledger_url):
+    seen = []
+    for topic, state in ((None, "working"), ("billing", "completed")):
+        app = Receiver()
+        app.on_status(name="work", topic=topic)(lambda update: seen.append(update.state))
+        async with open_app(app, ledger_url) as r:
+            await r.handle(status(state=state), labels=TaskLabels(topic=topic))
+            assert await r.counts() == {"succeeded": len(seen)}
+    assert seen == ["working", "completed"]
