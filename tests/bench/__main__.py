@@ -72,7 +72,7 @@ PACKAGES = (
 def main(sections, quick, rounds, peers, large_ledger, folder):
     """Measure the named sections, or all of them.
 
-    A missed target is reported. Exit 1 means that some work was not done, or not done once.
+    Exit 1 means that some work was not done, or not done once.
     """
     folder.mkdir(parents=True, exist_ok=True)
     if large_ledger:

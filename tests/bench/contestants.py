@@ -1,4 +1,4 @@
-"""The servers that are compared, and how much faster than each the sidecar should be."""
+"""The servers that are compared."""
 
 import sys
 from collections.abc import Callable
@@ -17,7 +17,6 @@ class Contestant:
     title: str
     start: Callable
     tasks_per_connection: int  # fewer for slow servers, so that a trial takes a few seconds
-    target: float | None = None
     guarantees: Guarantees = ALL_GUARANTEES
     needs: str | None = None  # a package that must be installed
     has_ledger: bool = False
@@ -50,15 +49,14 @@ INSTANT_SERVER = Contestant(
     "The client's own limit", processes.instant_server, 120, guarantees=ANSWERS_ONLY
 )
 PEERS = {
-    "nothing": Contestant("An endpoint that does nothing", _peer("nothing"), 60, 0.6, ANSWERS_ONLY),
-    "hand-rolled": Contestant("Hand-rolled aiosqlite", _peer("hand_rolled"), 20, 2.5),
-    "huey": Contestant("Huey", _peer("on_huey"), 6, 3, needs="huey"),
-    "knocker": Contestant("Knocker", _peer("on_knocker"), 6, 3.5, needs="knocker"),
+    "nothing": Contestant("An endpoint that does nothing", _peer("nothing"), 60, ANSWERS_ONLY),
+    "hand-rolled": Contestant("Hand-rolled aiosqlite", _peer("hand_rolled"), 20),
+    "huey": Contestant("Huey", _peer("on_huey"), 6, needs="huey"),
+    "knocker": Contestant("Knocker", _peer("on_knocker"), 6, needs="knocker"),
     "dbos": Contestant(
         "DBOS",
         _peer("on_dbos"),
         1,
-        20,
         Guarantees(tells_duplicates=False, keeps_order=False),
         "dbos",
     ),

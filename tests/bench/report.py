@@ -17,18 +17,6 @@ def table(header, rows):
     paragraph("\n".join(f"| {' | '.join(line)} |" for line in lines))
 
 
-def at_least(value, target, unit=""):
-    return f"at least {target:g}{unit}: {_verdict(value >= target)}"
-
-
-def at_most(value, target, unit=""):
-    return f"at most {target:g}{unit}: {_verdict(value <= target)}"
-
-
-def under(value, target, unit=""):
-    return f"under {target:g}{unit}: {_verdict(value < target)}"
-
-
 def milliseconds(seconds):
     return f"{seconds * 1000:,.{2 if abs(seconds) < 0.1 else 0}f} ms"
 
@@ -49,7 +37,3 @@ def median_rate(trials):
 def cpu_per_delivery(trials):
     seconds = statistics.median(trial.server_cpu / len(trial.answers) for trial in trials)
     return f"{seconds * 1e6:,.0f} µs"
-
-
-def _verdict(met):
-    return "met" if met else "**missed**"

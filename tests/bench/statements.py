@@ -30,10 +30,6 @@ async def of_lone_pushes(ledger):
             components.attempt_observers.append(handled.put_nowait)
             await components.dispatcher.drain()
             [task] = workload.lifecycles(1, repeats=False)
-            await components.intake.receive(
-                workload.status("first", "c", "WORKING").body, source="default"
-            )
-            await handled.get()
             run, change = noting(SqliteTransaction.run), noting(SqliteTransaction.change)
             with patch.multiple(SqliteTransaction, run=run, change=change):
                 for delivery in task:

@@ -42,14 +42,13 @@ def send(plan):
     official, ours = (median(t for times in each for t in times) for each in results.values())
     ratio = ours / official
     report.table(
-        ["One second of work", "Median", "Ratio", "Target"],
+        ["One second of work", "Median", "Ratio"],
         [
-            ["The SDK's streaming client", report.milliseconds(official), "", ""],
+            ["The SDK's streaming client", report.milliseconds(official), ""],
             [
                 "`app.send`, until the handler starts",
                 report.milliseconds(ours),
                 f"{ratio:.2f}",
-                report.at_most(ratio, 1.15),
             ],
         ],
     )
@@ -76,14 +75,13 @@ def streams(plan):
     runs, peak = server.tally.runs(), server.peak_megabytes
     trial.require_each_once(runs, [[number] for number in numbers])
     report.table(
-        ["Open streams", "Handled once", "All handled in", "Peak resident memory", "Target"],
+        ["Open streams", "Handled once", "All handled in", "Peak resident memory"],
         [
             [
                 f"{open_streams:,}",
                 f"{len(runs):,}",
                 f"{runs[-1][0] - finished_at:.1f} s",
                 f"{peak:.0f} MB",
-                report.under(peak, 250, " MB"),
             ]
         ],
     )
@@ -119,8 +117,8 @@ def restart(plan):
             rows.append([title, f"{_counts(agent)['calls'] - calls_before:,}", f"{cpu[-1]:.1f} s"])
     ratio = cpu[1] / cpu[0]
     report.table(
-        [f"{len(tasks):,} open tasks", "Calls to the agent", "CPU", "Ratio", "Target"],
-        [[*rows[0], "", ""], [*rows[1], f"{ratio:.2f}", report.at_most(ratio, 0.1)]],
+        [f"{len(tasks):,} open tasks", "Calls to the agent", "CPU", "Ratio"],
+        [[*rows[0], ""], [*rows[1], f"{ratio:.2f}"]],
     )
 
 

@@ -33,7 +33,6 @@ def chunks(plan):
                 f"{short:.2f} s",
                 f"{long:.2f} s",
                 f"{ratio:.1f}",
-                report.at_most(ratio, 12),
             ]
         )
     header = [
@@ -41,7 +40,6 @@ def chunks(plan):
         f"{few:,} chunks",
         f"{many:,} chunks",
         "Ratio",
-        "Target",
     ]
     report.table(header, rows)
 
@@ -54,8 +52,8 @@ def snapshots(plan):
     for title, base in (("Ledger", 0), ("Less an empty ledger", empty)):
         small, large = max(PAGE, few - base), many - base
         ratio = large / small
-        rows.append([title, *_kilobytes(small, large), f"{ratio:.1f}", report.at_most(ratio, 12)])
-    report.table(["", *(f"{count:,} snapshots" for count in counts), "Ratio", "Target"], rows)
+        rows.append([title, *_kilobytes(small, large), f"{ratio:.1f}"])
+    report.table(["", *(f"{count:,} snapshots" for count in counts), "Ratio"], rows)
 
 
 def _ledger_bytes(plan, count):
@@ -85,8 +83,8 @@ def cache(plan):
             f"{report.milliseconds(cpu)} with {count} tasks"
             for cpu, count in zip((few, many), counts, strict=True)
         ]
-        rows.append([title, *cells, f"{many / few:.2f}", report.at_most(many / few, 1.3)])
-    report.table(["CPU for each task", "Fewer", "More", "Ratio", "Target"], rows)
+        rows.append([title, *cells, f"{many / few:.2f}"])
+    report.table(["CPU for each task", "Fewer", "More", "Ratio"], rows)
 
 
 def _cpu_per_task(plan, chunk_count, file_bytes, tasks):

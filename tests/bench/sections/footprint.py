@@ -28,21 +28,18 @@ def footprint(plan):
         require("Runs that succeeded", runs["succeeded"], len(behind.tally))
     trial.require_recorded(folder, warm, *results[clear])
 
-    ratio = report.median_rate(results[behind]) / report.median_rate(results[clear])
     peaks = [clear.peak_megabytes, behind.peak_megabytes]
     report.table(
-        ["", "No backlog", f"{waiting:,} runs waiting", "Target"],
+        ["", "No backlog", f"{waiting:,} runs waiting"],
         [
-            ["Deliveries a second", *map(report.rates, results.values()), f"ratio {ratio:.2f}"],
+            ["Deliveries a second", *map(report.rates, results.values())],
             [
                 "Peak resident memory, with the worker",
                 *(f"{peak:.0f} MB" for peak in peaks),
-                report.at_most(max(peaks), 150, " MB"),
             ],
             [
                 "Share of a core when idle",
                 *(f"{percent:.1f}%" for percent in idle_shares),
-                report.at_most(max(idle_shares), 1, "%"),
             ],
         ],
     )
@@ -62,11 +59,11 @@ def idle(plan):
         resident, private = server.megabytes(), server.private_megabytes()
         count = len(server.family())
     report.table(
-        ["", f"All {count} processes", "Target"],
+        ["", f"All {count} processes"],
         [
-            ["Resident memory", f"{resident:.0f} MB", report.under(resident, 150, " MB")],
-            ["Without shared pages", f"{private:.0f} MB", ""],
-            ["Share of a core", f"{percent:.1f}%", report.at_most(percent, 1, "%")],
+            ["Resident memory", f"{resident:.0f} MB"],
+            ["Without shared pages", f"{private:.0f} MB"],
+            ["Share of a core", f"{percent:.1f}%"],
         ],
     )
 

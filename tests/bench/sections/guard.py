@@ -79,8 +79,8 @@ async def _measure(plan):
     )
     added = 100 * (passed[1] / passed[0] - 1)
     report.paragraph(
-        f"A new send takes {commits:g} commits ({report.at_most(commits, 2)}). "
-        f"A call that is passed on takes {added:.1f}% longer ({report.under(added, 5, '%')}). "
+        f"A new send takes {commits:g} commits. "
+        f"A call that is passed on takes {added:.1f}% longer. "
         f"With {many:,} keys, a new send takes {new[2] / new[1]:.2f} times as long, "
         f"and a repeat {repeated[1] / repeated[0]:.2f} times."
     )

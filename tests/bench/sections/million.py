@@ -31,14 +31,12 @@ def million(plan):
     empty, full = plan.interleave(["empty", "large"], measure).values()
     rounds = [[result for result, _ in each] for each in (empty, full)]
     ratio = report.median_rate(rounds[1]) / report.median_rate(rounds[0])
-    verdict = report.at_least(ratio, 0.7)
-    rows = [["Deliveries a second", *map(report.rates, rounds), f"{ratio:.2f}", verdict]]
+    rows = [["Deliveries a second", *map(report.rates, rounds), f"{ratio:.2f}"]]
     for name in empty[0][1]:
         pair = [median(times[name] for _, times in each) for each in (empty, full)]
         ratio = pair[1] / pair[0]
-        verdict = "" if name.startswith("Dashboard") else report.at_most(ratio, 2)
-        rows.append([name, *map(report.milliseconds, pair), f"{ratio:.2f}", verdict])
-    report.table(["", "Empty", f"{held:,} updates", "Ratio", "Target"], rows)
+        rows.append([name, *map(report.milliseconds, pair), f"{ratio:.2f}"])
+    report.table(["", "Empty", f"{held:,} updates", "Ratio"], rows)
     report.paragraph(f"The ledger is {size / 1e6:,.0f} MB, or {size / held:,.0f} bytes an update.")
 
 

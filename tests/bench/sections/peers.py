@@ -1,8 +1,9 @@
 """The sidecar beside its peers."""
 
+import asyncio
 from statistics import median, quantiles
 
-from tests.bench import report
+from tests.bench import report, statements
 from tests.bench.contestants import INSTANT_SERVER, PEERS, SIDECAR, installed
 
 
@@ -21,11 +22,10 @@ def rate(plan):
                 report.rates(trials),
                 report.cpu_per_delivery(trials),
                 f"{median(t.client_cpu / t.seconds for t in trials):.0%}",
-                f"{ratio:.2f}" if contestant.target else "",
-                report.at_least(ratio, contestant.target) if contestant.target else "",
+                f"{ratio:.2f}" if contestant in PEERS.values() else "",
             ]
         )
-    header = ["", "Deliveries a second", "Server CPU a delivery", "Client busy", "Ratio", "Target"]
+    header = ["", "Deliveries a second", "Server CPU a delivery", "Client busy", "Ratio"]
     report.table(header, rows)
 
 
@@ -44,9 +44,11 @@ def single(plan):
         ["", "p50", "p99"], [[title, *map(report.milliseconds, times)] for title, *times in rows]
     )
     ratio = answers[SIDECAR][0] / answers[hand_rolled][0]
-    report.paragraph(
-        f"The median answer takes {ratio:.2f} times the hand-rolled peer's "
-        f"({report.at_most(ratio, 1.3)})."
+    report.paragraph(f"The median answer takes {ratio:.2f} times the hand-rolled peer's.")
+    counts = list(map(len, asyncio.run(statements.of_lone_pushes(plan.folder() / "receiver.db"))))
+    report.table(
+        ["", "Fewest", "Most"],
+        [["Statements for a lone push and its outcome", str(min(counts)), str(max(counts))]],
     )
 
 

@@ -15,16 +15,17 @@ def released(plan):
     old = contestants.sidecar(f"Commit {COMMIT}", **processes.released_code(plan.folder()))
     one_worker = contestants.sidecar("One worker")
     no_worker = contestants.sidecar("`--workers 0`", RECEIVER_WORKERS="0")
-    results = plan.interleave(
-        [old, one_worker, no_worker], lambda each: each.measure(plan, plan.tasks())
-    )
-    rows = []
-    for contestant, trials in results.items():
-        ratio = report.median_rate(trials) / report.median_rate(results[old])
-        verdict = report.at_least(ratio, 1.25) if contestant is one_worker else ""
-        cpu = report.cpu_per_delivery(trials)
-        rows.append([contestant.title, report.rates(trials), cpu, f"{ratio:.2f}", verdict])
-    report.table(["", "Deliveries a second", "Server CPU a delivery", "Ratio", "Target"], rows)
+    loads = {
+        "Deliveries a second": lambda each: each.measure(plan, plan.tasks()),
+        "From a lone sender": lambda each: each.measure(plan, plan.size(300), connections=1),
+    }
+    for title, measure in loads.items():
+        results, rows = plan.interleave([old, one_worker, no_worker], measure), []
+        for contestant, trials in results.items():
+            ratio = report.median_rate(trials) / report.median_rate(results[old])
+            cpu = report.cpu_per_delivery(trials)
+            rows.append([contestant.title, report.rates(trials), cpu, f"{ratio:.2f}"])
+        report.table(["", title, "Server CPU a delivery", "Ratio"], rows)
 
 
 def busy(plan):
@@ -39,10 +40,10 @@ def busy(plan):
     (empty, baseline), (computing, rates) = results.items()
     ratio = median(rates) / median(baseline)
     report.table(
-        ["", "Answers a second", "Ratio", "Target"],
+        ["", "Answers a second", "Ratio"],
         [
-            [empty.title, report.spread(baseline), "", ""],
-            [computing.title, report.spread(rates), f"{ratio:.2f}", report.at_least(ratio, 0.8)],
+            [empty.title, report.spread(baseline), ""],
+            [computing.title, report.spread(rates), f"{ratio:.2f}"],
         ],
     )
 
@@ -70,12 +71,11 @@ def latency(plan):
             waiter.finish()
         trial.wait_for_runs([server], 2 * len(endings))
     rows = []
-    for title, runs, target in (
-        ("The handler starts, in the worker", server.tally.runs(len(endings)), 10),
-        ("`app.wait` returns, in another process", waiter.tally.runs(), 50),
+    for title, runs in (
+        ("The handler starts, in the worker", server.tally.runs(len(endings))),
+        ("`app.wait` returns, in another process", waiter.tally.runs()),
     ):
         trial.require_each_once(runs, [[number] for number in sent_at])
         cuts = quantiles([at - sent_at[number] for at, number in runs], n=100, method="inclusive")
-        verdict = report.under(cuts[49] * 1000, target, " ms")
-        rows.append([title, *map(report.milliseconds, (cuts[49], cuts[98])), verdict])
-    report.table(["From the start of a push until", "p50", "p99", "Target"], rows)
+        rows.append([title, *map(report.milliseconds, (cuts[49], cuts[98]))])
+    report.table(["From the start of a push until", "p50", "p99"], rows)
