@@ -202,8 +202,8 @@ class Sidecar:
         return cli(*args, cwd=self.folder, env=self.env, **options)
 
     def json(self, *args):
-        """The result of a command that succeeds, called with --json."""
-        done = self.cli(*args, "--json")
+        """The result of a command that succeeds, as JSON."""
+        done = self.cli(*args) if args[0] == "push-config" else self.cli(*args, "--json")
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout)
 

@@ -17,7 +17,7 @@ from receiver.cli.filters import source_filter
 from receiver.cli.narration import Narrator
 from receiver.cli.process import fail_if
 from receiver.cli.results import watch_task
-from receiver.cli.target import Target, always_json, json_option, with_target
+from receiver.cli.target import Target, json_option, with_target
 from receiver.ledger.tasks.following import AgentStatus
 from receiver.protocol.digest import digest
 from receiver.settings import (
@@ -72,7 +72,6 @@ def _converted(convert: Callable[[str], T], text: str) -> T:
     help="Add `authentication`, in the spelling of this A2A version.",
 )
 @source_option
-@always_json
 @with_target
 async def push_config(
     target: Target,

@@ -10,7 +10,7 @@ from msgspec.structs import asdict, replace
 from receiver.cli import output
 from receiver.cli.filters import check_filters, filter_option, source_filter
 from receiver.cli.process import fail_if
-from receiver.cli.target import Target, always_json, json_option, with_target
+from receiver.cli.target import Target, json_option, with_target
 from receiver.db.database import LEDGER
 from receiver.db.sqlite_upkeep import back_up
 from receiver.errors import LedgerDamaged, SetupError
@@ -20,7 +20,6 @@ from receiver.settings.values import is_postgres
 
 @click.command()
 @source_filter
-@always_json
 @with_target
 async def export(target: Target, source: str | None) -> None:
     """Print the kept updates as JSON Lines that `replay` reads. No credential is among them."""

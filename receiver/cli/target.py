@@ -55,9 +55,6 @@ _OPTIONS = [
 ]
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-always_json = click.option(
-    "--json", is_flag=True, expose_value=False, help="It prints JSON anyway."
-)
 
 
 def target_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -141,7 +141,7 @@ def test_a_filter_that_nothing_knows_is_named(either):
     assert "no handler 'refnud'" in either.run("retry", "--handler", "refnud", code=2).stderr
     assert "no task 'b'" in either.run("discard", "--task", "b", code=1).stderr
     assert "in old" in either.run("retry", "--task", "a", "--source", "default", code=1).stderr
-    for call in (["discard", "--task", "a"], ["runs"], ["export", "--json"]):
+    for call in (["discard", "--task", "a"], ["runs"], ["export"]):
         assert "no source 'odl'" in either.run(*call, "--source", "odl", code=2).stderr
     assert either.json("retry", "--handler", "ended")["retried"] == 0
     assert either.json("discard", "--handler", "refund", "--source", "old")["discarded"] == 1
@@ -244,7 +244,7 @@ def test_a_command_stalled_on_a_full_pipe_lets_the_wal_be_reset(project):
 def test_migrate_keeps_duplicates_runs_and_the_generated_token(project, postgres_url):
     project.handlers(BROKEN)
     project.replay(status(), code=1)
-    token = project.json("push-config")["token"]
+    token = json.loads(project.run("push-config").stdout)["token"]
     assert "Copied to postgresql://" in project.run("migrate", "--to", postgres_url).stdout
 
     project.env["RECEIVER_LEDGER"] = postgres_url
@@ -252,7 +252,7 @@ def test_migrate_keeps_duplicates_runs_and_the_generated_token(project, postgres
     project.write("mended", "")
     assert project.replay(status()) == totals(duplicates=1)
     assert project.notes == ["t1"]
-    assert project.json("push-config")["token"] == token
+    assert json.loads(project.run("push-config").stdout)["token"] == token
     assert next(project.folder.glob("receiver-*.token")).stat().st_mode & 0o777 == 0o600
     assert "SQLite" in project.run("migrate", "--to", postgres_url, code=2).stderr
 
