@@ -8,14 +8,14 @@ from textwrap import indent
 
 import msgspec
 from structlog.dev import ConsoleRenderer, plain_traceback
-from structlog.processors import JSONRenderer, TimeStamper, add_log_level, format_exc_info
+from structlog.processors import TimeStamper, add_log_level, format_exc_info
 from structlog.typing import EventDict, Processor
 
 _encode = msgspec.json.Encoder(enc_hook=repr).encode
 
 
 def json_processors() -> list[Processor]:
-    return [format_exc_info, add_log_level, TimeStamper("iso"), JSONRenderer(_to_ascii_json)]
+    return [format_exc_info, add_log_level, TimeStamper("iso"), _render_json]
 
 
 def json_info_line(event: str, fields: EventDict) -> bytes:
@@ -24,7 +24,7 @@ def json_info_line(event: str, fields: EventDict) -> bytes:
     fields["event"] = event
     fields["level"] = "info"
     fields["timestamp"] = f"{_utc(seconds)}.{microseconds:06}Z"
-    return f"{_to_ascii_json(fields)}\n".encode()
+    return _to_ascii_json(fields) + b"\n"
 
 
 @lru_cache(maxsize=1)
@@ -49,17 +49,22 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def _to_ascii_json(event: EventDict, **_: object) -> str:
+def _render_json(_logger: object, _level: str, event: EventDict) -> str:
+    return _to_ascii_json(event).decode()
+
+
+def _to_ascii_json(event: EventDict) -> bytes:
     """ASCII, so that no control character reaches whoever reads the file."""
     try:
-        line = _encode(event).decode()
+        if (line := _encode(event)).isascii():
+            return line
+        event = json.loads(line)
     except (TypeError, ValueError, RecursionError):  # lone surrogates, odd keys, cycles
         event = {
             key: value if isinstance(value, str | int | None) else repr(value)
             for key, value in event.items()
         }
-        return json.dumps(event, separators=(",", ":"))
-    return line if line.isascii() else json.dumps(json.loads(line), separators=(",", ":"))
+    return json.dumps(event, separators=(",", ":")).encode()
 
 
 def _escape_for_terminal(_logger: object, _level: str, event: EventDict) -> EventDict:

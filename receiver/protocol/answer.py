@@ -80,7 +80,8 @@ class Said(Struct, frozen=True, kw_only=True):
         return replace(self, name=name, author=next(map(metadata.get, keys), None))
 
     def in_status(self) -> "Said":
-        return NOTHING if _sign("status text", self.text) is _Is.STOCK_PHRASE else self
+        is_stock = _sign("status text", self.text) is _Is.STOCK_PHRASE
+        return replace(self, text="") if is_stock else self
 
     def followed_by(self, parts: Sequence[Part]) -> "Said":
         text, data, call, uses_tool = self.text, self.data, self.call, self.uses_tool

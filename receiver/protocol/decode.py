@@ -19,7 +19,7 @@ from receiver.protocol.events import (
 from receiver.protocol.fields import Fields, Reading
 from receiver.protocol.jsontext import loads
 from receiver.protocol.model import Artifact, Json, Message, Status
-from receiver.protocol.parts import read_part
+from receiver.protocol.parts import read_parts
 
 
 class NotAnUpdate(InvalidPayload):
@@ -52,38 +52,37 @@ def decode_value(value: Any, *, max_id_length: int = 1024) -> Event:
 
 def read_event(value: Any, reading: Reading) -> Event:
     body = Fields(value, "", reading)
-    reader = _reader(body)
-    if reader is None and body.has("result"):
-        body = body.child("result")
-        reader = _reader(body)
-    if reader is not None:
-        return reader(body)
+    event = _read_body(body)
+    if event is None and body.has("result"):
+        event = _read_body(body := body.child("result"))
+    if event is not None:
+        return event
     if body.has("jsonrpc") and body.has("error"):
         raise InvalidPayload("result is missing: the body is a JSON-RPC error")
     raise NotAnUpdate(body.values)
 
 
-def _reader(body: Fields) -> Callable[[Fields], Event] | None:
+def _read_body(body: Fields) -> Event | None:
     get = body.any
     kind = get("kind")
     if isinstance(kind, str) and kind in _BY_KIND:
-        return _BY_KIND[kind]
+        return _BY_KIND[kind](body)
     # A bare object goes first: a vendor's field on it may be named like a wrapper.
     if get("taskId") is not None:
         if body.has("status"):
-            return _status_event
+            return _status_event(body)
         if body.has("artifact"):
-            return _artifact_event
+            return _artifact_event(body)
     elif get("id") is not None and body.has("status") and not body.has("jsonrpc"):
         # In A2A 0.1, only `final` tells a status event from a task.
         is_event = body.has("final") and not (body.has("artifacts") or body.has("history"))
-        return _status_event if is_event and body.reading.corrects() else _snapshot
+        return _status_event(body) if is_event and body.reading.corrects() else _snapshot(body)
     for name, read in _BY_WRAPPER.items():
         if get(name) is not None:
-            return lambda wrapper: read(wrapper.child(name))
+            return read(body.child(name))
     for name, read in _BY_FIELD.items():
         if body.has(name):
-            return read
+            return read(body)
     return None
 
 
@@ -174,7 +173,7 @@ def read_message(message: Fields) -> Message:
         id=message.optional_id("messageId") or "",
         role=message.role(),
         # The protobuf of 0.3 calls the parts `content`.
-        parts=tuple(map(read_part, message.children("parts") or message.children("content"))),
+        parts=read_parts(message, "parts") or read_parts(message, "content"),
         task_id=message.optional_id("taskId"),
         context_id=message.optional_id("contextId"),
         metadata=message.metadata(),
@@ -212,7 +211,7 @@ def _artifact(artifact: Fields, position: int) -> Artifact:
         id=artifact_id,
         name=artifact.get("name", str) or None,
         description=artifact.get("description", str) or None,
-        parts=tuple(map(read_part, artifact.children("parts"))),
+        parts=read_parts(artifact, "parts"),
         metadata=artifact.metadata(),
         extensions=artifact.strings("extensions"),
     )

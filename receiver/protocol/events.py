@@ -23,26 +23,24 @@ class Corrections(Struct, frozen=True, kw_only=True):
     unrecognised_parts: int  # how many parts were kept whole, as data
 
 
-class StatusEvent(Struct, frozen=True, kw_only=True):
+class _OfTask(Struct, frozen=True, kw_only=True):
     task_id: str
     context_id: str | None
     metadata: Json = {}
     generation: int = 0
-    status: Status
-    timestamp_text: str | None = None  # as the sender wrote it
     corrections: Corrections | None = None
 
 
-class ArtifactEvent(Struct, frozen=True, kw_only=True):
-    task_id: str
-    context_id: str | None
-    metadata: Json = {}
-    generation: int = 0
+class StatusEvent(_OfTask, frozen=True, kw_only=True):
+    status: Status
+    timestamp_text: str | None = None  # as the sender wrote it
+
+
+class ArtifactEvent(_OfTask, frozen=True, kw_only=True):
     artifact: Artifact
     append: bool = False
     last_chunk: bool = False
     expects_more: bool = False  # it appends without `lastChunk`, or says `"lastChunk": false`
-    corrections: Corrections | None = None
 
 
 class MessageEvent(Struct, frozen=True, kw_only=True):
@@ -52,18 +50,13 @@ class MessageEvent(Struct, frozen=True, kw_only=True):
     corrections: Corrections | None = None
 
 
-class Snapshot(Struct, frozen=True, kw_only=True):
+class Snapshot(_OfTask, frozen=True, kw_only=True):
     """A whole task."""
 
-    task_id: str
-    context_id: str | None
-    metadata: Json = {}
-    generation: int = 0
     status: Status
     timestamp_text: str | None = None  # as the sender wrote it
     artifacts: tuple[Artifact, ...] = ()
     history: tuple[Message, ...] = ()
-    corrections: Corrections | None = None
 
 
 Single = StatusEvent | ArtifactEvent | MessageEvent

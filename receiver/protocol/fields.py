@@ -35,24 +35,11 @@ _STATES_BY_LETTERS = {_NOT_LETTERS.sub("", state): state for state in State}
 _STATES_BY_LETTERS["cancelled"] = State.CANCELED
 _ROLES: dict[object, str] = {1: "user", 2: "agent", "user": "user", "agent": "agent"}
 _ROLES |= {"ROLE_USER": "user", "ROLE_AGENT": "agent"}
-_CAMEL_CASE = {
-    re.sub("[A-Z]", r"_\g<0>", name).lower(): name
-    for name in (
-        "artifactId",
-        "artifactUpdate",
-        "contextId",
-        "fileWithBytes",
-        "fileWithUri",
-        "lastChunk",
-        "mediaType",
-        "messageId",
-        "mimeType",
-        "referenceTaskIds",
-        "sessionId",
-        "statusUpdate",
-        "taskId",
-    )
-}
+_LONG_NAMES = (
+    "artifactId artifactUpdate contextId fileWithBytes fileWithUri lastChunk mediaType messageId "
+    "mimeType referenceTaskIds sessionId statusUpdate taskId"
+)
+_CAMEL_CASE = {re.sub("[A-Z]", r"_\g<0>", name).lower(): name for name in _LONG_NAMES.split()}
 _is_camel_case = _CAMEL_CASE.keys().isdisjoint
 _FROM_URL_SAFE = str.maketrans("-_", "+/", " \r\n=")
 

@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from receiver.errors import InvalidPayload
 from receiver.protocol import jsontext
@@ -10,30 +11,37 @@ from receiver.protocol.fields import Fields, Reading
 from receiver.protocol.model import Content, Part
 from receiver.protocol.typed import to_json_value
 
-_KNOWN_FIELDS = frozenset(
-    {
-        "kind",
-        "type",
-        "text",
-        "raw",
-        "url",
-        "data",
-        "filename",
-        "mediaType",
-        "media_type",
-        "metadata",
-    }
-)
+_CONTENT_FIELDS = frozenset({"text", "raw", "url", "data"})
+_KNOWN_FIELDS = _CONTENT_FIELDS | {
+    "kind",
+    "type",
+    "filename",
+    "mediaType",
+    "media_type",
+    "metadata",
+}
 _KNOWN_FILE_FIELDS = frozenset(
     {"bytes", "fileWithBytes", "file_with_bytes", "name", "mimeType", "mime_type", "mediaType"}
 )
 
 
-def read_part(fields: Fields) -> Part:
+def read_parts(holder: Fields, name: str) -> tuple[Part, ...]:
+    listed = holder.any(name)
+    if type(listed) is list and len(listed) == 1 and (part := _plain_text(listed[0])):
+        return (part,)  # the usual case
+    return tuple(map(_read_part, holder.children(name)))
+
+
+def _plain_text(values: Any) -> Part | None:
+    is_alone = type(values) is dict and len(values) == 1 + ("kind" in values)
+    return Part(text=text) if is_alone and type(text := values.get("text")) is str else None
+
+
+def _read_part(fields: Fields) -> Part:
     """The part in any dialect. One in which no content is recognised is kept whole, as data."""
     values = fields.values
-    if type(text := values.get("text")) is str and len(values) == 1 + ("kind" in values):
-        return Part(text=text)
+    if part := _plain_text(values):
+        return part
     part = _read_file_part(fields) if fields.has("file") else _read_flat_part(fields)
     if part.text or part.raw or part.url or part.data is not None:
         return part
@@ -68,7 +76,7 @@ def _read_file_part(part: Fields) -> Part:
         metadata=part.metadata(),
     )
     if not (nested.raw or nested.url):
-        has_flat_content = any(part.any(name) for name in ("text", "raw", "url", "data"))
+        has_flat_content = any(part.any(name) for name in _CONTENT_FIELDS)
         if has_flat_content and any(file.values.values()):
             return nested  # with no content, so it is kept whole
     # Senders mix the dialects, so whatever has a 1.0 name fills the gaps.
@@ -118,7 +126,7 @@ def _to_part(item: object, path: str) -> Part:
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidPayload(f"{path} cannot be written as JSON: {error}") from error
     reading = Reading(sys.maxsize)
-    part = read_part(Fields(plain, f"{path}.", reading))
+    part = _read_part(Fields(plain, f"{path}.", reading))
     if reading.unrecognised_parts:
         raise InvalidPayload(f"{path} needs one of text, raw, url and data")
     return part
