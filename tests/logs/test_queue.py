@@ -36,7 +36,8 @@ sys.stdin.read()
 
 
 def test_a_process_exits_although_nobody_reads_its_log():
-    program = "for _ in range(500): logs.log.info('filler', text='x' * 1000)"
+    program = "logs.queue._FLUSH_TIMEOUT = 0.1\n"
+    program += "for _ in range(500): logs.log.info('filler', text='x' * 1000)"
     with start(program, stderr=subprocess.PIPE) as process:
         assert process.wait(60) == 0
 

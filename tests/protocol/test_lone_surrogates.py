@@ -79,7 +79,9 @@ def test_a_lone_surrogate_is_text_like_any_other(tmp_path, endpoint):  # noqa: F
                 assert document["task"] == body["task"]
         for page in ("/", "/tasks", "/runs", "/metrics"):
             assert admin.get(page).status_code == 200
-        with_text = next(task["id"] for task in tasks if HALF in posted[task["id"]]["text"])
+        with_text = next(
+            task["id"] for task in tasks if HALF in task["status"]["message"]["parts"][0]["text"]
+        )
         for command in (
             ["check"],
             ["export"],

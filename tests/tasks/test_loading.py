@@ -1,5 +1,6 @@
 """Loading tasks: each reader's own copy, the cache, growing texts, and damaged rows."""
 
+import asyncio
 import copy
 import json
 import pickle
@@ -117,7 +118,9 @@ async def test_a_growing_text_is_stored_once_and_read_whole(ledger_url, build):
     texts = [*growing(80), "Something else " * 30, growing(80)[-1] + "\ud83d"]
     app, seen = listening()
     async with open_app(app, ledger_url) as r:
-        receipts = [await r.push(build(text)) for text in texts]
+        receipts = [await r.push(build(text)) for text in texts[:8]]
+        for start in range(8, len(texts), 10):  # and then several in each commit
+            receipts += await asyncio.gather(*(r.push(build(t)) for t in texts[start : start + 10]))
         await r.drain()
         assert seen["t1"] == [update for receipt in receipts for update in receipt.new]
         assert [update.text for update in seen["t1"] if update.text] == texts
