@@ -7,13 +7,14 @@ from functools import partial
 from typing import Any
 
 import httpx
-from msgspec.structs import asdict
+from msgspec import to_builtins
 
 from receiver.dispatch.executor import RetryAfter
 from receiver.dispatch.registry import UPDATE_KINDS, Handler, make_handler
 from receiver.dispatch.run import Run
 from receiver.errors import ReceiverError, Reject
 from receiver.ledger.tasks.notice import Failure, SendFailure
+from receiver.protocol.document import task_document
 from receiver.protocol.jsontext import dumps
 from receiver.protocol.model import Json, StatusUpdate, Task, Update, present
 from receiver.settings import Forward, Settings
@@ -82,15 +83,13 @@ class _Endpoint:
         run: Run,
     ) -> None:
         self._settings.require_secrets(f"forward.{self._name}")
-        body: Json = present(
-            update=update and update.to_dict(),
-            failure=failure and asdict(failure),
-            send=send and asdict(send),
-        )
+        body: Json = present(update=update and update.to_dict(), failure=failure, send=send)
         labelled = send or task
-        body |= {"ref": labelled and labelled.ref} | present(topic=labelled and labelled.topic)
+        body |= {"ref": labelled and labelled.ref, "topic": labelled and labelled.topic}
         if task and (failure or isinstance(update, StatusUpdate)):
-            body["task"] = task.to_dict()
+            body |= to_builtins(task_document(task))
+        if body["topic"] is None:
+            del body["topic"]
         headers = httpx.Headers(self._forward.headers)
         headers["Idempotency-Key"] = run.key
         headers.update(tracing.headers())
