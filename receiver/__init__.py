@@ -14,7 +14,7 @@ from receiver.errors import (
     RetryLater,
     SetupError,
 )
-from receiver.ledger.tasks.notice import Failure
+from receiver.ledger.tasks.notice import Failure, SendFailure
 from receiver.ledger.upkeep.erase import Erased
 from receiver.protocol.model import (
     Artifact,
@@ -48,6 +48,7 @@ __all__ = [
     "RetryLater",
     "Router",
     "Run",
+    "SendFailure",
     "Sent",
     "SetupError",
     "State",

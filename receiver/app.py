@@ -3,14 +3,15 @@
 import inspect
 import os
 import sys
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cached_property, wraps
 from types import EllipsisType
-from typing import Any, Literal, Self, cast
+from typing import Any, Literal, Self, Unpack, cast
 
+from receiver.agents.calls import LabelOptions, SendOptions
 from receiver.agents.push_config import push_config
 from receiver.agents.sent import Sent
 from receiver.dispatch.local import LocalExecutor
@@ -19,7 +20,7 @@ from receiver.errors import SetupError
 from receiver.ledger.upkeep.erase import Erased
 from receiver.open_parts import OpenParts
 from receiver.protocol.model import Content, Task, Update
-from receiver.results.results import in_own_task
+from receiver.results import in_own_task
 from receiver.settings import DEFAULT_SOURCE, Settings, load_settings
 from receiver.sync import Sync, blocking, blocking_iterator
 from receiver.util.awaited import Method, must_be_awaited
@@ -145,45 +146,37 @@ class Receiver(Router):
             yield self
 
     @_call(create=True)
-    async def send(
-        self,
-        content: Content,
-        /,
-        *,
-        key: str,
-        source: str = DEFAULT_SOURCE,
-        ref: str | None = None,
-        topic: str | None = None,
-        deadline: float | None = None,
-        context_id: str | None = None,
-        metadata: Mapping[str, Any] | None = None,
-    ) -> Sent:
+    async def send(self, content: Content, /, *, key: str, **options: Unpack[SendOptions]) -> Sent:
         """Start a task at the source's agent. A repeat with the same `key` sends nothing more.
 
-        `content` is text, a Struct, dataclass or pydantic model, or a list of parts. Handlers see
-        `ref` and `topic` on the task. After `deadline` seconds, `on_overdue` handlers run if the
-        task has not ended. After `AgentError` or `LedgerUnavailable`, repeat the call.
+        `content` is text, a Struct, dataclass or pydantic model, or a list of parts. The options:
+
+        - `source`: whose agent gets it, and `account`: with whose credentials.
+        - `ref`, `topic`: what handlers see on the task.
+        - `deadline`: seconds after which `on_overdue` handlers run if the task has not ended.
+        - `context_id`, `metadata`, `extensions`, `reference_task_ids`, `accepted_output_modes`:
+          passed to the agent, as A2A defines them.
+
+        After `AgentError` or `LedgerUnavailable`, it is safe to repeat the call.
         """
-        return await self._parts.agents.send(
-            content,
-            key=key,
-            source=source,
-            ref=ref,
-            topic=topic,
-            deadline=deadline,
-            context_id=context_id,
-            metadata=metadata,
-        )
+        return await self._parts.agents.send(content, key=key, **options)
+
+    @_call(create=True)
+    async def enqueue(
+        self, content: Content, /, *, key: str, **options: Unpack[SendOptions]
+    ) -> Sent:
+        """Like `send`, but it returns once the send is stored. The sidecar calls the agent."""
+        return await self._parts.agents.enqueue(content, key=key, **options)
 
     @_call(create=True)
     async def reply(
         self,
-        task_id: str,
+        task: Sent | str,
         content: Content,
         /,
         *,
         key: str,
-        source: str = DEFAULT_SOURCE,
+        source: str | None = None,
         question: str | None = None,
     ) -> Sent | None:
         """Answer a task's question, once for each `key`.
@@ -193,28 +186,21 @@ class Receiver(Router):
         sent and the result is None.
         """
         return await self._parts.agents.reply(
-            task_id, content, key=key, source=source, question=question
+            task, content, key=key, source=source, question=question
         )
 
     @_call(create=True)
-    async def cancel(self, task_id: str, *, source: str = DEFAULT_SOURCE) -> None:
-        """Ask the agent to cancel a task. It is safe to repeat."""
+    async def cancel(self, task_id: Sent | str, *, source: str | None = None) -> None:
+        """Ask the agent to cancel a task, or discard a queued send. It is safe to repeat."""
         await self._parts.agents.cancel(task_id, source=source)
 
     @_call(create=True)
-    async def track(
-        self,
-        task_id: str,
-        *,
-        source: str = DEFAULT_SOURCE,
-        ref: str | None = None,
-        topic: str | None = None,
-        deadline: float | None = None,
-    ) -> Sent:
-        """Adopt a task that was started elsewhere, running or ended, and follow it."""
-        return await self._parts.agents.track(
-            task_id, source=source, ref=ref, topic=topic, deadline=deadline
-        )
+    async def track(self, task_id: str, **options: Unpack[LabelOptions]) -> Sent:
+        """Adopt a task that was started elsewhere, running or ended, and follow it.
+
+        It takes `source`, `account`, `ref`, `topic` and `deadline`, as `send` does.
+        """
+        return await self._parts.agents.track(task_id, **options)
 
     @_call(create=False)
     async def wait(
@@ -229,7 +215,8 @@ class Receiver(Router):
         """The task, once it has ended or asks a question that has no reply yet.
 
         With `handled`, also wait until none of its runs is pending, running or retrying. After
-        `timeout` seconds this raises `TimeoutError`, and the task goes on.
+        `timeout` seconds this raises `TimeoutError`, and the task goes on. It raises `AgentError`
+        if the send has failed, or the task is gone or too large.
         """
         return await self._parts.results.wait(task, source=source, timeout=timeout, handled=handled)
 
@@ -261,7 +248,7 @@ class Receiver(Router):
                 await parts.run_on_ledger_loop(close())
 
     @_call(create=False)
-    async def get_task(self, task_id: str, *, source: str = DEFAULT_SOURCE) -> Task | None:
+    async def get_task(self, task_id: Sent | str, *, source: str | None = None) -> Task | None:
         """The task as the ledger knows it, or None. Raises `SetupError` if there is no ledger."""
         return await self._parts.results.get_task(task_id, source=source)
 
@@ -378,6 +365,7 @@ class SyncReceiver(Sync):
     """The type of `app.sync`."""
 
     send = blocking(Receiver.send)
+    enqueue = blocking(Receiver.enqueue)
     reply = blocking(Receiver.reply)
     cancel = blocking(Receiver.cancel)
     track = blocking(Receiver.track)

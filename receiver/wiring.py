@@ -7,7 +7,9 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontext
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from receiver.background import in_background, prune_forever
+from receiver.agents.agents import Agents
+from receiver.agents.calls import SendOptions, new_send
+from receiver.agents.push_config import PushWatch
 from receiver.dispatch.attempts import AttemptObserver
 from receiver.dispatch.dispatcher import Dispatcher
 from receiver.dispatch.django import with_django_connections
@@ -18,17 +20,17 @@ from receiver.errors import ReceiverError, SetupError
 from receiver.intake.intake import Intake
 from receiver.ledger.ledger import Ledger, open_ledger
 from receiver.ledger.runs.model import Attempt
+from receiver.ledger.sends.model import NewSend
 from receiver.protocol.model import Content
-from receiver.results.deadlines import Deadlines
-from receiver.results.results import Results
+from receiver.results import Results
 from receiver.settings import Settings
+from receiver.util.background import Jobs, with_role
 from receiver.util.clock import Clock
 
 if TYPE_CHECKING:  # httpx and Litestar are slow to import, and many processes need neither
     import httpx
 
     from receiver.admin.context import AdminContext
-    from receiver.agents.agents import Agents
     from receiver.webhook.push import PushRoute
 
 T = TypeVar("T")
@@ -36,7 +38,7 @@ Lifespan = Callable[[], AbstractAsyncContextManager[Any]]
 
 
 class Components:
-    """The parts of one open `Receiver`, on one event loop. No part knows this object."""
+    """The parts of one open `Receiver`, on one event loop."""
 
     def __init__(
         self,
@@ -50,6 +52,8 @@ class Components:
         self.clock = ledger.clock
         self.handlers = handlers
         self.intake = Intake(ledger, settings)
+        self.push_watch = PushWatch(ledger, settings)
+        self.intake.observers.append(self.push_watch.on_push)
         self.results = Results(settings, ledger, lambda: self.agents)
         self.dispatcher: Dispatcher | None = None
         self.answer_observers: list[Callable[[int, float], None]] = []
@@ -60,9 +64,7 @@ class Components:
         self._background: AsyncExitStack | None = None
 
     @cached_property
-    def agents(self) -> "Agents":
-        from receiver.agents.agents import Agents
-
+    def agents(self) -> Agents:
         agents = Agents(self.settings, self.ledger, self.intake, self.agent_transport)
         self._stack.push_async_callback(agents.aclose)
         return agents
@@ -91,9 +93,6 @@ class Components:
             agents=lambda: self.agents,
         )
 
-    def deadlines(self) -> Deadlines:
-        return Deadlines(self.settings, self.ledger, lambda: self.agents, self.intake)
-
     async def reload(self, settings: Settings) -> None:
         """Use new settings from now on. Those of the listeners and the ledger stay as they are."""
         built = vars(self)  # the cached properties that have been used
@@ -101,7 +100,7 @@ class Components:
             self.push_route.reconfigure(settings)  # first, since it can refuse them
         if "_admin_context" in built:
             self._admin_context.settings = settings
-        self.settings = self.results.settings = settings
+        self.settings = self.results.settings = self.push_watch.settings = settings
         self.intake.reconfigure(settings)
         built.pop("agents", None)  # the old one finishes its calls, and closes with the ledger
         if self._background is not None:
@@ -110,7 +109,7 @@ class Components:
 
     @asynccontextmanager
     async def background(self) -> AsyncIterator[None]:
-        """Prune, fire deadlines and follow tasks, each while no other process does."""
+        """Prune, and run the sources' schedulers, each while no other process does."""
         async with AsyncExitStack() as stack:
             self._background, self.results.follows = stack, False
             try:
@@ -120,17 +119,19 @@ class Components:
                 self._background = None
 
     async def _start_background(self, stack: AsyncExitStack) -> None:
-        prune = partial(prune_forever, self.ledger, self.settings)
-        await stack.enter_async_context(in_background(self.ledger.roles, "maintenance", [prune]))
-        await stack.enter_async_context(self.deadlines().running())
-        if any(source.agent for source in self.settings.sources.values()):
-            await stack.enter_async_context(self.agents.following())
+        pruning, prune = Jobs(), partial(self.ledger.retention.prune_forever, self.settings)
+        pruning.start(with_role(self.ledger.roles, "maintenance", prune))
+        stack.push_async_callback(pruning.stop)
+        await stack.enter_async_context(self.agents.following())
 
     async def run_on_ledger_loop(self, work: Coroutine[Any, Any, T]) -> T:
         """Await `work` on the ledger's own loop, also from a plain handler's `asyncio.run`."""
         if asyncio.get_running_loop() is self.loop:
             return await work
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self.loop))
+
+    def new_send(self, content: Content, key: str, options: SendOptions) -> NewSend:
+        return new_send(self.settings, self.clock.now(), content, key, **options)
 
     async def reply_for_run(self, attempt: Attempt, content: Content, key: str) -> bool:
         if attempt.task_id is None:
@@ -163,6 +164,7 @@ async def open_components(
             open_ledger(settings.ledger, clock, policies, create=create)
         )
         components = Components(settings, ledger, handlers, stack)
+        stack.push_async_callback(components.push_watch.jobs.stop)
         stack.push_async_callback(components.intake.close)
         await components.intake.open(may_write=create)
         try:
@@ -201,7 +203,7 @@ async def local_executor(
             {name: adapt(each) for name, each in components.handlers.items()},
             ledger.tasks,
             resources,
-            components.reply_for_run,
+            components,
             concurrency=settings.concurrency,
         )
 

@@ -19,7 +19,7 @@ from receiver.agents.agents import Agents
 from receiver.agents.sent import Sent
 from receiver.protocol.document import TaskDocument
 from receiver.protocol.jsontext import dumps
-from receiver.results.results import Results
+from receiver.results import Results
 from receiver.settings import DEFAULT_SOURCE
 
 MAX_WAIT = 300  # seconds. A waiter whose client has left lasts no longer than this.

@@ -12,7 +12,7 @@ from receiver.intake.intake import Intake
 from receiver.ledger.ledger import Ledger
 from receiver.ledger.runs.handlers import HandlerStatus
 from receiver.ledger.tasks.following import AgentStatus
-from receiver.results.results import Results
+from receiver.results import Results
 from receiver.settings import Settings
 
 WorkerState = Literal["starting", "ready", "draining", "stuck"]

@@ -1,53 +1,49 @@
 """One source's agent. Whatever it says about a task goes to the intake."""
 
-from contextlib import suppress
+import asyncio
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import TYPE_CHECKING, TypeVar
 
-import httpx
 from msgspec import Struct
-from msgspec.structs import replace
 
-from receiver.agents.health import Health
-from receiver.agents.pace import QUICKEST_POLL
-from receiver.agents.sent import Sent
-from receiver.client.client import Client
-from receiver.client.errors import TASK_NOT_FOUND, UNSUPPORTED, Refusal
-from receiver.client.model import Call, Profile, can_subscribe, update_mode
-from receiver.errors import AgentError, LedgerUnavailable, SetupError
-from receiver.intake.intake import Intake
+from receiver.agents.pace import Backoff
+from receiver.client import errors
+from receiver.client.errors import AnswerTooLarge, CannotFetch, Refusal
+from receiver.client.model import Call, Mode, Profile, can_subscribe, update_mode
+from receiver.errors import AgentError, LedgerUnavailable
+from receiver.intake.intake import Intake, Receipt
 from receiver.ledger.ledger import Ledger
-from receiver.ledger.tasks.following import AgentStatus, FollowedTask, Mode
+from receiver.ledger.tasks.following import AgentStatus, FollowedTask
 from receiver.ledger.tasks.labels import NO_LABELS, TaskLabels
 from receiver.logs import log
 from receiver.protocol.events import Snapshot
-from receiver.protocol.model import TERMINAL
+from receiver.protocol.model import TERMINAL, Message, State, Status
 from receiver.settings import Settings
 
+if TYPE_CHECKING:  # it is slow to import, and a process that only enqueues does not need it
+    import httpx
 
-class Refreshed(Struct, frozen=True):
+T = TypeVar("T")
+
+_HEALTH_INTERVAL = 5.0  # calls that keep failing, or keep succeeding, touch the ledger this seldom
+_OUTAGE_PAUSE = 0.25
+# These concern one task or one message, and show that the agent itself is well.
+_ABOUT_ONE_CALL = (
+    errors.TASK_NOT_FOUND,
+    errors.TASK_NOT_CANCELABLE,
+    errors.CONTENT_NOT_SUPPORTED,
+    errors.INVALID_PARAMS,
+    errors.UNSUPPORTED,
+)
+
+
+class Fetched(Struct, frozen=True):
     snapshot: Snapshot
     new_updates: int
-
-
-class _Memory(Struct):
-    source: str
-    settings: Settings
-    ledger: Ledger
-
-    async def load(self) -> str | None:
-        with suppress(LedgerUnavailable):
-            return await self.ledger.following.records.profile(self.source)
-        return None
-
-    async def save(self, profile: Profile, encoded: str) -> None:
-        status = AgentStatus(
-            source=self.source,
-            name=profile.name,
-            binding=profile.route.binding,
-            version=profile.route.version,
-            updates=update_mode(profile, self.settings, self.source),
-        )
-        with suppress(LedgerUnavailable):  # it can be found out again
-            await self.ledger.following.records.save_profile(status, encoded)
 
 
 class Agent:
@@ -57,107 +53,183 @@ class Agent:
         settings: Settings,
         ledger: Ledger,
         intake: Intake,
-        transport: httpx.AsyncBaseTransport | None,
+        transport: "httpx.AsyncBaseTransport | None",
     ) -> None:
-        if settings.source(source).agent is None:
-            raise SetupError(
-                f"the source {source!r} has no agent. Set `agent` under [sources.{source}] in "
-                "receiver.toml to the agent's URL"
-            )
+        from receiver.client.client import Client
+
         settings.require_secrets(f"sources.{source}.agent_headers", f"sources.{source}.agent_oauth")
         self.source = source
         self.settings = settings
         self.ledger = ledger
         self.intake = intake
-        memory = _Memory(source, settings, ledger)
-        self.client = Client(settings, source, ledger.clock, memory, transport)
-        self.health = Health(source, ledger.following.records)
+        self.clock = ledger.clock
+        self.client = Client(settings, source, ledger.clock, self, transport)
+        self.has_accounts = bool(settings.source(source).agent_credentials)
+        # For so long a call that hangs may keep others waiting.
+        self.patience = max(settings.reconcile_hold, 1.0)
+        self.ledger_error: LedgerUnavailable | None = None  # while `patiently` waits
+        self.has_fetched = False  # so its "not found" is about the task, and not a habit
+        self._reads: defaultdict[str, Backoff] = defaultdict(lambda: Backoff(self.clock))
+        self._is_failing: bool | None = None
+        self._next_note_at = 0.0
 
-    async def profile(self) -> Profile:
+    async def load(self) -> str | None:
+        """The stored profile, for the client."""
+        with suppress(LedgerUnavailable):
+            return await self.ledger.following.profile(self.source)
+        return None
+
+    async def save(self, profile: Profile, encoded: str) -> None:
+        route, mode = profile.route, update_mode(profile, self.settings, self.source)
+        status = AgentStatus(self.source, profile.name, route.binding, route.version, mode)
+        with suppress(LedgerUnavailable):  # it can be found out again
+            await self.ledger.following.save_profile(status, encoded)
+
+    def mode_without_push(self, profile: Profile) -> Mode:
+        return "stream" if can_subscribe(profile, self.settings, self.source) else "poll"
+
+    def reads(self, account: str | None) -> Backoff:
+        """The pause in an account's polls and searches. Accounts differ only by credentials."""
+        return self._reads[account or "" if self.has_accounts else ""]
+
+    def retry_after(self, error: AgentError) -> float:
+        return min(error.retry_after or 0, self.settings.reconcile_max)
+
+    @asynccontextmanager
+    async def reading(self, account: str | None) -> AsyncIterator[None]:
+        """Around a call that reads. Its failure pauses the others if it may concern them too."""
+        backoff = self.reads(account)
         try:
-            return await self.client.profile()
+            yield
         except AgentError as error:
-            await self.health.note(str(error))
+            is_well = error.code in _ABOUT_ONE_CALL or isinstance(error, CannotFetch)
+            backoff.failures = 0 if is_well else backoff.failures + 1
+            if concerns_all(error) or backoff.failures >= self.settings.reconcile_concurrency:
+                backoff.pause(self.retry_after(error))
+            await self.note_health(None if is_well else str(error))
             raise
+        backoff.reset()
+        await self.note_health(None)
 
-    async def refresh(self, task_id: str) -> Refreshed | None:
-        """Ask for a task and record the answer. None: the agent does not know it."""
-        known = await self.ledger.following.task(self.source, task_id)
-        found = await self.fetch(task_id, known)
-        if found is None:
-            await self.mark_gone(task_id)
-        return found
+    async def note_failure(self, error: AgentError) -> None:
+        await self.note_health(None if error.code in _ABOUT_ONE_CALL else str(error))
 
-    async def fetch(self, task_id: str, known: FollowedTask | None) -> Refreshed | None:
-        """Like `refresh`, for a task whose row was just read. It does not mark the task as gone."""
+    async def note_health(self, error: str | None) -> None:
+        """Keep the last error in the ledger, for `receiver status`, the dashboard and metrics."""
+        is_failing = error is not None
+        if is_failing == self._is_failing and time.monotonic() < self._next_note_at:
+            return
+        self._is_failing, self._next_note_at = is_failing, time.monotonic() + _HEALTH_INTERVAL
+        with suppress(LedgerUnavailable):
+            await self.ledger.following.note_health(self.source, error)
+
+    async def probe(self, account: str | None) -> None:
+        """Ask for a task that does not exist. A working agent raises TASK_NOT_FOUND."""
+        unknown = str(uuid.uuid4())
+        async with self.reading(account):
+            await self.client.fetch_task(
+                Call(verb="get", account=account, task_id=unknown, context_id=unknown)
+            )
+
+    async def get(self, task_id: str, account: str | None, context_id: str | None) -> Snapshot:
+        call = Call(verb="get", account=account, task_id=task_id, context_id=context_id)
+        async with self.reading(account):
+            snapshot = await self.client.fetch_task(call)
+        self.has_fetched = True
+        return snapshot
+
+    async def fetch(self, task: FollowedTask) -> Fetched | None:
+        """Ask for a task and record the answer. None: the agent does not know it, or cannot say."""
         try:
-            return await self._call_and_record(Call(verb="get", task_id=task_id), known)
+            snapshot = await self.get(task.task_id, task.account, task.context_id)
+        except AnswerTooLarge as error:
+            await self.mark_overdue(task.task_id, str(error))
+            raise
         except AgentError as error:
-            if error.code != TASK_NOT_FOUND:
-                raise
-            return None
+            if error.code == errors.TASK_NOT_FOUND or isinstance(error, CannotFetch):
+                return None
+            raise
+        return await self.record(snapshot, task)
 
-    async def fetch_with_labels(self, task_id: str, labels: TaskLabels) -> Refreshed:
-        """Record a task that the ledger need not know yet. An unknown one is an error."""
-        known = await self.ledger.following.task(self.source, task_id)
-        call = Call(verb="get", task_id=task_id)
-        return await self._call_and_record(call, known, labels)
+    async def record(
+        self, snapshot: Snapshot, known: FollowedTask | None, labels: TaskLabels = NO_LABELS
+    ) -> Fetched:
+        """Record an answer to a call that was made when the task's row was `known`."""
+        as_of = known.update_count if known else 0
+        receipt = await self.intake.receive(
+            snapshot, source=self.source, as_of=as_of, labels=labels
+        )
+        if receipt.reason is not None:
+            await self.mark_overdue(snapshot.task_id, receipt.reason)
+        elif known and (known.gone_at is not None or known.error is not None):
+            await self.ledger.following.mark_found(self.source, snapshot.task_id)
+        return Fetched(snapshot, len(receipt.new))
 
-    async def track(self, task_id: str, labels: TaskLabels) -> Sent:
+    async def record_result(self, task_id: str, message: Message, labels: TaskLabels) -> Receipt:
+        """A message with which the agent has answered, and for which it has no task, ends one."""
+        status = Status(state=State.COMPLETED, message=message)
+        result = Snapshot(task_id=task_id, context_id=message.context_id, status=status)
+        return await self.intake.receive(result, source=self.source, as_of=0, labels=labels)
+
+    async def track(self, task_id: str, labels: TaskLabels) -> Snapshot:
         known = await self.ledger.following.task(self.source, task_id)
-        found = await self.fetch_with_labels(task_id, labels)
-        follow: Mode = "push"  # a task that the ledger knew already may have a push config
-        if known is None:
-            streams = can_subscribe(await self.profile(), self.settings, self.source)
-            follow = "stream" if streams else "poll"
-        await self.expect_updates(task_id, follow)
-        return Sent(task_id=task_id, context_id=found.snapshot.context_id, source=self.source)
+        account = labels.account or (known.account if known else None)
+        snapshot = await self.get(task_id, account, known.context_id if known else None)
+        await self.record(snapshot, known, labels)
+        # A task that the ledger knew already may have a push config.
+        follow = "push" if known else self.mode_without_push(await self.client.profile(account))
+        await self.ledger.following.expect_updates(self.source, task_id, follow)
+        return snapshot
 
     async def cancel(self, task_id: str) -> None:
         known = await self.ledger.following.task(self.source, task_id)
+        account, context_id = (known.account, known.context_id) if known else (None, None)
         try:
-            found = await self._call_and_record(Call(verb="cancel", task_id=task_id), known)
+            try:
+                snapshot = await self.client.fetch_task(
+                    Call(verb="cancel", account=account, task_id=task_id, context_id=context_id)
+                )
+            except Refusal as refusal:
+                # One error stands both for "it has ended" and for "it cannot be stopped".
+                is_about_task = refusal.code or refusal.status in (400, 409, 501)
+                if not is_about_task or refusal.code == errors.TASK_NOT_FOUND:
+                    raise
+                snapshot = await self.get(task_id, account, context_id)
+                if snapshot.status.state not in TERMINAL:
+                    raise
         except AgentError as error:
-            if error.code == TASK_NOT_FOUND:
-                await self.mark_gone(task_id)
-                return
-            # One error stands both for "it has ended" and for "it cannot be stopped".
-            refused = isinstance(error, Refusal) and (error.code or error.status in (400, 409, 501))
-            if not refused or not await self._is_over(task_id):
+            await self.note_failure(error)
+            if error.code != errors.TASK_NOT_FOUND:
                 raise
-        else:
-            if found.snapshot.status.state not in TERMINAL:
-                await self.expect_updates(task_id, "push")
-
-    async def expect_updates(self, task_id: str, follow: Mode) -> None:
-        """Ask for the task soon. `follow` is stored only if the task has no such mode yet."""
-        within = 0.0 if follow == "stream" else QUICKEST_POLL
-        await self.ledger.following.expect_updates(
-            self.source, task_id, within=within, follow=follow
-        )
+            return await self.mark_gone(task_id)
+        await self.record(snapshot, known)
+        await self.ledger.following.expect_updates(self.source, task_id, "push")
 
     async def mark_gone(self, task_id: str) -> None:
         await self.ledger.following.mark_gone(self.source, task_id)
         log.warning("task.gone", source=self.source, task=task_id)
 
-    async def record(
-        self, snapshot: Snapshot, known: FollowedTask | None, labels: TaskLabels = NO_LABELS
-    ) -> Refreshed:
-        """Record an answer to a call that was made when the task's row was `known`."""
-        as_of = known.update_count if known else 0
-        receipt = await self.intake.feed(snapshot, source=self.source, as_of=as_of, labels=labels)
-        if known and known.gone_at is not None:
-            await self.ledger.following.mark_found(self.source, snapshot.task_id)
-        return Refreshed(snapshot=snapshot, new_updates=len(receipt.new))
+    async def mark_overdue(self, task_id: str, error: str) -> None:
+        """Stop following a task that is too large, and tell the `on_overdue` handlers."""
+        await self.ledger.following.mark_overdue(self.source, task_id, error)
+        log.error("task.overdue", source=self.source, task=task_id, error=error)
 
-    async def _call_and_record(
-        self, call: Call, known: FollowedTask | None, labels: TaskLabels = NO_LABELS
-    ) -> Refreshed:
-        call = replace(call, context_id=known.context_id if known else None)
-        async with self.health.watching(ignore=(UNSUPPORTED,) if call.verb == "cancel" else ()):
-            snapshot = await self.client.fetch_task(call)
-        return await self.record(snapshot, known, labels)
+    async def patiently(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Repeat `work` until the ledger is available, since what it stores would be lost."""
+        while True:
+            try:
+                result = await work()
+            except LedgerUnavailable as error:
+                if type(error) is not LedgerUnavailable:  # waiting mends no damage
+                    raise
+                self.ledger_error = error
+                await asyncio.sleep(_OUTAGE_PAUSE)
+            else:
+                self.ledger_error = None
+                return result
 
-    async def _is_over(self, task_id: str) -> bool:
-        found = await self.refresh(task_id)
-        return found is None or found.snapshot.status.state in TERMINAL
+
+def concerns_all(error: AgentError) -> bool:
+    """Whether other calls with the same credentials would fail too."""
+    is_gateways = isinstance(error, Refusal) and not errors.is_from_agent(error)
+    return is_gateways or error.retry_after is not None or errors.is_temporary(error)

@@ -1,32 +1,36 @@
-"""Talking to the agents of all sources: send, reply, cancel, track and follow."""
+"""Talking to the agents of all sources: send, enqueue, reply, cancel, track and follow."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections import Counter
+from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Unpack
 
-import httpx
-
-from receiver.agents import checkup
+from receiver.agents import calls
 from receiver.agents.agent import Agent
-from receiver.agents.checkup import Checkup
-from receiver.agents.follower import Follower
-from receiver.agents.labels import require_text, task_labels
-from receiver.agents.polling import Poller
-from receiver.agents.replying import Reply
-from receiver.agents.roles import FollowingRole
-from receiver.agents.sending import FirstMessage
-from receiver.agents.sent import Reconciled, Sent
-from receiver.agents.streams import Streams
-from receiver.client import messages
-from receiver.errors import InvalidPayload, KeyConflict, SetupError
+from receiver.agents.calls import LabelOptions, SendOptions, require_text
+from receiver.agents.follow import Reconciled, reconcile
+from receiver.agents.scheduler import Scheduler
+from receiver.agents.send import Sender
+from receiver.agents.sent import Sent, as_sent, failure_of, sent_from
+from receiver.agents.stream import Streams
+from receiver.client.errors import TASK_NOT_FOUND
+from receiver.errors import AgentError, InvalidPayload, ReceiverError, SetupError
 from receiver.intake.intake import Intake
 from receiver.ledger.ledger import Ledger
-from receiver.ledger.sends.keys import Send, SendKey
+from receiver.ledger.sends.model import Send, SendState, send_key
+from receiver.ledger.tasks.labels import NO_LABELS
 from receiver.logs import log
-from receiver.protocol.digest import digest, task_key
-from receiver.protocol.model import QUESTIONS, Content, Json
+from receiver.protocol.digest import task_key
+from receiver.protocol.model import QUESTIONS, Content
 from receiver.settings import DEFAULT_SOURCE, Settings
+from receiver.util.background import Jobs, with_role
+
+if TYPE_CHECKING:
+    import httpx
+
+    from receiver.agents.checkup import Checkup
 
 
 class Agents:
@@ -35,56 +39,48 @@ class Agents:
         settings: Settings,
         ledger: Ledger,
         intake: Intake,
-        transport: httpx.AsyncBaseTransport | None = None,
+        transport: "httpx.AsyncBaseTransport | None" = None,
     ) -> None:
         self._settings = settings
         self._ledger = ledger
         self._intake = intake
         self._transport = transport
-        self._agents: dict[str, Agent] = {}
-        self._roles: dict[str, FollowingRole] = {}
+        self._senders: dict[str, Sender] = {}
         self._streams = Streams(settings.max_streams)
+        self._jobs = Jobs()
+        self._schedulers: dict[str, asyncio.Task[None]] = {}
+        self._followers = Counter[str]()  # how many want each source's scheduler
 
     async def aclose(self) -> None:
-        for role in self._roles.values():
-            await role.stop()
-        for agent in self._agents.values():
-            await agent.client.aclose()
+        """Give the calls under way `shutdown_grace`. One that is cut off becomes unsure."""
+        await self._jobs.stop()
+        senders = self._senders.values()
+        await asyncio.gather(*(each.jobs.stop(self._settings.shutdown_grace) for each in senders))
+        for sender in senders:
+            await sender.agent.client.aclose()
 
     async def send(
-        self,
-        content: Content,
-        *,
-        key: str,
-        source: str = DEFAULT_SOURCE,
-        ref: str | None = None,
-        topic: str | None = None,
-        deadline: float | None = None,
-        context_id: str | None = None,
-        metadata: Mapping[str, Any] | None = None,
-        may_push: bool = True,
+        self, content: Content, *, key: str, may_push: bool = True, **options: Unpack[SendOptions]
     ) -> Sent:
         """Start a task, once for `key`. Pass `may_push=False` if no webhook serves the source."""
-        agent, stored = self._agent(source), self._key("send", source, key)
-        labels = task_labels(ref=ref, topic=topic, deadline=deadline, now=self._ledger.clock.now())
-        message = messages.user_message(
-            stored.key, content, contextId=context_id, metadata=metadata
-        )
-        # The deadline is left out, since a caller who repeats the call may have less time left.
-        identity = digest(message, ref) if topic is None else digest(message, ref, topic)
-        send = await stored.find() or await _create_key(agent, stored, message, identity)
-        _check_content(send, identity, key)
-        sent = await FirstMessage(agent, stored, message, labels, may_push=may_push).deliver()
-        assert sent is not None
-        return sent
+        now = self._ledger.clock.now()
+        new = calls.new_send(self._settings, now, content, key, may_push=may_push, **options)
+        send = await self._sender(new.source).deliver(new, partial(self.following, [new.source]))
+        if send.state != SendState.SENT:
+            raise failure_of(send)
+        return sent_from(send, new.source, key)
+
+    async def enqueue(self, content: Content, *, key: str, **options: Unpack[SendOptions]) -> Sent:
+        new = calls.new_send(self._settings, self._ledger.clock.now(), content, key, **options)
+        return sent_from(await self._ledger.sends.enqueue(new), new.source, key)
 
     async def reply(
         self,
-        task_id: str,
+        task: Sent | str,
         content: Content,
         *,
         key: str,
-        source: str = DEFAULT_SOURCE,
+        source: str | None = None,
         question: str | int | None = None,
     ) -> Sent | None:
         """Answer a question, once for `key`. None: not sent, as the question is not current.
@@ -92,137 +88,171 @@ class Agents:
         A caller names the `question` by the id of its update, and a run by that update's seq.
         Without it, the question is the one that the task is asking when the key is first used.
         """
-        agent, stored = self._agent(source), self._key("reply", source, key)
-        require_text("task_id", task_id)
-        message = messages.user_message(stored.key, content, taskId=task_id)
-        task = await self._ledger.following.task(source, task_id)
-        current = task.status_seq if task and task.state in QUESTIONS else None
+        # A question that is named belongs to the task that is named, even if another continues it.
+        is_exact = question is not None and isinstance(task, str)
+        source, task_id, _ = await self.resolve(task, source, exact=is_exact)
+        sender, following = self._sender(source), self._ledger.following
+        require_text("key", key)
+        if task_id is None:
+            return None
+        earlier = await self._ledger.sends.get(send_key(source, key, "reply"))
+        asked = earlier and earlier.reply_to and await following.task_by_key(earlier.reply_to)
+        if asked and await following.latest_id(source, asked.task_id) == task_id:
+            task_id = asked.task_id  # the call is repeated, and its first has led to this task
+        known = await following.task(source, task_id)
         if isinstance(question, int):
-            # A handler may word its answer differently on each attempt, and it is the same reply.
-            identity, seq = digest(task_id), question
-        elif question is None:
-            identity, seq = digest(message), current or 0
-        else:
+            seq = question
+        elif question is not None:
             require_text("question", question)
-            identity = digest(message, question)
             seq = await self._ledger.sends.question_seq(task_key(source, task_id), question) or 0
-            if not seq and task and not task.has_ended:
+            if not seq and known and not known.has_ended:
                 raise InvalidPayload(f"question: {task_id!r} has no status update {question!r}")
-
-        send = await stored.find()
-        if send:
-            _check_content(send, identity, key)
-        if question is not None and seq != current and not (send and send.tries):
+        elif earlier and earlier.question and earlier.reply_to == task_key(source, task_id):
+            seq = earlier.question
+        else:
+            if not (known and known.state in QUESTIONS):  # the question may not have come yet
+                await self._refresh(sender.agent, task_id)
+                known = await following.task(source, task_id)
+            seq = (known and known.status_seq) or 0
+        new = calls.new_reply(
+            self._settings,
+            content,
+            key,
+            source=source,
+            task_id=task_id,
+            labels=known.labels if known else NO_LABELS,
+            seq=seq,
+            question=question,
+        )
+        is_current = known and known.state in QUESTIONS and known.status_seq == seq
+        if question is not None and not is_current and earlier is None:
             log.info("reply.not_sent", source=source, task=task_id)
             return None
-        if send is None:
-            row: Json = {"task_key": task_key(source, task_id), "question": seq or None}
-            _check_content(
-                await _create_key(agent, stored, message, identity, **row), identity, key
-            )
-        named = None if question is None else seq
-        return await Reply(agent, stored, message, task_id=task_id, question=named).deliver()
+        send = await sender.deliver(new, partial(self.following, [source]))
+        return sent_from(send, source, key) if send.state == SendState.SENT else None
 
-    async def cancel(self, task_id: str, *, source: str = DEFAULT_SOURCE) -> None:
-        """Ask the agent to stop. A task that has ended, or that it does not know, is no error."""
-        require_text("task_id", task_id)
-        await self._agent(source).cancel(task_id)
+    async def _refresh(self, agent: Agent, task_id: str) -> None:
+        if known := await self._ledger.following.task(agent.source, task_id):
+            await agent.fetch(known)
+            return
+        try:
+            await agent.track(task_id, NO_LABELS)
+        except AgentError as error:
+            if error.code != TASK_NOT_FOUND:
+                raise
 
-    async def track(
-        self,
-        task_id: str,
-        *,
-        source: str = DEFAULT_SOURCE,
-        ref: str | None = None,
-        topic: str | None = None,
-        deadline: float | None = None,
-    ) -> Sent:
+    async def cancel(self, task: Sent | str, *, source: str | None = None) -> None:
+        """Ask the agent to stop a task, or discard a send that it does not have yet."""
+        source, task_id, send = await self.resolve(task, source)
+        agent = self._sender(source).agent
+        while send and send.state != SendState.DISCARDED and task_id is None:
+            if send.state == SendState.SENT:  # it was answered with a message alone
+                return
+            if send.state == SendState.UNSURE:  # discarding it would not stop the work
+                raise failure_of(send)
+            if send.state == SendState.SENDING:
+                await self._sender(source).wait_for_change(send, 1.0)
+            else:
+                await self._ledger.sends.discard(send, "it was cancelled")
+            source, task_id, send = await self.resolve(task, source)
+        if task_id is not None:
+            await agent.cancel(task_id)
+
+    async def resolve(
+        self, task: Sent | str, source: str | None, *, exact: bool = False
+    ) -> tuple[str, str | None, Send | None]:
+        """The source and the task's id, if there is one yet, and else the send."""
+        sent = as_sent(task, source)
+        send, task_id = None, sent.task_id
+        if task_id is None and sent.key is not None:
+            if (send := await self._ledger.sends.get(send_key(sent.source, sent.key))) is None:
+                raise ReceiverError(f"the ledger has no send {sent.key!r}")
+            task_id = send.read_answer()[0]
+        if task_id is not None and not exact:
+            task_id = await self._ledger.following.latest_id(sent.source, task_id)
+        return sent.source, task_id, send
+
+    async def track(self, task_id: str, **options: Unpack[LabelOptions]) -> Sent:
         """Adopt a task that was started elsewhere, running or ended."""
         require_text("task_id", task_id)
-        labels = task_labels(ref=ref, topic=topic, deadline=deadline, now=self._ledger.clock.now())
-        return await self._agent(source).track(task_id, labels)
-
-    async def refresh(self, source: str, task_id: str) -> bool:
-        """Ask for a task once and record the answer. False: the agent does not know it."""
-        return await self._agent(source).refresh(task_id) is not None
+        source = options.get("source", DEFAULT_SOURCE)
+        labels = calls.task_labels(options, self._ledger.clock.now())
+        snapshot = await self._sender(source).agent.track(task_id, labels)
+        return Sent(task_id=task_id, context_id=snapshot.context_id, source=source)
 
     @asynccontextmanager
     async def following(self, sources: Iterable[str] | None = None) -> AsyncIterator[None]:
-        """Follow the unfinished tasks of these sources, or of all, unless another process does.
+        """Run the schedulers of these sources, or of all, unless another process does.
 
         It may be nested, and may be entered and left in different asyncio tasks.
         """
         async with AsyncExitStack() as stack:
-            for source in self._sources() if sources is None else sources:
-                try:
-                    role = self._role(source)
-                except SetupError as error:
-                    log.error("reconcile.off", source=source, error=str(error))
-                    continue
-                role.acquire()
-                stack.push_async_callback(role.release)
+            for source in self._settings.sources if sources is None else sources:
+                if not self._followers[source]:
+                    earlier = self._schedulers.get(source)
+                    self._schedulers[source] = self._jobs.start(self._schedule(source, earlier))
+                self._followers[source] += 1
+                stack.push_async_callback(self._stop_following, source)
             yield
+
+    def scheduler(self, source: str) -> Scheduler:
+        """Each source has its own, with its own limits, so that a slow agent holds up no other."""
+        sender = None
+        if self._settings.source(source).agent:
+            try:
+                sender = self._sender(source)
+            except SetupError as error:
+                log.error("reconcile.off", source=source, error=str(error))
+        return Scheduler(source, self._settings, self._ledger, self._intake, sender, self._streams)
+
+    async def _schedule(self, source: str, earlier: asyncio.Task[None] | None) -> None:
+        if earlier:  # or its release would take the role from this one
+            await asyncio.wait([earlier])
+        # A process that cannot call the agent must not keep another from doing so.
+        role = f"{'follow' if self.scheduler(source).calls_agent else 'deadlines'}-{source}"
+        await with_role(self._ledger.roles, role, lambda: self.scheduler(source).run())
+
+    async def _stop_following(self, source: str) -> None:
+        self._followers[source] -= 1
+        if not self._followers[source]:
+            self._schedulers[source].cancel()
+            await asyncio.wait([self._schedulers[source]])
 
     async def reconcile_now(self, source: str | None = None) -> Reconciled:
         """Ask for every unfinished task of one source, or of all that have an agent."""
         result = Reconciled()
-        for agent in [self._agent(name) for name in self._chosen(source)]:
-            await Poller(agent).poll_all(result)
+        for sender in [self._sender(name) for name in self._chosen(source)]:
+            await reconcile(sender.agent, result)
         return result
 
-    async def check(self, source: str | None = None) -> list[Checkup]:
+    async def check(self, source: str | None = None, account: str | None = None) -> list["Checkup"]:
         """Try the agent of one source, or of each, without starting a task."""
+        from receiver.agents import checkup
 
-        async def check_one(name: str) -> Checkup:
+        async def check_one(name: str) -> checkup.Checkup:
             try:
-                return await checkup.check(self._agent(name))
+                agent = self._sender(name).agent
             except SetupError as error:
-                return Checkup(source=name, reachable=False, error=str(error))
+                return checkup.Checkup(source=name, reachable=False, error=str(error))
+            found = await checkup.check(agent.client, self._settings, name, account)
+            await agent.note_health(found.error)
+            return found
 
         return await asyncio.gather(*map(check_one, self._chosen(source)))
 
-    def _sources(self) -> list[str]:
-        return [name for name, source in self._settings.sources.items() if source.agent]
-
     def _chosen(self, source: str | None) -> list[str]:
         if source is not None:
-            return [self._agent(source).source]
-        if not (sources := self._sources()):
+            calls.require_agent(self._settings, source)
+            return [source]
+        if not (sources := [name for name, each in self._settings.sources.items() if each.agent]):
             raise SetupError(
                 "no source has an agent to ask. Set `agent` under [sources.NAME] in receiver.toml"
             )
         return sources
 
-    def _agent(self, source: str) -> Agent:
-        if source not in self._agents:
-            self._agents[source] = Agent(
-                source, self._settings, self._ledger, self._intake, self._transport
-            )
-        return self._agents[source]
-
-    def _role(self, source: str) -> FollowingRole:
-        """Each source has its own follower and limits, so that a slow agent holds up no other."""
-        if source not in self._roles:
-            agent = self._agent(source)
-            self._roles[source] = FollowingRole(
-                self._ledger.roles, source, lambda: Follower(agent, self._streams).run()
-            )
-        return self._roles[source]
-
-    def _key(self, kind: str, source: str, key: str) -> SendKey:
-        require_text("key", key)
-        return self._ledger.sends.key(digest(source, kind, key))
-
-
-async def _create_key(agent: Agent, key: SendKey, message: Json, identity: str, **row: Any) -> Send:
-    # What this agent's version cannot carry is refused now, before it uses up the key.
-    messages.check_spelling(message, (await agent.profile()).route.version)
-    return await key.create(identity, **row)
-
-
-def _check_content(send: Send, identity: str, key: str) -> None:
-    if send.content != identity:
-        raise KeyConflict(
-            f"the key {key!r} was used before with different content. Repeat that call exactly, "
-            "or give this one a key of its own"
-        )
+    def _sender(self, source: str) -> Sender:
+        if source not in self._senders:
+            calls.require_agent(self._settings, source)
+            agent = Agent(source, self._settings, self._ledger, self._intake, self._transport)
+            self._senders[source] = Sender(agent)
+        return self._senders[source]

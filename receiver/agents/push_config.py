@@ -1,13 +1,18 @@
-"""Push configs: where an agent posts a task's updates, and with which token."""
+"""Where an agent posts a task's updates and with which token, and whether its pushes arrive."""
 
+import time
 from typing import Any
 
-from receiver.agents.labels import task_labels
+from receiver.agents.calls import task_labels
 from receiver.errors import InvalidPayload, SetupError
+from receiver.intake.intake import Receipt
 from receiver.ledger.ledger import Ledger
 from receiver.protocol.digest import digest
 from receiver.protocol.model import Json
 from receiver.settings import Settings, source_tokens
+from receiver.util.background import Jobs
+
+_RECHECK_AFTER = 1.0  # seconds
 
 
 async def push_config(
@@ -30,7 +35,7 @@ async def push_config(
     if protocol not in (None, "1.0", "0.3"):
         raise SetupError(f'protocol must be "1.0" or "0.3", not {protocol!r}')
     try:
-        labels = task_labels(ref=ref, topic=topic, deadline=deadline, now=ledger.clock.now())
+        labels = task_labels({"ref": ref, "topic": topic, "deadline": deadline}, ledger.clock.now())
     except InvalidPayload as error:
         raise SetupError(str(error)) from None
 
@@ -56,3 +61,24 @@ def with_authentication(config: Json, settings: Settings, source: str, version: 
         return config
     scheme = {"scheme": "Bearer"} if version == "1.0" else {"schemes": ["Bearer"]}
     return config | {"authentication": {**scheme, "credentials": config["token"]}}
+
+
+class PushWatch:
+    """Notes in the ledger that an agent's pushes arrive, so that any process polls it less."""
+
+    def __init__(self, ledger: Ledger, settings: Settings) -> None:
+        self.settings = settings
+        self.jobs = Jobs()
+        self._following = ledger.following
+        self._recheck_at: dict[str, float] = {}
+
+    def on_push(self, source: str, receipt: Receipt) -> None:
+        if (now := time.monotonic()) < self._recheck_at.get(source, 0) or receipt.reason:
+            return
+        self._recheck_at[source] = now + _RECHECK_AFTER
+        if (configured := self.settings.sources.get(source)) and configured.agent:
+            self.jobs.start(self._note(source))
+
+    async def _note(self, source: str) -> None:
+        if not await self._following.pushes_arrive(source):
+            await self._following.note_pushes(source, arrive=True)

@@ -12,7 +12,7 @@ from receiver.cli.filters import find_task, task_source_option
 from receiver.cli.process import fail_if
 from receiver.cli.target import Target, json_option, with_target
 from receiver.protocol.model import ArtifactUpdate, State, StatusUpdate, Task, Update
-from receiver.results.results import Results, Step, Watched
+from receiver.results import Results, Step, Watched
 
 _NOT_LAYOUT = re.compile(r"(?:[^\r\n\t]|\r(?!\n))+")
 
@@ -44,7 +44,9 @@ async def watch_task(
     def is_last(step: Step) -> bool:
         progress = step.progress
         unanswered = stop_at_question and step.awaits_reply and not progress.has_open_runs
-        return (progress.ended or progress.gone or unanswered) and not progress.has_more_updates
+        return (
+            progress.ended or bool(progress.problem) or unanswered
+        ) and not progress.has_more_updates
 
     if results.settings.log_level == "info":
         logs.configure("warning")  # the progress lines tell the same
@@ -100,6 +102,6 @@ def _problem(task: Task, step: Step) -> str | None:
         return f"The task is {task.state}, but its content is no longer in the ledger."
     if step.progress.ended:
         return None if task.state == State.COMPLETED else f"The task ended as {task.state}."
-    if step.progress.gone:
-        return "The agent says that it does not know this task. Its credential may be wrong."
+    if step.progress.problem:
+        return f"The task will not go on: {output.printable(step.progress.problem)}."
     return "The agent asks a question that has no reply. The task is still open."

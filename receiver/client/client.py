@@ -239,7 +239,7 @@ class Client:
 
     async def _find_answer(self, call: Call) -> tuple[Route, Answer]:
         profile = await self.profile(call.account)
-        untried = routes_for(call, profile)
+        untried = routes_for(call, profile)[: 1 if call.first_route_only else None]
         proven = untried[0] if _has_worked(call, profile) else None
         refusals: dict[Route, Refusal] = {}
         while untried:

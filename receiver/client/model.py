@@ -36,6 +36,7 @@ class Call(Struct, frozen=True, kw_only=True):
     idempotency_key: str | None = None
     accepted_output_modes: tuple[str, ...] = ()
     blocks: bool = False  # the agent is to answer the send only when the task ends or asks
+    first_route_only: bool = False  # the message has been tried on the others already
     omits_history: bool = False  # the answer need not repeat the messages
 
     options: Json = {}  # further parameters of a get or a list, by their names in A2A

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from msgspec import Struct
 
@@ -12,6 +12,7 @@ from receiver.db.statements import script_for
 from receiver.db.text import Dialect
 from receiver.errors import LedgerUnavailable, SetupError
 from receiver.logs import log
+from receiver.util.background import Roles
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Struct)
@@ -99,15 +100,6 @@ class Transaction(ABC):
     @abstractmethod
     async def run_users(self, sql: str, parameters: Parameters) -> None:
         """Run a statement of `write_on_success`, or raise `StatementFailed`."""
-
-
-class Roles(Protocol):
-    """Jobs that one process does for the whole ledger. A role is freed when its holder dies."""
-
-    async def hold(self, name: str) -> bool:
-        """Take the role if it is free. Returns whether this process holds it now."""
-
-    async def release(self, name: str) -> None: ...
 
 
 Work = Callable[[Transaction], Awaitable[T]]

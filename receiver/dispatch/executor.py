@@ -6,9 +6,16 @@ from typing import Literal, Protocol
 
 from msgspec import Struct
 
-from receiver.db.database import Parameters
 from receiver.errors import ReceiverError, Reject, RetryLater
-from receiver.ledger.runs.model import Attempt, Outcome, Policy, RunState, interrupted, not_started
+from receiver.ledger.runs.model import (
+    Attempt,
+    Outcome,
+    Policy,
+    RunState,
+    Write,
+    interrupted,
+    not_started,
+)
 
 _MAX_ERROR, _MAX_TRACEBACK = 2_000, 20_000
 
@@ -30,7 +37,7 @@ class AttemptResult(Struct, frozen=True, kw_only=True):
     error: str | None = None  # as `TypeName: text`
     traceback: str = ""
     delay: float = 0.0  # the least time until the next attempt
-    writes: tuple[tuple[str, Parameters], ...] = ()  # of `write_on_success`
+    writes: tuple[Write, ...] = ()
     exception: BaseException | None = None  # only from a handler in this process
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from receiver.dispatch import threads
 from receiver.dispatch.executor import AttemptResult, result_of, timeout_error
 from receiver.dispatch.registry import Handler
-from receiver.dispatch.run import Replier, Run, log_fields, take_writes
+from receiver.dispatch.run import Run, Sending, log_fields, take_writes
 from receiver.errors import LedgerDamaged, LedgerUnavailable
 from receiver.ledger.runs.model import Attempt, Policy
 from receiver.ledger.tasks.loading import Tasks
@@ -33,7 +33,7 @@ class LocalExecutor:
         handlers: Mapping[str, Handler],
         tasks: Tasks,
         resources: Any,
-        replier: Replier,
+        sending: Sending,
         *,
         concurrency: int,
     ) -> None:
@@ -46,7 +46,7 @@ class LocalExecutor:
         self._handlers = handlers
         self._tasks = tasks
         self._resources = resources
-        self._replier = replier
+        self._sending = sending
         self._concurrency = concurrency
         self._loop = asyncio.get_running_loop()
         threads.watch(self._loop)
@@ -67,7 +67,7 @@ class LocalExecutor:
 
     async def execute(self, attempt: Attempt) -> AttemptResult:
         handler = self._handlers[attempt.run.handler]
-        run = Run(attempt, self._replier) if "run" in handler.parameters else None
+        run = Run(attempt, self._sending) if "run" in handler.parameters else None
         try:
             arguments = await self._arguments(handler, attempt, run)
         except Exception as error:

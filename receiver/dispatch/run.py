@@ -1,34 +1,42 @@
 """What a handler knows of its own run."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Protocol, Unpack
 
 from structlog.typing import FilteringBoundLogger
 
-from receiver.db.database import Parameters
+from receiver.agents.calls import SendOptions
 from receiver.dedupe.keys import run_key
 from receiver.errors import ReceiverError
-from receiver.ledger.runs.model import Attempt
+from receiver.ledger.runs.model import Attempt, Write
+from receiver.ledger.sends.model import NewSend
 from receiver.logs import log
 from receiver.protocol.model import Content
 from receiver.sync import Sync, blocking
 from receiver.util.awaited import must_be_awaited
 
-# Sends the content as the reply to an attempt's update, under a key. Returns whether it did.
-Replier = Callable[[Attempt, Content, str], Coroutine[Any, Any, bool]]
+
+class Sending(Protocol):
+    """What a run needs in order to send."""
+
+    def new_send(self, content: Content, key: str, options: SendOptions) -> NewSend: ...
+
+    async def reply_for_run(self, attempt: Attempt, content: Content, key: str) -> bool:
+        """Reply to the attempt's update. Returns whether the reply was sent."""
 
 
 class Run:
     """One handler's work on one update. A handler gets it by naming a parameter `run`."""
 
-    def __init__(self, attempt: Attempt, replier: Replier) -> None:
+    def __init__(self, attempt: Attempt, sending: Sending) -> None:
         self._attempt = attempt
-        self._replier = replier
+        self._sending = sending
         self._loop = asyncio.get_running_loop()
-        self._writes: list[tuple[str, Parameters]] | None = []
+        self._writes: list[Write] | None = []
+        self._sends = 0
 
     @property
     def attempt(self) -> int:
@@ -63,13 +71,27 @@ class Run:
         values = dict(params) if isinstance(params, Mapping) else tuple(params)
         self._writes.append((sql, deepcopy(values)))
 
+    def send_on_success(
+        self, content: Content, /, *, key: str | None = None, **options: Unpack[SendOptions]
+    ) -> None:
+        """Enqueue a send together with this run's success, and so exactly once.
+
+        It takes the options of `app.send`. The default `key` comes from `run.key` and from how
+        many sends this attempt has made before.
+        """
+        if self._writes is None:
+            raise ReceiverError("send_on_success was called after its handler had ended")
+        self._sends += 1
+        key = f"{self.key}-{self._sends}" if key is None else key
+        self._writes.append(self._sending.new_send(content, key, options))
+
     @must_be_awaited
     async def reply(self, content: Content, /) -> bool:
         """Answer the question that this run is for. It is sent once, even if the run is retried.
 
         The result is False, and nothing is sent, if the task has moved on.
         """
-        return await self._replier(self._attempt, content, self.key)
+        return await self._sending.reply_for_run(self._attempt, content, self.key)
 
 
 class SyncRun(Sync):
@@ -78,7 +100,7 @@ class SyncRun(Sync):
     reply = blocking(Run.reply)
 
 
-def take_writes(run: Run) -> tuple[tuple[str, Parameters], ...]:
+def take_writes(run: Run) -> tuple[Write, ...]:
     writes, run._writes = run._writes, None
     return tuple(writes or ())
 

@@ -6,7 +6,6 @@ import secrets
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -131,9 +130,6 @@ class Intake:
             return await submit()
 
         return asyncio.shield(self._backlog.in_line(task_key, record_after_spooled))
-
-    async def feed(self, event: Event, **options: Any) -> Receipt:
-        return await self.receive(event, **options)
 
     async def record_spooled(self, task_key: str) -> None:
         """Record the pushes of this task that wait in the spool."""

@@ -16,9 +16,8 @@ from receiver.ledger.runs.handlers import Subscriptions
 from receiver.ledger.runs.manual import ManualChanges
 from receiver.ledger.runs.model import Policy
 from receiver.ledger.runs.recovery import Dispatchers
-from receiver.ledger.sends.keys import Sends
+from receiver.ledger.sends.outbox import Outbox
 from receiver.ledger.sends.tokens import Tokens
-from receiver.ledger.tasks.deadlines import DeadlineStore
 from receiver.ledger.tasks.following import Following
 from receiver.ledger.tasks.loading import Tasks
 from receiver.ledger.tasks.notice import Notify
@@ -43,12 +42,11 @@ class Ledger:
         self.health = Health(db, self.commits.writer)
         self.tasks = Tasks(db)
         self.export = Export(db, self.tasks)
-        self.following = Following(db, clock)
+        self.following = Following(db, clock, self.commits.notify)
         self.manual = ManualChanges(db, clock)
         self.refused = Refused(db, clock)
         self.reports = Reports(db, clock)
         self.results = TaskResults(db, clock)
-        self.deadlines = DeadlineStore(db, clock)
         self.eraser = Eraser(db, clock)
         self.integrity = Integrity(db, clock)
         self.restores = Restores(db, clock)
@@ -56,7 +54,7 @@ class Ledger:
         self.retention = Retention(db, clock)
         self.notify: Notify = self.commits.notify
         self.dispatchers = Dispatchers(db, clock)
-        self.sends = Sends(db, clock)
+        self.sends = Outbox(db, clock, self.commits.notify)
         self.tokens = Tokens(db, clock)
 
     def record(self, delivery: Entry | Invalid) -> asyncio.Future[Receipt]:
@@ -72,6 +70,7 @@ class Ledger:
 
     async def flush(self) -> None:
         """Commit what is queued, and accept no more."""
+        await self.sends.close()
         await self.commits.writer.close()
         await self.health.close()
         await self.dispatchers.leave()

@@ -77,6 +77,7 @@ class Harness:
         )
         self._sources = [sources] if isinstance(sources, str) else list(sources)
         self._raise_errors = raise_errors
+        self._attempts = 0  # that have ended
         self._errors_to_raise: list[BaseException] = []
         self._agent = Agent(self._load_task)
         self._calling_thread = CallingThread()
@@ -182,31 +183,34 @@ class Harness:
         return [receipt for _, receipt in results]
 
     async def drain(self) -> None:
-        """Wait until every passed deadline is handled, and no run is due or running."""
-        components, deadlines = self._components, self._components.deadlines()
+        """Make the sends and fire the deadlines that are due, until no run is due or running."""
+        await self._drain()
+
+    async def _drain(self) -> float:
+        """Returns the time at which more will be due."""
+        components, next_at = self._components, None
         assert components.dispatcher
+        schedulers = [components.agents.scheduler(name) for name in components.settings.sources]
         while True:
+            attempts = self._attempts
             if not await components.dispatcher.drain(patience=_STUCK_HANDLER_WAIT):
                 raise TimeoutError(
                     f"a plain handler still runs {_STUCK_HANDLER_WAIT:g} s after its timeout"
                 )
             self._raise_new_errors()
-            if await deadlines.next_due_at() > components.clock.now():
-                return
-            await deadlines.fire_due()
+            if next_at is not None and attempts == self._attempts:
+                return min(next_at, components.dispatcher.next_due_at)
+            next_at = min([await each.drain() for each in schedulers])
 
     async def advance(self, seconds: float) -> None:
-        """Let time pass. Each retry, deadline and rate-limited run on the way gets its time."""
+        """Let time pass. Each retry, deadline, send and rate-limited run gets its time."""
         if not 0 <= seconds < math.inf:
             raise ValueError(f"time moves forward by a finite number of seconds, not by {seconds}")
-        clock, dispatcher = self._components.clock, self._components.dispatcher
-        assert dispatcher
-        end = clock.now() + seconds
-        await self.drain()
+        clock = self._components.clock
+        end, next_at = clock.now() + seconds, await self._drain()
         while clock.now() < end:
-            deadline = await self._components.deadlines().next_due_at()
-            clock.advance(min(end, deadline, dispatcher.next_due_at) - clock.now())
-            await self.drain()
+            clock.advance(min(end, next_at) - clock.now())
+            next_at = await self._drain()
 
     async def pause(self, handler: str) -> None:
         """Keep a handler's runs from starting, as `receiver pause` does."""
@@ -250,6 +254,7 @@ class Harness:
             sources={name: Source(agent=agent_url(name)) for name in names},
             # No artifact overtakes an ending here, so an ending's runs need not wait.
             reconcile_hold=0,
+            send_wait=0,  # nor does a lost answer turn up while a test waits
             ending_grace=0,
             shutdown_grace=1,  # a handler that a test left blocked will not return
         )
@@ -318,6 +323,7 @@ class Harness:
             raise InvalidPayload(f"{what} was refused: {receipt.reason}")
 
     def _collect_error(self, finished: Finished) -> None:
+        self._attempts += 1
         error = finished.error
         if error is None or isinstance(error, Reject | RetryLater):
             return

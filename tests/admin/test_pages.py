@@ -221,7 +221,7 @@ async def test_a_task_shows_its_answer_topic_deadline_and_notices(ledger_url):
         assert "Latest output halfway" in page.words
 
         admin.ledger.clock.advance(700)
-        await admin.components.deadlines().fire_due()
+        await admin.components.agents.scheduler("default").drain()
         await admin.drain()
         assert "slow working overdue" in (await admin.page("/tasks")).words
         words = (await admin.page(path)).words

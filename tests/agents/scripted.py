@@ -7,8 +7,13 @@ from contextlib import asynccontextmanager
 import httpx
 
 from receiver import Receiver
+from receiver.ledger.runs.model import RunId
+from receiver.ledger.sends.model import send_key
+from receiver.ledger.sends.tokens import token_hash
+from receiver.ledger.tasks.notice import SendFailure
 from receiver.protocol.model import TERMINAL
 from receiver.settings import Settings, Source
+from receiver.testing.harness import _StillClock as StillClock
 from tests.support import encode, snapshot, status, until
 
 URL = "http://127.0.0.1/a2a"
@@ -84,12 +89,19 @@ class ScriptedAgent:
         self.pages[at] = lambda _: httpx.Response(200, json=card)
 
     @asynccontextmanager
-    async def open(self, *, protocol="1.0", url=URL, mock=True, source=None, **settings):
+    async def open(
+        self, *, protocol="1.0", url=URL, mock=True, source=None, still=False, **settings
+    ):
+        """With `still`, time passes and the scheduler works only in `drain` and `advance`."""
         fields = {"agent_headers": {"Authorization": "Bearer s3cret"}} | (source or {})
         source = Source(agent=url, agent_protocol=protocol, **fields)
         sources = {"default": source, "other": source, "mute": Source()}
         settings = Settings(ledger=self.ledger, sources=sources, **{"send_wait": 0} | settings)
-        async with Receiver()._open(settings) as self.components:
+        app = Receiver()
+        app.on_send_failure(name="send_failed")(lambda send: None)
+        async with app._open(settings, clock=StillClock() if still else None) as self.components:
+            self.components.results.follows = not still
+            self._scheduler = None
             self.components.agent_transport = httpx.MockTransport(self._handle) if mock else None
             yield self.components.agents
 
@@ -101,8 +113,41 @@ class ScriptedAgent:
                 await until(lambda: self.asked("at-start"))
                 yield agents
 
-    async def push(self, payload, source="default"):
-        receipt = await self.components.intake.receive(encode(payload), source=source)
+    async def drain(self):
+        self._scheduler = self._scheduler or self.components.agents.scheduler("default")
+        return await self._scheduler.drain()
+
+    async def advance(self, seconds):
+        clock = self.components.clock
+        end = clock.now() + seconds
+        while (next_at := await self.drain()) and clock.now() < end:
+            clock.advance(min(next_at, end) - clock.now())
+
+    @property
+    def messages(self):
+        return [call["message"] for call in self.calls if "message" in call]
+
+    @property
+    def keys(self):
+        return [key for each in self.requests if (key := each.headers.get("Idempotency-Key"))]
+
+    def token(self, index):
+        """The one-task token in the push config of a send."""
+        sends = [call for call in self.calls if "message" in call]
+        return token_hash(sends[index]["configuration"]["taskPushNotificationConfig"]["token"])
+
+    async def send(self, key, kind="send"):
+        return await self.components.ledger.sends.get(send_key("default", key, kind))
+
+    async def failures(self):
+        """What `on_send_failure` handlers are told."""
+        reports = self.components.ledger.reports
+        runs = (await reports.runs(handler="send_failed")).items
+        found = [await reports.timeline_at(RunId.parse(run.id).task) for run in reversed(runs)]
+        return [SendFailure(**each.updates[0].payload) for each in found]
+
+    async def push(self, payload, source="default", **options):
+        receipt = await self.components.intake.receive(encode(payload), source=source, **options)
         assert receipt.result == "accepted"
 
     def asked(self, task_id):

@@ -9,6 +9,7 @@ import pytest
 
 from receiver import AgentError, KeyConflict
 from receiver.errors import InvalidPayload, SetupError
+from receiver.ledger.sends.model import Limits, Try
 from tests.agents.scripted import error, result
 from tests.support import artifact, encode, snapshot, status, until
 
@@ -39,7 +40,8 @@ async def test_a_bad_answer_is_named_and_never_stored(quick, response, words, lo
         assert failure.value.lost == lost
 
         quick.answer = quick.working
-        assert (await agents.send("go", key="k")).task_id == f"t{len(quick.calls)}"
+        assert (await quick.send("k")).state == ("unsure" if lost else "refused")
+        assert (await agents.send("go", key="k2")).task_id == f"t{len(quick.calls)}"
         assert quick.request.headers["Authorization"] == "Bearer s3cret"
 
 
@@ -128,24 +130,29 @@ async def test_an_overtaken_answer_does_not_use_up_the_push_that_follows(quick, 
         assert (await quick.components.ledger.tasks.load("default", "t")).state == "input-required"
 
 
-async def test_the_claim_of_a_caller_that_stopped_lapses(stand):
-    resume = asyncio.Event()
-
-    async def answer(params):
-        stand.answer = stand.working
-        await resume.wait()
-        return result(snapshot("late", "working"))
-
+async def test_a_call_is_waited_for_while_its_process_lives_and_is_unsure_once_it_dies(stand):
+    other = type(stand)(stand.ledger)
     async with stand.open() as agents:
-        stand.answer = answer
-        stuck = asyncio.create_task(agents.send("go", key="k"))
-        await until(lambda: stand.calls)
-        stand.components.clock.advance(31)
-        sent = await agents.send("go", key="k")
-        resume.set()
+        async with other.open() as others:
+            await others.enqueue("go", key="k")
+            db, send = other.components.ledger.db, await other.send("k")
+            planned = Try(
+                id="t",
+                follow="poll",
+                labels=send.labels,
+                is_only_reply=False,
+                repeat_as=None,
+                repeat_until=None,
+            )
+            owner = await db.register_owner()
+            assert await other.components.ledger.sends.begin(send, planned, owner, Limits())
+            waiting = asyncio.create_task(agents.send("go", key="k"))
+            stand.components.clock.advance(DAY)
+            assert not (await asyncio.wait([waiting], timeout=0.2))[0]
 
-        assert sent.task_id == "t2"
-        assert await stuck == sent
+        with pytest.raises(AgentError, match="process ended") as failure:
+            await waiting
+        assert (failure.value.lost, stand.messages) == (True, [])
 
 
 async def test_a_send_key_stays_as_long_as_its_task(stand):
@@ -184,18 +191,6 @@ async def test_an_answer_about_another_task_is_not_recorded(quick):
         assert await quick.components.ledger.tasks.load("default", "another") is None
 
 
-async def test_quiet_tasks_are_asked_for_less_and_less_often(stand):
-    async with stand.reconciling(reconcile_max=300):
-        clock = stand.components.clock
-        for asked, wait in enumerate([120, 240, 300, 300], start=1):
-            clock.advance(wait - 50)
-            due_at = await stand.components.ledger.following.next_turn_at("default", after=0)
-            assert 0 < due_at - clock.now() <= 50
-            assert stand.asked("at-start") == asked
-            clock.advance(50)
-            await until(lambda asked=asked: stand.asked("at-start") == asked + 1)
-
-
 async def test_a_gap_in_generations_is_filled(stand):
     async with stand.reconciling():
         truth = snapshot("t", "working", at=1, artifacts={"a": "one two three"}, generation="4")
@@ -219,16 +214,16 @@ async def test_a_hanging_agent_gets_few_calls_and_holds_up_nothing_else(stand):
         return await stand.working(params)
 
     stand.answer = answer
-    async with stand.reconciling(reconcile_concurrency=3):
+    async with stand.reconciling(reconcile_concurrency=3, reconcile_hold=600, reconcile_after=600):
         for number in range(10):
             await stand.push(status(f"hangs-{number}", "working", at=1))
         stand.components.clock.advance(61)
-        await until(lambda: len(stand.calls) == 4)
+        await until(lambda: sum("hangs" in call["id"] for call in stand.calls) == 3)
 
         await stand.push(status("elsewhere", "working", at=1), source="other")
         stand.components.clock.advance(61)
         await until(lambda: stand.asked("elsewhere"))
-        assert len(stand.calls) == 5
+        assert sum("hangs" in call["id"] for call in stand.calls) == 3
 
 
 @pytest.mark.parametrize("as_date", [False, True])

@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from receiver import AgentError
-from receiver.ledger.sends.keys import SendKey
+from receiver.ledger.sends.outbox import Outbox
 from tests.agents.scripted import card, error, result, stream
 from tests.support import artifact, snapshot, until
 
@@ -23,11 +23,11 @@ async def test_a_reply_waits_for_another_that_is_on_its_way_to_the_same_question
             await may_answer.wait()  # until then, the history does not show the reply
         return result(question)
 
-    async def counted_claim(*args, claim=SendKey.claim, **options):
+    async def counted_claim(*args, claim=Outbox.begin, **options):
         claims.append(await claim(*args, **options))
         return claims[-1]
 
-    monkeypatch.setattr(SendKey, "claim", counted_claim)
+    monkeypatch.setattr(Outbox, "begin", counted_claim)
     stand.answer = answer
     async with stand.open() as agents:
         await stand.push(question)

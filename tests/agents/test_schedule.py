@@ -13,11 +13,11 @@ from tests.agents.scripted import card, error, forever, result, stream
 from tests.support import artifact, snapshot, status, until
 
 
-def waits(state, **options):
-    task = FollowedTask("t", None, state, "poll", 0, None, 0, None, "")
+def waits(state, turn_of=pace.quick_turn, **options):
+    task = FollowedTask(**dict.fromkeys(FollowedTask.__struct_fields__) | {"state": state})
     quiet = 0
     while quiet < 86400:
-        turn = pace.quick_turn(task, quiet, Settings(), **options)
+        turn = turn_of(task, quiet, Settings(), **options)
         yield quiet, turn.wait
         quiet = turn.quiet_for
 
@@ -28,6 +28,12 @@ def test_polling_waits_a_fifth_of_the_quiet_time_within_its_limits():
     in_place_of_stream = list(waits("working", in_place_of_stream=True))
     assert max(wait for quiet, wait in in_place_of_stream if quiet < 600) == 1
     assert in_place_of_stream[-1][1] == 60
+
+
+def test_a_task_whose_updates_come_by_themselves_is_checked_less_and_less_often():
+    checks = list(waits("working", pace.slow_turn))
+    assert all(wait == min(max(quiet / 5, 5), 3600) for quiet, wait in checks)
+    assert min(wait for _, wait in waits("input-required", pace.slow_turn)) == 60
 
 
 @pytest.mark.parametrize("jump", [-86400, 86400])
@@ -48,7 +54,7 @@ async def test_polling_slows_down_once_a_push_has_arrived(stand):
         return due_at - stand.components.clock.now()
 
     async def is_slow():
-        return await next_turn_in() > 30
+        return await next_turn_in() > 2
 
     async with stand.open() as agents, agents.following():
         await agents.send("go", key="1")
@@ -96,6 +102,7 @@ async def test_a_task_that_was_gone_is_asked_for_again(stand, by):
     async with stand.open() as agents:
         await stand.push(status("t", "working", at=1))
         stand.always(error(-32001, "Task not found"))
+        stand.components.clock.advance(60)
         async with agents.following():
             await until(is_gone)
 

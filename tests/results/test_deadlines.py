@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, closing
 
 import pytest
 
-from receiver import Receiver
+from receiver import AgentError, Receiver
 from receiver.intake.push import Push
 from receiver.intake.spool import Spool
 from receiver.ledger.tasks.labels import TaskLabels
@@ -33,8 +33,8 @@ def overdue(app):
     return seen
 
 
-def deadlines_of(opened):
-    return opened.components.deadlines()
+def fire_due(opened):
+    return opened.components.agents.scheduler("default").drain()
 
 
 def working(opened, task_id, seconds):
@@ -57,12 +57,12 @@ async def test_only_unfinished_tasks_fire_and_each_once_over_restarts(app, overd
             await working(opened, task_id, seconds)
         await opened.push(status("patient", "working"))
         await opened.handle(status("done", text="Done", at=2))
-        assert await deadlines_of(opened).next_due_at() == pytest.approx(clock.now() + 60, abs=0.01)
+        assert await fire_due(opened) == pytest.approx(clock.now() + 60, abs=0.01)
     for seconds, expected in [(61, ["late"]), (0, ["late"]), (86400, ["late", "later"])]:
         clock.advance(seconds)
         async with open_app(app, ledger_url, clock=clock) as opened:
             await working(opened, "late", 1)  # a repeated send does not set a second deadline
-            await deadlines_of(opened).fire_due()
+            await fire_due(opened)
             await opened.drain()
             assert overdue == expected
     assert kinds == ["status"] * 5
@@ -75,7 +75,7 @@ async def test_racing_processes_fire_a_deadline_once(app, overdue, ledger_url):
     ):
         for number in range(10):
             await working(first, f"t{number}", 0)
-        await asyncio.gather(*(deadlines_of(each).fire_due() for each in (first, second, first)))
+        await asyncio.gather(*(fire_due(each) for each in (first, second, first)))
         await first.drain()
         assert sorted(overdue) == [f"t{number}" for number in range(10)]
 
@@ -83,7 +83,7 @@ async def test_racing_processes_fire_a_deadline_once(app, overdue, ledger_url):
 async def test_an_overdue_task_can_still_end_and_its_notice_is_no_update(app, overdue, tmp_path):
     async with open_app(app, str(tmp_path / "receiver.db")) as opened:
         await working(opened, "t1", 0)
-        await deadlines_of(opened).fire_due()
+        await fire_due(opened)
         await opened.handle(status(text="Done", at=2))
         assert [update.state async for update in app.updates("t1")] == ["working", "completed"]
         assert (overdue, (await app.wait("t1")).text) == (["t1"], "Done")
@@ -109,7 +109,7 @@ async def test_the_agent_is_asked_once_more(app, overdue, agent, tmp_path):
         assert (await app.get_task(done.task_id)).state != "completed"
 
         await opened.advance(61)
-        await deadlines_of(opened).fire_due()
+        await fire_due(opened)
         await opened.drain()
         assert overdue == [hung.task_id]
         assert (await app.get_task(done.task_id)).text == "You said: Hello"
@@ -119,9 +119,9 @@ async def test_the_agent_is_asked_once_more(app, overdue, agent, tmp_path):
 async def test_a_task_that_its_agent_lost_fires_without_a_deadline(app, overdue, agent, ledger_url):
     async with with_job(app, ledger_url, sources={"default": Source(agent=agent.url)}) as opened:
         await opened.intake.receive(encode(status("lost", "working")), source="default")
-        assert not await opened.agents.refresh("default", "lost")
+        assert (await opened.agents.reconcile_now()).gone == 1
         await until(lambda: overdue)
-        with pytest.raises(TimeoutError, match="does not know the task"):
+        with pytest.raises(AgentError, match="does not know the task"):
             await app.wait("lost", timeout=0)
     assert overdue == ["lost"]
 
@@ -130,7 +130,7 @@ async def test_an_agent_that_cannot_be_reached_has_missed_the_deadline(app, over
     sources = {"default": Source(agent=f"http://127.0.0.1:{free_port()}")}
     async with open_app(app, str(tmp_path / "receiver.db"), sources=sources) as opened:
         await working(opened, "t1", 0)
-        await deadlines_of(opened).fire_due()
+        await fire_due(opened)
         await opened.drain()
     assert overdue == ["t1"]
 
@@ -179,6 +179,6 @@ async def test_a_task_whose_ending_is_in_the_spool_is_not_overdue(app, overdue, 
         await Spool(opened.components.settings.spool_path, 2**20).add(
             ending, task_key("default", "t1")
         )
-        await deadlines_of(opened).fire_due()
+        await fire_due(opened)
         await opened.drain()
         assert (overdue, (await app.get_task("t1")).state) == ([], "completed")

@@ -31,7 +31,7 @@ async def test_a_label_that_is_none_matches_the_tasks_without_one(ledger_url):
 
 
 async def test_pages_give_each_task_once_and_as_it_is_loaded_alone(ledger_url, monkeypatch):
-    monkeypatch.setattr("receiver.results.results._TASKS_AT_ONCE", 3)
+    monkeypatch.setattr("receiver.results._TASKS_AT_ONCE", 3)
     app = Receiver()
     async with open_app(app, ledger_url, dispatch=False) as r:
         for n in range(20):

@@ -80,7 +80,7 @@ async def test_no_other_ending_waits(tmp_path):
         await r.push(status("replayed"), replay="r")
         await r.push(status("failed", "failed"))
         event = decode(encode(status("streamed")))
-        await r.components.intake.feed(event, source="default", as_of=None, streamed=True)
+        await r.components.intake.receive(event, source="default", as_of=None, streamed=True)
         await r.drain()
     assert sorted(ended) == ["failed", "replayed", "streamed"]
 

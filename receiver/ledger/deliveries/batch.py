@@ -14,6 +14,8 @@ from receiver.dedupe.state import DedupeRecord, Seen
 from receiver.ledger.deliveries.entries import Entry, Invalid, Receipt
 from receiver.ledger.deliveries.task_draft import TaskDraft, TaskRow
 from receiver.ledger.runs.transitions import Transitions, UpdateRow
+from receiver.ledger.sends.outbox import tasks_arrived
+from receiver.ledger.tasks.following import DEADLINES_TOPIC, follow_topic, settled_topic
 from receiver.ledger.tasks.labels import TaskLabels
 from receiver.ledger.tasks.stored import PayloadReader, damaged
 from receiver.protocol.jsontext import dumps
@@ -96,6 +98,7 @@ class Recording:
             await self._keep_refused(tx, refused)
         if self._entries:
             await self._store(tx, runs)
+            await tasks_arrived(tx, self._found_sends, self._now)
         if self._duplicates:
             await self._answer_duplicates(tx, runs)
 
@@ -246,11 +249,11 @@ class Recording:
                 if row.number:
                     labelled.append((row.number, *astuple(draft.labels)))
                 if draft.labels.deadline_at != draft.stored_labels.deadline_at:
-                    topics.append("deadlines")
+                    topics.append(DEADLINES_TOPIC)
             if draft.updates and row.reconcile_at is not None and row.reconcile_at <= now:
-                topics.append("follow")
+                topics.append(follow_topic(row.source))
             if draft.has_settled:
-                topics.append(f"settled-{row.source}")
+                topics.append(settled_topic(row.source))
             if row.size > limit and not row.stage:
                 self._too_large.add(row.key)
         if new:
@@ -265,7 +268,7 @@ class Recording:
         if self._too_large:
             error = _TOO_LARGE.format(limit)
             await tx.run("stop_large_tasks", keys=list(self._too_large), error=error, now=now)
-            topics.append("deadlines")
+            topics.append(DEADLINES_TOPIC)
         tx.announce(*topics)
 
     async def _keep_refused(

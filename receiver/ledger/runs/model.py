@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from receiver.db.database import Parameters
 from receiver.errors import SetupError
+from receiver.ledger.sends.model import NewSend
 from receiver.ledger.tasks.notice import NOTICES
 from receiver.ledger.tasks.stored import StoredUpdate
 
@@ -200,6 +201,10 @@ class Attempt(Struct, frozen=True, kw_only=True, array_like=True, eq=False):
     traceparent: str | None = None
 
 
+# What is committed with a success: a statement of `write_on_success`, or a send.
+Write = tuple[str, Parameters] | NewSend
+
+
 class Outcome(Struct, frozen=True, kw_only=True):
     """The state in which an attempt leaves its run."""
 
@@ -211,7 +216,7 @@ class Outcome(Struct, frozen=True, kw_only=True):
     isolated: bool = False
     error: str | None = None
     traceback: str = ""
-    writes: tuple[tuple[str, Parameters], ...] = ()
+    writes: tuple[Write, ...] = ()
 
 
 def retry_delay(first: float, failures: int, chance: float) -> float:

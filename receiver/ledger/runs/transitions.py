@@ -33,6 +33,8 @@ from receiver.ledger.runs.model import (
 )
 from receiver.ledger.runs.notices import failure_notice, store_notice
 from receiver.ledger.runs.plan import ClaimRequest, Queues
+from receiver.ledger.sends.model import NewSend
+from receiver.ledger.sends.outbox import queue_sends
 from receiver.ledger.tasks.notice import Notice
 
 __all__ = ["Transitions", "UpdateRow", "delete_runs", "follow_clock_back", "hold_after_restore"]
@@ -163,8 +165,12 @@ class Transitions:
             stored, deadline = [], time.monotonic() + _STATEMENTS_BUDGET
             for outcome in outcomes:
                 stored += await self._end_attempts([outcome])
-                for sql, parameters in outcome.writes if stored[-1] else ():
-                    await self.tx.run_users(sql, parameters)
+                writes = outcome.writes if stored[-1] else ()
+                if sends := [each for each in writes if isinstance(each, NewSend)]:
+                    await queue_sends(self.tx, sends, self.now)
+                for each in writes:
+                    if not isinstance(each, NewSend):
+                        await self.tx.run_users(*each)
                 if time.monotonic() > deadline:
                     break
         else:

@@ -12,6 +12,7 @@ from receiver.protocol.digest import task_key
 from receiver.protocol.events import to_update
 from receiver.protocol.model import TERMINAL, State, Update
 
+_GONE = "its agent says that it does not know the task, which a wrong credential can cause too"
 PAGE = 64  # updates read at once
 
 
@@ -22,7 +23,7 @@ class Progress(Struct, frozen=True, kw_only=True):
     state: State = State.UNKNOWN
     status_seq: int = 0
     held_for: float = 0.0  # seconds for which an ending still waits for its artifacts
-    gone: bool = False  # its agent says that it does not know the task
+    problem: str | None = None  # why it is no longer followed, although it has not ended
     pruned: bool = False
     has_open_runs: bool = False  # pending, running or retrying
     updates: Sequence[Update] = ()  # a page of them, if asked for
@@ -63,12 +64,13 @@ class TaskResults(Store):
                 page = await tx.fetch(
                     UpdateRow, "updates_after", task=task.number, after=updates_after, limit=PAGE
                 )
+            problem = task.error if task.gone_at is None else _GONE
             return Progress(
                 exists=True,
                 state=status.state if status else State.UNKNOWN,
                 status_seq=status.seq if status else 0,
                 held_for=max(0.0, (task.held_until or 0) - self._clock.now()),
-                gone=task.gone_at is not None,
+                problem=None if status and status.state in TERMINAL else problem,
                 pruned=task.pruned_at is not None,
                 has_open_runs=bool(await tx.values("an_open_run", task=task.number)),
                 updates=await _read_updates(tx, task, page),

@@ -11,10 +11,10 @@ from receiver.db.database import Transaction
 from receiver.errors import LedgerUnavailable, ReceiverError, SetupError
 from receiver.ledger.counts import count
 from receiver.ledger.reports.refused import body_text
+from receiver.ledger.sends.outbox import erase_sends
 from receiver.ledger.store import Store
 from receiver.ledger.upkeep.retention import delete_payloads
 from receiver.protocol.digest import task_key
-from receiver.protocol.jsontext import dumps, parse
 from receiver.settings import DEFAULT_SOURCE
 
 _STEP = 200  # tasks in one transaction. PostgreSQL has room for a few thousand locks.
@@ -60,11 +60,6 @@ class _Refused(Struct):
     number: int
     source: str
     ref: str | None
-
-
-class _Send(Struct):
-    key: str
-    answer: str
 
 
 class Eraser(Store):
@@ -179,9 +174,8 @@ async def _erase_without_task(
 ) -> None:
     await tx.run("clear_refused_by_number", numbers=refused, source=None)
     if ref is not None:
-        names = {"ref": ref, "source": source}
-        await _erase_answers(tx, await tx.fetch(_Send, "answers_by_ref", **names))
-        await tx.run("erase_ref_from_tokens", **names)
+        await erase_sends(tx, ref=ref, source=source)
+        await tx.run("erase_ref_from_tokens", ref=ref, source=source)
 
 
 async def _erase_tasks(tasks: Sequence[_Task], now: float, tx: Transaction) -> int:
@@ -190,18 +184,9 @@ async def _erase_tasks(tasks: Sequence[_Task], now: float, tx: Transaction) -> i
     unfinished = await _require_none_running(tasks, tx)
     totals = await delete_payloads(tx, numbers, now)
     await _require_none_running(tasks, tx)  # another replica may have started one meanwhile
-    await _erase_answers(tx, await tx.fetch(_Send, "answers_by_task", tasks=numbers, keys=keys))
+    await erase_sends(tx, keys=keys)
     await tx.run("erase_labels", tasks=numbers)
     await tx.run("erase_tokens_labels", tasks=numbers)
     await count(tx, totals)
     tx.announce(*keys)
     return len(unfinished)
-
-
-async def _erase_answers(tx: Transaction, sends: Sequence[_Send]) -> None:
-    """The ids stay, so that a repeated send still sends nothing."""
-    for send in sends:
-        task_id, context_id, message, *rest = parse(send.answer)
-        if message is not None:
-            answer = dumps([task_id, context_id, None, *rest])
-            await tx.run("replace_answer", key=send.key, answer=answer)

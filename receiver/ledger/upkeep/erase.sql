@@ -22,27 +22,6 @@ WHERE r.task = n.task AND r.state NOT IN ('succeeded', 'discarded');
 -- The refused bodies of one source, or of all, without their content.
 SELECT number, source, ref FROM ledger_refused WHERE source = coalesce(:source, source);
 
--- name: answers_by_task
--- What agents answered to the sends and replies of some tasks. It reads the whole table.
-SELECT key, answer FROM ledger_sends
-WHERE answer IS NOT NULL AND (
-    task_key IN (SELECT k.key FROM rows(:keys, key TEXT) k)
-    OR key IN (
-        SELECT send FROM ledger_tokens WHERE task IN (SELECT n.task FROM rows(:tasks, task BIGINT) n)
-    )
-);
-
--- name: answers_by_ref
--- What agents answered to the sends whose tokens have a reference. It reads the whole table.
-SELECT key, answer FROM ledger_sends
-WHERE answer IS NOT NULL AND key IN (
-    SELECT send FROM ledger_tokens WHERE ref = :ref AND source = coalesce(:source, source)
-);
-
--- name: replace_answer
--- Store an answer without its message.
-UPDATE ledger_sends SET answer = :answer WHERE key = :key;
-
 -- name: erase_ref_from_tokens
 -- Take a reference off its one-task tokens, also off those that no task has used. It reads the
 -- whole table.

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from receiver.db.database import Transaction
 from receiver.ledger.runs.transitions import hold_after_restore
+from receiver.ledger.sends.outbox import doubt_restored_sends
 from receiver.ledger.store import Store
 
 
@@ -25,4 +26,5 @@ class Restores(Store):
 
     async def hold_unfinished_work(self, tx: Transaction) -> None:
         await hold_after_restore(tx)
+        await doubt_restored_sends(tx, self._clock.now())
         await tx.run("note_restore", now=self._clock.now())

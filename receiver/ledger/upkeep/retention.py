@@ -1,5 +1,6 @@
 """Pruning, in steps small enough that deliveries go on between them."""
 
+import asyncio
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
@@ -47,6 +48,13 @@ class Retention(Store):
         await self._db.write(lambda tx: tx.run("note_pruning", clock_at=now, trusted_at=now))
         return await self._prune(settings, now)
 
+    async def prune_forever(self, settings: Settings) -> None:
+        while True:
+            pruned = await self.prune_unattended(settings)
+            if pruned.payloads or pruned.tasks:
+                log.info("ledger.pruned", payloads=pruned.payloads, tasks=pruned.tasks)
+            await asyncio.sleep(min(60.0, max(1.0, settings.keep_payloads / 10)))
+
     async def prune_unattended(self, settings: Settings) -> Pruned:
         """Prune by a time that follows a jump of the clock only gradually.
 
@@ -80,8 +88,13 @@ class Retention(Store):
         payloads = await self._prune_stage(_ENDED, now - settings.keep_payloads, forget=False)
         tasks = await self._prune_stage(_PRUNED, old_keys, forget=True)
         tasks += await self._prune_stage(_UNFINISHED, old_keys, forget=True)
-        for statement in ("prune_unused_tokens", "prune_sends", "prune_traffic"):
-            while await self._db.write(partial(_delete_some, statement, old_keys)) == _STEP:
+        for statement, before in {
+            "prune_requests": now - settings.keep_payloads,
+            "prune_sends": old_keys,
+            "prune_unused_tokens": old_keys,
+            "prune_traffic": old_keys,
+        }.items():
+            while await self._db.write(partial(_delete_some, statement, before)) == _STEP:
                 pass
         return Pruned(payloads=payloads, tasks=tasks)
 
@@ -117,7 +130,10 @@ async def delete_payloads(tx: Transaction, tasks: Sequence[int], now: float) -> 
 
 
 async def _delete_some(statement: str, before: float, tx: Transaction) -> int:
-    return await tx.change(statement, before=before, limit=_STEP)
+    deleted = await tx.change(statement, before=before, limit=_STEP)
+    if statement == "prune_sends":
+        await count(tx, Counter(sends=-deleted))
+    return deleted
 
 
 async def _prune_tasks(

@@ -22,6 +22,7 @@ from receiver.dispatch.executor import AttemptResult, result_of
 from receiver.dispatch.local import LocalExecutor
 from receiver.errors import ReceiverError
 from receiver.ledger.runs.model import Attempt
+from receiver.ledger.sends.model import NewSend
 from receiver.server.loading import (
     FORWARDS_APP,
     distrust_fresh_bytecode,
@@ -195,8 +196,10 @@ class _Worker:
 
     def _report_of(self, id: int, result: AttemptResult) -> wire.Finished:
         writes = tuple(
-            (as_base_type(sql), portable(parameters, postgres=self._is_postgres))
-            for sql, parameters in result.writes
+            each
+            if isinstance(each, NewSend)
+            else (as_base_type(each[0]), portable(each[1], postgres=self._is_postgres))
+            for each in result.writes
         )
         return wire.Finished(
             id=id,

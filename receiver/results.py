@@ -9,16 +9,20 @@ import math
 import time
 from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import AsyncExitStack, aclosing, suppress
+from functools import partial
 from types import EllipsisType
-from typing import TYPE_CHECKING, Self, TypeVar
+from typing import Self, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from receiver.agents.sent import Sent
+from receiver.agents.agents import Agents
+from receiver.agents.sent import Sent, as_sent, failure_of, sent_from
+from receiver.client.messages import message_id
 from receiver.dedupe.keys import identify
-from receiver.errors import InvalidPayload, LedgerDamaged, LedgerUnavailable, SetupError
+from receiver.errors import AgentError, InvalidPayload, LedgerDamaged, LedgerUnavailable, SetupError
 from receiver.ledger.ledger import Ledger
+from receiver.ledger.sends.model import SendState, send_key
 from receiver.ledger.tasks.reading import Progress, TaskFilter
 from receiver.logs import log
 from receiver.protocol.digest import task_key
@@ -26,9 +30,7 @@ from receiver.protocol.document import TaskDocument, task_document
 from receiver.protocol.events import MessageEvent
 from receiver.protocol.model import QUESTIONS, Message, State, Status, Task, Update
 from receiver.settings import DEFAULT_SOURCE, Settings
-
-if TYPE_CHECKING:
-    from receiver.agents.agents import Agents
+from receiver.util.background import sleep_until
 
 T = TypeVar("T")
 
@@ -37,34 +39,30 @@ _TASKS_AT_ONCE = 200  # that `get_tasks` loads in one transaction
 
 
 class Watched(Struct, frozen=True, kw_only=True):
-    """A task, or the message with which an agent answered a send instead of starting one."""
+    """A task, a send that has no task yet, or the message with which an agent has answered one."""
 
     source: str
-    key: str
+    key: str  # of the row whose changes are announced
     task_id: str | None = None
     message: Message | None = None  # only without a task
+    send: str | None = None  # the caller's key
 
     @classmethod
     def of(cls, task: Sent | str, source: str | None) -> Self:
-        if isinstance(task, str) and task:
-            task = Sent(task, None, source=DEFAULT_SOURCE if source is None else source)
-        if not isinstance(task, Sent):
-            raise InvalidPayload(f"expected a task id or the result of `send`, not {task!r:.80}")
-        if source not in (None, task.source):
-            raise SetupError(f"this was sent to the source {task.source!r}, not to {source!r}")
-        source = task.source
-        if task.task_id is not None:
-            return cls(source=source, key=task_key(source, task.task_id), task_id=task.task_id)
-        if task.message is None:
-            raise InvalidPayload("this `Sent` has neither a task nor a message")
-        event = MessageEvent(task_id=None, context_id=task.context_id, message=task.message)
-        return cls(source=source, key=identify(source, event).task, message=task.message)
+        sent = as_sent(task, source)
+        source = sent.source
+        if sent.task_id is not None:
+            return cls(source=source, key=task_key(source, sent.task_id), task_id=sent.task_id)
+        if sent.message is None:
+            return cls(source=source, key=send_key(source, str(sent.key)), send=sent.key)
+        event = MessageEvent(task_id=None, context_id=sent.context_id, message=sent.message)
+        key = identify(source, event).task
+        return cls(source=source, key=key, message=sent.message, send=sent.key)
 
-    def message_as_task(self) -> Task:
-        """A completed task without an id, so that callers read every answer in the same way."""
-        assert self.message
-        status = Status(state=State.COMPLETED, message=self.message)
-        return Task(id="", source=self.source, context_id=self.message.context_id, status=status)
+    @property
+    def result_id(self) -> str:
+        """The id under which handlers get a message that is the result of the send."""
+        return message_id(send_key(self.source, self.send or ""))
 
 
 class Step(Struct, frozen=True, kw_only=True):
@@ -85,7 +83,7 @@ class Step(Struct, frozen=True, kw_only=True):
 class Results:
     """What `Receiver`, `/api` and `receiver watch` use to read and wait for tasks."""
 
-    def __init__(self, settings: Settings, ledger: Ledger, agents: Callable[[], "Agents"]) -> None:
+    def __init__(self, settings: Settings, ledger: Ledger, agents: Callable[[], Agents]) -> None:
         self.settings = settings
         self.follows = True  # false where something else in this process follows every task
         self._ledger = ledger
@@ -99,8 +97,13 @@ class Results:
         for changed in self._sleepers:
             changed.set()
 
-    async def get_task(self, task_id: str, *, source: str = DEFAULT_SOURCE) -> Task | None:
+    async def get_task(self, sent: Sent | str, *, source: str | None = None) -> Task | None:
         """The task as the ledger knows it, or None."""
+        if isinstance(sent, Sent):
+            with suppress(AgentError):  # a send that has failed has no task
+                return (await self.current(await self.resolve(sent, source))).task
+            return None
+        source, task_id = DEFAULT_SOURCE if source is None else source, sent
         self.settings.source(source)  # a misspelt source is an error, not an unknown task
         task = await self._ledger.tasks.load(source, task_id)
         if task is None and (hint := await self.other_source_hint(source, task_id)):
@@ -170,6 +173,7 @@ class Results:
         """See `Receiver.wait`."""
         watched = await self.resolve(task, source)
         step = await self.outcome(watched, timeout=timeout, handled=handled)
+        _require_followed(step)
         assert step.task
         return step.task
 
@@ -177,7 +181,7 @@ class Results:
         self, task: Sent | str, /, *, source: str | None = None, after: str | None = None
     ) -> AsyncGenerator[Update, None]:
         """See `Receiver.updates`."""
-        watched = await self.resolve(task, source)
+        watched = await self._locate(await self.resolve(task, source))
         seq = 0 if after is None else await self._ledger.results.position(watched.key, after)
         if seq is None and not (await self._ledger.results.progress(watched.key)).pruned:
             raise InvalidPayload(f"after={after!r} is not an update of task {watched.task_id!r}")
@@ -185,8 +189,10 @@ class Results:
             async for step in steps:
                 for update in step.progress.updates:
                     yield update
-                if step.progress.ended and not step.progress.has_more_updates:
-                    return
+                if not step.progress.has_more_updates:
+                    _require_followed(step)
+                    if step.progress.ended:
+                        return
 
     async def resolve(self, task: Sent | str, source: str | None) -> Watched:
         """Raises `SetupError` if `source` was left out and only another source has the task."""
@@ -209,12 +215,12 @@ class Results:
         return f"the source {source!r} has no task {task_id!r}, but another has: pass {choices}"
 
     async def outcome(self, watched: Watched, *, timeout: float | None, handled: bool) -> Step:
-        """The step that `wait` waits for, with its task."""
+        """The step that `wait` waits for, with its task. That task may be gone."""
 
         def is_outcome(step: Step) -> bool:
-            if handled and step.progress.has_open_runs:
+            if handled and step.progress.has_open_runs and not step.progress.problem:
                 return False
-            return step.progress.ended or step.awaits_reply
+            return step.progress.ended or step.awaits_reply or bool(step.progress.problem)
 
         async with aclosing(self.steps(watched, timeout=timeout, load_if=is_outcome)) as steps:
             while (step := await anext(steps)).task is None:
@@ -223,7 +229,9 @@ class Results:
 
     async def current(self, watched: Watched) -> Step:
         """The task as it is now. The step has no task if the ledger does not know it."""
-        return await self._look(watched, None, lambda step: step.progress.exists)
+        return await self._look(
+            await self._locate(watched), None, lambda step: step.progress.exists
+        )
 
     async def steps(
         self,
@@ -244,19 +252,23 @@ class Results:
         source = self.settings.sources.get(watched.source)
         needs_following = self.follows and source is not None and source.agent is not None
         async with AsyncExitStack() as stack:
-            stack.enter_context(self._ledger.changes.subscribe(watched.key, changed.set))
+            subscribe = partial(self._subscribe, stack, changed)
+            subscribe(watched)
             self._sleepers.add(changed)
             stack.callback(self._sleepers.discard, changed)
             while not self._closed:
                 changed.clear()
                 try:
+                    if (located := await self._locate(watched)).key != watched.key:
+                        subscribe(watched := located)
+                        updates_after = None if updates_after is None else 0
                     step = await self._look(watched, updates_after, load_if)
                 except LedgerDamaged:
                     raise  # waiting will not mend it
                 except LedgerUnavailable as error:
                     if time.monotonic() >= give_up_at:
                         raise TimeoutError(f"the ledger cannot be read: {error}") from error
-                    await _sleep(changed, min(_OUTAGE_PAUSE, give_up_at - time.monotonic()))
+                    await sleep_until(changed, min(_OUTAGE_PAUSE, give_up_at - time.monotonic()))
                     continue
                 yield step
                 updates_after = step.progress.last_seq or updates_after
@@ -268,8 +280,29 @@ class Results:
                 if needs_following:
                     await stack.enter_async_context(self._agents().following([watched.source]))
                     needs_following = False
-                await _sleep(changed, min(remaining, step.progress.held_for or math.inf))
+                await sleep_until(changed, min(remaining, step.progress.held_for or math.inf))
         raise LedgerUnavailable("the receiver has stopped")
+
+    def _subscribe(self, stack: AsyncExitStack, changed: asyncio.Event, watched: Watched) -> None:
+        result = [task_key(watched.source, watched.result_id)] if watched.message else []
+        for key in (watched.key, *result):
+            stack.enter_context(self._ledger.changes.subscribe(key, changed.set))
+
+    async def _locate(self, watched: Watched) -> Watched:
+        """Go on from a send to its answer, and from a task to the one that continues it."""
+        source = watched.source
+        if watched.task_id is None and watched.message is None:
+            send = await self._ledger.sends.get(watched.key)
+            if send and send.has_failed:
+                raise failure_of(send)
+            if send is None or send.state != SendState.SENT:
+                return watched
+            sent = sent_from(send, source, watched.send)
+            is_erased = sent.task_id is None and sent.message is None
+            watched = Watched.of(watched.result_id if is_erased else sent, source)
+        if watched.task_id is None:
+            return watched
+        return Watched.of(await self._ledger.following.latest_id(source, watched.task_id), source)
 
     async def _look(
         self, watched: Watched, updates_after: int | None, load_if: Callable[[Step], bool]
@@ -278,21 +311,50 @@ class Results:
         while True:
             progress = await ledger.results.progress(key, updates_after=updates_after)
             if watched.message:
-                progress = replace(progress, state=State.COMPLETED)
+                return await self._look_at_message(watched, progress, load_if)
             asks = progress.state in QUESTIONS
-            awaits_reply = asks and not await ledger.sends.has_reply(key, progress.status_seq)
+            replies = await ledger.sends.replies(key, progress.status_seq) if asks else []
+            awaits_reply = asks and not any(each.state == SendState.SENT for each in replies)
             step = Step(progress=progress, awaits_reply=awaits_reply)
             if not load_if(step):
                 return step
-            if watched.message:
-                return replace(step, task=watched.message_as_task())
             task = await ledger.tasks.load_by_key(key)
             # A caller must never get one question's id with the text of the next.
             if not asks or (await ledger.results.progress(key)).status_seq == progress.status_seq:
                 return replace(step, task=task)
 
+    async def _look_at_message(
+        self, watched: Watched, progress: Progress, load_if: Callable[[Step], bool]
+    ) -> Step:
+        """A completed task without an id, so that callers read every answer in the same way."""
+        assert watched.message
+        key = task_key(watched.source, watched.result_id)
+        is_open = progress.has_open_runs or (await self._ledger.results.progress(key)).has_open_runs
+        progress = replace(progress, state=State.COMPLETED, has_open_runs=is_open)
+        step = Step(progress=progress, awaits_reply=False)
+        if not load_if(step):
+            return step
+        status = Status(state=State.COMPLETED, message=watched.message)
+        result = await self._ledger.tasks.load_by_key(key)
+        task = Task(
+            id="",
+            source=watched.source,
+            context_id=watched.message.context_id,
+            status=status,
+            ref=result.ref if result else None,
+            topic=result.topic if result else None,
+            account=result.account if result else None,
+        )
+        return replace(step, task=task)
+
     async def _why_waiting(self, watched: Watched, step: Step) -> str:
         progress, task_id = step.progress, watched.task_id
+        if task_id is None and watched.message is None:
+            send = await self._ledger.sends.get(watched.key)
+            state = f"is {send.state}" if send else "is not in the ledger"
+            return f"the send {watched.send!r} {state}" + (
+                f": {send.error}" if send and send.error else ""
+            )
         if task_id is None:
             return "the handlers of the agent's message have not finished"
         if not progress.exists:
@@ -303,8 +365,6 @@ class Results:
             return f"{reason}, but its artifacts may still be on their way"
         if progress.ended or step.awaits_reply:
             return f"{reason}, but its handlers have not finished; is `receiver serve` running?"
-        if progress.gone:
-            return f"{reason}, and its agent says that it does not know the task"
         return reason
 
 
@@ -318,10 +378,9 @@ def _states(state: str | Iterable[str] | None) -> set[str]:
     return set(map(str, states))
 
 
-async def _sleep(changed: asyncio.Event, seconds: float) -> None:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(None if seconds == math.inf else seconds):
-            await changed.wait()
+def _require_followed(step: Step) -> None:
+    if problem := step.progress.problem:
+        raise AgentError(f"the task is {step.progress.state}, and will not go on: {problem}")
 
 
 async def in_own_task(items: AsyncGenerator[T, None]) -> AsyncGenerator[T, None]:

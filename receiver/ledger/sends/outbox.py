@@ -1,0 +1,453 @@
+"""The outbox: every change of a send's state, and what the scheduler reads.
+
+Each change is one guarded statement, so any number of processes may race. It names the state and
+the number of tries that its caller has seen, and does nothing if they have changed.
+"""
+
+import asyncio
+import math
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from receiver.db.database import Database, Transaction, Work
+from receiver.errors import KeyConflict, LedgerUnavailable, ReceiverError
+from receiver.ledger.counts import count
+from receiver.ledger.sends.model import (
+    DAY,
+    NO_LIMITS,
+    Limits,
+    NewSend,
+    Request,
+    Send,
+    SendState,
+    Try,
+    sends_topic,
+)
+from receiver.ledger.sends.tokens import add_token
+from receiver.ledger.tasks.following import expect_updates
+from receiver.ledger.tasks.notice import Notice, Notify, SendFailure
+from receiver.logs import log
+from receiver.protocol.digest import digest, task_key
+from receiver.protocol.jsontext import dumps, parse
+from receiver.protocol.model import Json
+from receiver.util.clock import Clock
+
+T = TypeVar("T")
+
+_STEP = 200  # changes in one transaction
+_CLOCK_SKEW = 2.0  # seconds by which replicas' clocks may differ
+# A send that starts this late still counts as on time, so that delays do not lower the rate.
+_RATE_SLACK = 0.02
+
+
+class Room(Struct, frozen=True):
+    """What a source's limits allow now."""
+
+    sends: float  # how many may begin
+    wait: float = math.inf  # seconds until the rate allows one more
+    callers: int = 0  # how many callers of `send` wait for their turn
+    turn_at: float = 0  # the time for which the next send counts against the rate
+
+
+class Outbox:
+    def __init__(self, db: Database, clock: Clock, notify: Notify) -> None:
+        self._db = db
+        self._clock = clock
+        self._notify = notify
+        self._waiting: list[tuple[Work[Any], asyncio.Future[Any]]] = []
+        self._writing: asyncio.Task[None] | None = None
+
+    async def get(self, key: str) -> Send | None:
+        return next(iter(await self._db.fetch(Send, "read_sends", keys=[key])), None)
+
+    async def request(self, key: str) -> Request | None:
+        """None once it has been pruned or erased."""
+        found = await self._db.values("send_request", key=key)
+        return Request(**parse(found[0])) if found and found[0] else None
+
+    async def that_started(self, task_key: str) -> str | None:
+        """The key of the send that started a task, or None if the task was started elsewhere."""
+        return next(iter(await self._db.values("send_of_task", task_key=task_key)), None)
+
+    async def is_streaming(self, task_key: str) -> bool:
+        """Whether the stream that has answered a send to this task is still being read."""
+        return bool(await self._db.values("stream_holder", task_key=task_key))
+
+    async def replies(self, task_key: str, question: int) -> list[Send]:
+        return await self._select("replies_to_question", task_key=task_key, question=question)
+
+    async def question_seq(self, task_key: str, update_id: str) -> int | None:
+        """The seq of the task's status update with this id."""
+        found = await self._db.values("question_seq", task_key=task_key, id=update_id)
+        return next(iter(found), None)
+
+    async def task_heard_of(self, key: str) -> tuple[str, str | None] | None:
+        """The id and the context of a task that has arrived with the token of one of the tries."""
+        found = await self._db.read(lambda tx: tx.run("task_of_send", key=key))
+        return (found[0][0], found[0][1]) if found else None
+
+    async def accounts(self, source: str, first: str, limit: int) -> list[str]:
+        """`first`, and the accounts after it that have queued sends."""
+        return await self._db.values("queued_accounts", source=source, account=first, limit=limit)
+
+    async def next_queued(self, source: str, account: str, limit: int) -> list[Send]:
+        return await self._select("next_queued_sends", source=source, account=account, limit=limit)
+
+    async def next_unsure(self, source: str, limit: int) -> list[Send]:
+        return await self._select("next_unsure_sends", source=source, limit=limit)
+
+    async def room(self, source: str, limits: Limits) -> Room:
+        if limits == NO_LIMITS:
+            return Room(math.inf)
+        return await self._db.read(lambda tx: _room(tx, source, limits, self._clock.now()))
+
+    async def enqueue(self, new: NewSend, *, owner: int | None = None) -> Send:
+        """Store a send unless its key is known. `owner` is the process of a caller who waits."""
+
+        async def work(tx: Transaction) -> Send:
+            await queue_sends(tx, [new], self._clock.now(), owner)
+            [send] = await tx.fetch(Send, "read_sends", keys=[new.key])
+            return send
+
+        return await self._write(work)
+
+    async def begin(self, send: Send, planned: Try, owner: int, limits: Limits) -> bool:
+        """Take the right to call the agent. False: the send has changed, or must wait."""
+        is_limited = limits != NO_LIMITS and send.reply_to is None and send.state == "queued"
+
+        async def work(tx: Transaction) -> bool:
+            now, room = self._clock.now(), Room(1)
+            if is_limited:
+                await tx.lock([sends_topic(send.source)])
+                room = await _room(tx, send.source, limits, now)
+            elif planned.is_only_reply:
+                await tx.lock([f"replies-{send.reply_to}"])
+            if room.sends < 1 or not await tx.change(
+                "begin_try",
+                **_as_seen(send),
+                owner=owner,
+                try_id=planned.id,
+                follow=planned.follow,
+                is_only_reply=int(planned.is_only_reply),
+                repeat_as=planned.repeat_as,
+                repeat_until=planned.repeat_until,
+                now=now,
+            ):
+                return False
+            if is_limited and limits.rate:
+                next_at = room.turn_at + 1 / limits.rate
+                await tx.run("take_send_turn", source=send.source, next_send_at=next_at)
+            # A push with a reply's token proves nothing: an agent may push after refusing a reply.
+            proves = None if send.reply_to else send.key
+            await add_token(tx, planned.id, send.source, planned.labels, now, send=proves)
+            return True
+
+        return await self._write(work)
+
+    async def change_try(self, key: str, try_id: str, follow: str) -> None:
+        await self._write(lambda tx: tx.run("change_try", key=key, try_id=try_id, follow=follow))
+
+    async def fail(
+        self,
+        send: Send,
+        try_id: str,
+        state: SendState,
+        error: str,
+        *,
+        delay: float = 0,
+        caller: int | None = None,
+    ) -> None:
+        """End a try, begun or not. `caller` is the process of a caller who waits for it."""
+
+        async def work(tx: Transaction) -> None:
+            now = self._clock.now()
+            if await tx.change(
+                "fail_try",
+                **_as_seen(send),
+                try_id=try_id,
+                new_state=state.value,
+                owner=caller if state is SendState.UNSURE else None,
+                error=error,
+                due_at=now + delay,
+                expires_at=now + DAY,
+                now=now,
+            ):
+                tx.announce(send.key, sends_topic(send.source))
+                if state is SendState.REFUSED:
+                    await self._report(tx, send.key, to_handlers=caller is None)
+
+        await self._write(work)
+
+    async def mark_sent(
+        self, send: Send, task_id: str, answer: tuple[str | None, str | None, Json | None]
+    ) -> None:
+        """The agent has it, and the ledger has its task. A reply's task may be a new one."""
+        key = task_key(send.source, task_id)
+
+        async def work(tx: Transaction) -> None:
+            await tx.lock([key, send.reply_to or key])
+            await _mark_sent(tx, send.key, key, dumps(answer), self._clock.now())
+            if send.reply_to not in (None, key):
+                await tx.run("continue_task", key=send.reply_to, task_id=task_id)
+                await tx.run("move_sends_to_task", task_key=send.reply_to, new_key=key)
+                tx.announce(str(send.reply_to))
+
+        await self._db.write(work)  # by itself, so that its locks are taken first
+
+    async def leave(self, key: str, source: str, owner: int) -> None:
+        """This process has stopped working on a send, and the scheduler takes over what is left."""
+
+        async def work(tx: Transaction) -> None:
+            if await tx.change("leave_send", key=key, owner=owner):
+                tx.announce(sends_topic(source))
+
+        await self._write(work)
+
+    async def plan_search(self, key: str, due_at: float) -> None:
+        await self._write(lambda tx: tx.run("plan_search", key=key, due_at=due_at))
+
+    async def report(self, key: str, *, to_handlers: bool) -> None:
+        """Nothing more will be tried. Without `to_handlers`, a caller has been told."""
+        await self._write(lambda tx: self._report(tx, key, to_handlers=to_handlers))
+
+    async def expire(self, key: str, *, to_handlers: bool) -> None:
+        """Refuse a send that is still queued at its deadline, or a day after its first try."""
+
+        async def work(tx: Transaction) -> None:
+            error = "it was still queued at its deadline, or a day after its first try"
+            if await tx.change("expire_send", key=key, error=error, now=self._clock.now()):
+                await self._report(tx, key, to_handlers=to_handlers)
+
+        await self._write(work)
+
+    async def expire_due(self, source: str) -> float:
+        """Expire some of a source's sends. Returns when the next one is due."""
+        found = await self._db.read(
+            lambda tx: tx.run("next_expiring_sends", source=source, limit=_STEP)
+        )
+        now = self._clock.now()
+        await asyncio.gather(
+            *(self.expire(key, to_handlers=True) for key, at in found if at <= now)
+        )
+        later = now if len(found) == _STEP else math.inf
+        return next((float(at) for _, at in found if at > now), later)
+
+    async def recover(self, source: str) -> None:
+        """Take the sends of processes that have died. A call that was under way is unsure."""
+        owners = set(await self._db.values("send_owners", source=source))
+        dead = owners - await self._db.live_owners(owners) if owners else set()
+
+        async def work(tx: Transaction) -> None:
+            error, now = "its process ended during the call", self._clock.now()
+            for owner in dead:
+                keys = await tx.values(
+                    "recover_sends", source=source, owner=owner, error=error, now=now
+                )
+                tx.announce(*keys, sends_topic(source))
+
+        if dead:
+            await self._write(work)
+
+    async def follow_clock_back(self, source: str) -> None:
+        now = self._clock.now()
+        times = {"now": now, "future": now + _CLOCK_SKEW}
+        await self._write(lambda tx: tx.run("follow_clock_back_for_sends", source=source, **times))
+
+    async def resend(self, send: Send, *, force: bool = False) -> bool:
+        """Queue a send again. False: it has changed since it was read."""
+        name = repr(send.name or send.key)
+        if send.state not in ("refused", "unsure", "discarded"):
+            raise ReceiverError(f"the send {name} is {send.state}, so it cannot be sent again")
+        if send.unsure_at is not None and not force:
+            raise ReceiverError(
+                f"the agent may have started the send {name}, and the work would then run twice. "
+                "Check with the agent, and pass --force to send it again"
+            )
+        if await self.request(send.key) is None:
+            raise ReceiverError(
+                f"the content of the send {name} is not in the ledger. Repeat the call that made "
+                "it, and then try again"
+            )
+        return await self._change_by_hand("resend", send)
+
+    async def discard(self, send: Send, reason: str | None = None) -> bool:
+        """Give a send up. False: it has changed since it was read."""
+        if send.state not in ("queued", "refused", "unsure"):
+            name = repr(send.name or send.key)
+            raise ReceiverError(f"the send {name} is {send.state}, so it cannot be discarded")
+        return await self._change_by_hand("discard_send", send, error=reason)
+
+    async def close(self) -> None:
+        if self._writing:
+            await self._writing
+
+    async def _change_by_hand(self, statement: str, send: Send, **values: object) -> bool:
+        async def work(tx: Transaction) -> bool:
+            changed = await tx.change(statement, **_as_seen(send), **values, now=self._clock.now())
+            tx.announce(send.key, sends_topic(send.source))
+            return bool(changed)
+
+        return await self._write(work)
+
+    async def _report(self, tx: Transaction, key: str, *, to_handlers: bool) -> None:
+        if not await tx.change("report_send", key=key):
+            return
+        [send] = await tx.fetch(Send, "read_sends", keys=[key])
+        tx.announce(key, sends_topic(send.source))
+        if to_handlers:  # the notice has a row of its own, which nobody else can have locked
+            await self._notify(tx, [_failure_notice(send, self._clock.now())])
+            log.error("send.given_up", source=send.source, state=send.state, error=send.error)
+
+    async def _select(self, statement: str, **parameters: object) -> list[Send]:
+        """The sends whose keys a statement returns, in its order."""
+
+        async def read(tx: Transaction) -> list[Send]:
+            keys = await tx.values(statement, **parameters)
+            rows = await tx.fetch(Send, "read_sends", keys=keys) if keys else []
+            by_key = {send.key: send for send in rows}
+            return [by_key[key] for key in keys]
+
+        return await self._db.read(read)
+
+    def _write(self, work: Work[T]) -> asyncio.Future[T]:
+        """Commit a change, in the order of the calls. Changes that wait together share a sync."""
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._waiting.append((work, future))
+        if self._writing is None or self._writing.done():
+            self._writing = asyncio.create_task(self._write_waiting(), name="receiver.outbox")
+        return future
+
+    async def _write_waiting(self) -> None:
+        while self._waiting:
+            changes, self._waiting = self._waiting[:_STEP], self._waiting[_STEP:]
+            await self._commit(changes)
+
+    async def _commit(self, changes: Sequence[tuple[Work[Any], asyncio.Future[Any]]]) -> None:
+        async def work(tx: Transaction) -> list[Any]:
+            return [await change(tx) for change, _ in changes]
+
+        try:
+            results = await self._db.write(work)
+        except Exception as error:
+            if len(changes) > 1 and type(error) is not LedgerUnavailable:
+                for change in changes:  # any one of them may be the cause
+                    await self._commit([change])
+                return
+            results = [error] * len(changes)
+        for (_, future), result in zip(changes, results, strict=True):
+            if future.done():  # its caller was cancelled
+                continue
+            if isinstance(result, Exception):
+                future.set_exception(result)
+            else:
+                future.set_result(result)
+
+
+async def queue_sends(
+    tx: Transaction, sends: Sequence[NewSend], now: float, owner: int | None = None
+) -> None:
+    """Store sends whose keys are new or were refused. Raises `KeyConflict`."""
+    by_key: dict[str, NewSend] = {}
+    for new in sends:
+        _require_same_content(by_key.setdefault(new.key, new).content, new)
+    stored = await tx.run("queue_sends", sends=list(by_key.values()), owner=owner, now=now)
+    renewed = [key for key, was_refused in stored if was_refused]
+    if renewed:
+        await tx.run("detach_refused_tokens", keys=renewed)
+    await count(tx, Counter(sends=len(stored) - len(renewed)))
+    if known := list(by_key.keys() - {key for key, _ in stored}):
+        for send in await tx.fetch(Send, "read_sends", keys=known):
+            new = by_key[send.key]
+            _require_same_content(send.content, new)
+            await tx.run("join_send", **asdict(new), owner=owner)
+    if owner is None:
+        tx.announce(*{sends_topic(new.source) for new in sends})
+
+
+async def tasks_arrived(
+    tx: Transaction, found: Collection[tuple[str, str, str, str | None]], now: float
+) -> None:
+    """Mark sends as sent, in the transaction that records a task with the token of their try.
+
+    Each item is the send's key, and the task's key, id and context.
+    """
+    for key, arrived, task_id, context_id in found:
+        await _mark_sent(tx, key, arrived, dumps([task_id, context_id, None]), now)
+
+
+async def doubt_restored_sends(tx: Transaction, now: float) -> None:
+    """Make the open sends of a restored backup unsure."""
+    error = "the ledger was restored from a backup, and it may have been sent since"
+    await tx.run("doubt_restored_sends", error=error, now=now)
+
+
+async def erase_sends(
+    tx: Transaction, *, keys: Sequence[str] = (), ref: str | None = None, source: str | None = None
+) -> None:
+    """Erase the sends of some tasks, or with a ref. The ids stay, so a repeat sends nothing."""
+    for key, answer in await tx.run("erase_sends", keys=keys, ref=ref, source=source):
+        tx.announce(key)
+        if answer is not None:
+            await tx.run("replace_answer", key=key, answer=dumps([*parse(answer)[:2], None]))
+
+
+async def _mark_sent(tx: Transaction, key: str, task_key: str, answer: str, now: float) -> None:
+    for source, follow, restored in await tx.run(
+        "mark_sent", key=key, task_key=task_key, answer=answer, now=now
+    ):
+        await expect_updates(tx, source, task_key, "poll" if follow == "send" else follow, now)
+        if restored:
+            await tx.run("mark_task_restored", task_key=task_key)
+        tx.announce(key, task_key)
+
+
+async def _room(tx: Transaction, source: str, limits: Limits, now: float) -> Room:
+    [(tasks, callers, next_at)] = await tx.run(
+        "source_load", source=source, counts_tasks=int(limits.max_tasks is not None)
+    )
+    free = math.inf if limits.max_tasks is None else limits.max_tasks - tasks
+    if limits.rate is None:
+        return Room(free, callers=callers)
+    interval = 1 / limits.rate
+    if not now - _RATE_SLACK <= next_at <= now + interval + _CLOCK_SKEW:
+        next_at = now  # it has been idle, or the clock was set back
+    if next_at > now:
+        return Room(0, next_at - now, callers)
+    return Room(min(free, 1 + (now - next_at) // interval), interval, callers, next_at)
+
+
+def _as_seen(send: Send) -> dict[str, Any]:
+    return {"key": send.key, "state": send.state, "tries": send.tries, "content": send.content}
+
+
+def _require_same_content(content: str, new: NewSend) -> None:
+    if content != new.content:
+        raise KeyConflict(
+            f"the key {new.name!r} was used before with different content. Repeat that call "
+            "exactly, or give this one a key of its own"
+        )
+
+
+def _failure_notice(send: Send, now: float) -> Notice:
+    failed = SendFailure(
+        key=send.name or send.key,
+        source=send.source,
+        state=send.state,
+        ref=send.ref,
+        topic=send.topic,
+        error=send.error or "",
+    )
+    notice_id = digest(send.key, "send_failure", send.tries, now)
+    return Notice(
+        task_key=notice_id,
+        kind="send_failure",
+        id=notice_id,
+        payload=dumps(asdict(failed)),
+        source=send.source,
+        ref=send.ref,
+        topic=send.topic,
+    )

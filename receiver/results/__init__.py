@@ -1,1 +1,0 @@
-"""Waiting for results, reading them, and noticing when they are overdue."""
