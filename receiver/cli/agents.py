@@ -248,7 +248,7 @@ async def agents(target: Target, source: str | None, as_json: bool) -> None:
 
     It reads each card anew and starts no task. It exits with 1 if an agent cannot be reached.
     """
-    async with target.open(create=True) as components:
+    async with target.open(create=True, upgrade=False) as components:
         earlier = {each.source: each for each in await components.ledger.following.agents()}
         checkups = await components.agents.check(source)
     if as_json:

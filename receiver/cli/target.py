@@ -32,11 +32,11 @@ class Target:
 
     @asynccontextmanager
     async def open(
-        self, *, create: bool = False, dispatch: bool = False
+        self, *, create: bool = False, upgrade: bool = True, dispatch: bool = False
     ) -> AsyncIterator[Components]:
-        """Without `create`, a missing ledger is an error, and so is one of an older format."""
-        if not create:
-            await (await open_database(self.settings.ledger, create=False, upgrade=False)).close()
+        """A ledger of an older format is an error, unless `create` and `upgrade` both hold."""
+        if not (create and upgrade):
+            await (await open_database(self.settings.ledger, create=create, upgrade=False)).close()
         if dispatch:
             process.current().grace = self.settings.shutdown_grace
         async with self.app._open(self.settings, dispatch=dispatch, create=create) as components:

@@ -50,7 +50,7 @@ class Schema(Struct, frozen=True):
                 f"{name} was written by a newer a2a-receiver: its format is {version}, and this "
                 f"version reads up to {len(scripts)}. Upgrade a2a-receiver."
             )
-        if version < len(scripts) and not upgrade:
+        if 0 < version < len(scripts) and not upgrade:
             raise SetupError(
                 f"{name} has format {version}, and this version needs format {len(scripts)}. "
                 "Nothing was changed. To upgrade it, stop the older version, run `receiver "

@@ -1,5 +1,5 @@
-"""Checks that programs and ledgers from version 0.1.0 keep working.
+"""Checks that programs and ledgers from released versions keep working.
 
-`python -m tests.released.make` ran that version, and saved a ledger and everything that the
+`python -m tests.released.make` ran each version, and saved a ledger and everything that the
 version answered in tests/data/released. The tests ask the present code the same questions.
 """

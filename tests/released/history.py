@@ -1,13 +1,14 @@
-"""Fills a ledger with every kind of row. This module runs only against the released code."""
+"""Fills a ledger with every kind of row. This module runs only against the latest release."""
 
 import asyncio
 import time
 from contextlib import suppress
 from datetime import UTC, datetime
 
+from receiver.clock import Clock
+
 from receiver import AgentError
-from receiver.util.clock import Clock
-from tests.released.project import push, send, summary
+from tests.released.project import SENDS, push, send, summary
 from tests.released.traffic import chunk, delivery
 from tests.support import artifact, eventually, snapshot, status
 
@@ -15,15 +16,20 @@ from tests.support import artifact, eventually, snapshot, status
 SECONDS_AGO = time.time() - datetime(2025, 1, 6, tzinfo=UTC).timestamp()
 A_MONTH = 30 * 86400
 
+SITECUSTOMIZE = """
+import os
+
+from receiver.clock import Clock
+
+real_now = Clock.now
+Clock.now = lambda self: real_now(self) - float(os.environ.get("SECONDS_AGO", 0))
+"""
+
 HANDLERS = """
 import asyncio
 import os
 
 from receiver import Receiver, Reject, RetryLater
-from receiver.util.clock import Clock
-
-real_now = Clock.now
-Clock.now = lambda self: real_now(self) - float(os.environ["SECONDS_AGO"])
 
 app = Receiver(schema="CREATE TABLE IF NOT EXISTS refunds (task TEXT)")
 
@@ -59,6 +65,16 @@ async def charge(task):
         await asyncio.Event().wait()
 
 
+@app.on_failure()
+async def reported():
+    pass
+
+
+@app.on_overdue()
+async def late():
+    pass
+
+
 if not os.environ.get("WITHOUT_NOTIFY"):
 
     @app.on_status("completed", source="shop")
@@ -71,6 +87,7 @@ if not os.environ.get("WITHOUT_NOTIFY"):
 def write(project, deliveries):
     """Returns every delivery with its answer, the one-task tokens, and what was sent."""
     (project.folder / "handlers.py").write_text(HANDLERS)
+    (project.env["PYTHONPATH"] / "sitecustomize.py").write_text(SITECUSTOMIZE)
     real_now = Clock.now
     Clock.now = lambda self: real_now(self) - SECONDS_AGO
     history = _History(project)
@@ -131,13 +148,27 @@ class _History:
 
     async def call_the_agent(self, sidecar):
         agent, app, sent = self.project.agent, self.project.app(), {}
-        agent.failures = {"lost": 500, "refused": 503}
-        for key in ("answered", "without-task", "lost", "refused"):
+        agent.failures = {"lost": 500, "refused": 503, "invalid": 400, "lost-then-refused": 500}
+        for key in SENDS:
+            first = len(agent.sends)
             with suppress(AgentError):
                 sent[key] = await send(app, key)
-            call = agent.sends[-1]
+            call = agent.sends[first]
             self.tokens[key] = call["configuration"]["taskPushNotificationConfig"]["token"]
-        sent["refused message id"] = agent.sends[-1]["message"]["messageId"]
+            if key == "refused":
+                sent["refused message id"] = call["message"]["messageId"]
+        agent.failures["lost-then-refused"] = 503
+        with suppress(AgentError):
+            await send(app, "lost-then-refused")
+        assert sum("lost-then-refused" in str(call) for call in agent.sends) > 1
+        await asyncio.to_thread(self.wait_for, "labelled", "late", "succeeded")
+
+        for task_id, code in (("reply-lost", 500), ("reply-refused", 503)):
+            agent.tasks[task_id] = snapshot(task_id, "input-required", at=200, text="Which size?")
+            agent.failures[task_id] = code
+            with suppress(AgentError):
+                await app.reply(task_id, task_id, key=task_id, source="billing")
+            assert agent.sends[-1]["message"]["taskId"] == task_id
 
         agent.tasks["asked"] = snapshot("asked", "input-required", at=200, text="Which colour?")
         sent["reply"] = summary(await app.reply("asked", "blue", key="colour", source="billing"))

@@ -1,4 +1,4 @@
-"""Writes tests/data/released by running the released commit: `python -m tests.released.make`.
+"""`python -m tests.released.make` writes the latest release's fixtures by running its commit.
 
 The files are committed and must not be written again to make a test pass. Run this only to pin
 something more. It needs this repository's history and PostgreSQL's programs.
@@ -6,6 +6,7 @@ something more. It needs this repository's history and PostgreSQL's programs.
 
 import argparse
 import asyncio
+import fcntl
 import gzip
 import hashlib
 import json
@@ -21,7 +22,7 @@ from pathlib import Path
 from tests.postgres import Cluster, find_programs
 from tests.released import interface, source, traffic
 from tests.released.agent import running_agent
-from tests.released.project import FIXTURE, Project, push, restore_sqlite, wait_for_runs
+from tests.released.project import LATEST, Project, push, restore_sqlite, wait_for_runs
 from tests.support import DATA
 
 
@@ -31,7 +32,9 @@ def main():
     parser.add_argument("--only", choices=["ledger", "interface"])
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, running_agent() as agent:
-        code = source.export(Path(scratch), "receiver", "tests/data", "handlers", "samples")
+        paths = ("receiver", "tests/data", "handlers", "samples", "docs", "README.md")
+        code = source.export(Path(scratch), *paths, commit=source.COMMITS[LATEST.name])
+        LATEST.mkdir(exist_ok=True)
         sys.path.insert(0, str(code))
 
         def project(empty=False):
@@ -42,9 +45,10 @@ def main():
         if options.only != "interface":
             pin_ledger(project, code, options.reported)
         if options.only != "ledger":
+            pin_program(project(empty=True), code)
             with Cluster(find_programs()) as cluster:
                 described = interface.describe(project, code, cluster.create_database())
-            (FIXTURE / "interface.json").write_text(json.dumps(described, indent=1) + "\n")
+            (LATEST / "interface.json").write_text(json.dumps(described, indent=1) + "\n")
 
 
 def pin_ledger(project, code, reported):
@@ -66,7 +70,7 @@ def pin_ledger(project, code, reported):
     expected = {
         "migrations": {
             path.name: hashlib.sha256(path.read_bytes()).hexdigest()
-            for path in sorted(code.glob("receiver/**/0001_*.sql"))
+            for path in sorted(code.glob("receiver/**/0*_*.sql"))
         },
         "tokens": tokens,
         "sent": sent,
@@ -86,8 +90,9 @@ def pin_ledger(project, code, reported):
         wait_for_runs(sidecar)
     expected["later calls"] = upgraded.calls()
     expected["later tasks"] = asyncio.run(upgraded.tasks(names))
+    save_spool(project(), tokens)
     text = json.dumps(expected, indent=1)
-    (FIXTURE / "expected.json.gz").write_bytes(gzip.compress(text.encode(), mtime=0))
+    (LATEST / "expected.json.gz").write_bytes(gzip.compress(text.encode(), mtime=0))
 
 
 def redeliver(project, deliveries, tokens):
@@ -107,13 +112,35 @@ def redeliver(project, deliveries, tokens):
         duplicates = [each for each, (code, _) in pairs if code == 200]
 
 
+def save_spool(project, tokens):
+    """Push while the ledger is locked, and end the sidecar before it is free again."""
+    with project.sidecar() as sidecar, open(f"{project.ledger}-write.lock") as lock:
+        wait_for_runs(sidecar)
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        for each in traffic.SPOOLED:
+            assert push(sidecar, each, tokens) == [503, None]
+        sidecar.kill()
+    shutil.copyfile(f"{project.ledger}.spool", LATEST / "spool.sqlite3")
+
+
+def pin_program(project, code):
+    """What `receiver init` writes, and two programs from the docs."""
+    shutil.rmtree(folder := LATEST / "program", ignore_errors=True)
+    project.output("init", str(folder))
+    shutil.copy(code / "docs/examples/ask.py", folder)
+    page = (code / "docs/how-to/test-handlers.md").read_text()
+    (folder / "tests.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
+    replayed = interface.replay_samples(shutil.copytree(folder, code / "program"), project.env)
+    (LATEST / "replayed.json").write_text(json.dumps(replayed, indent=1) + "\n")
+
+
 def save_sqlite(ledger):
     """Copy the ledger, with the folders taken out of its tracebacks."""
     with closing(sqlite3.connect(ledger, isolation_level=None)) as db:
         db.create_function("plain", 1, lambda text: re.sub(r'File "[^"]*/', 'File "', text))
         db.execute("UPDATE ledger_failures SET traceback = plain(traceback)")
         db.execute("VACUUM")
-    shutil.copyfile(ledger, FIXTURE / "ledger.sqlite3")
+    shutil.copyfile(ledger, LATEST / "ledger.sqlite3")
 
 
 def save_postgresql(project):
@@ -126,7 +153,7 @@ def save_postgresql(project):
         dump = subprocess.run(command, capture_output=True, check=True).stdout
     # Older versions of psql do not know these two commands.
     dump = re.sub(rb"(?m)^\\(un)?restrict .*\n", b"", dump)
-    (FIXTURE / "ledger.postgresql.sql").write_bytes(dump)
+    (LATEST / "ledger.postgresql.sql").write_bytes(dump)
 
 
 if __name__ == "__main__":

@@ -13,9 +13,11 @@ from datetime import UTC, datetime
 from standardwebhooks import Webhook
 
 from tests.postgres import find_programs
+from tests.server.forked import Forked, forked_cli
 from tests.support import DATA, TOKEN, Sidecar, cli, eventually
 
-FIXTURE = DATA / "released"
+FIXTURES = DATA / "released"
+LATEST = FIXTURES / "0.2"
 SIGNING_SECRET = "whsec_" + base64.b64encode(b"the signing secret of these tests").decode()
 
 # Nothing is pruned, however long ago the fixture was written.
@@ -76,6 +78,8 @@ register("ended", completed)
 register("refund", completed, fails_for="broken", source="shop", max_attempts=4)
 register("charge", completed, source="shop", at_most_once=True)
 register("notify", completed, source="shop")
+app.on_failure(name="reported")(lambda: None)
+app.on_overdue(name="late")(lambda: None)
 """
 
 SENDS = {  # by key
@@ -83,17 +87,25 @@ SENDS = {  # by key
     "without-task": {"text": "chat"},
     "lost": {"text": "lost", "ref": "order-2"},
     "refused": {"text": "refused", "ref": "order-3"},
+    # From 0.2 on:
+    "labelled": {"text": "labelled", "ref": "order-4", "topic": "refunds", "deadline": 1},
+    "invalid": {"text": "invalid"},
+    "lost-then-refused": {"text": "lost-then-refused"},
 }
 
 
-def restore_sqlite(folder):
-    return str(shutil.copy(FIXTURE / "ledger.sqlite3", folder / "receiver.db"))
+def restore_sqlite(folder, fixture=LATEST):
+    return str(shutil.copy(fixture / "ledger.sqlite3", folder / "receiver.db"))
 
 
-def restore_postgresql(url):
-    command = [find_programs() / "psql", "-Xq1", "-v", "ON_ERROR_STOP=1", url]
-    dump = (FIXTURE / "ledger.postgresql.sql").read_bytes()
-    subprocess.run(command, input=dump, stdout=subprocess.DEVNULL, check=True)
+def restore_postgresql(url, fixture=LATEST, *, used=True):
+    """With `used`, the old version has written to it since, so it is no restored copy."""
+    command = [find_programs() / "psql", "-Xq", "-v", "ON_ERROR_STOP=1", url]
+    dump = (fixture / "ledger.postgresql.sql").read_bytes()
+    script = b"BEGIN;\n%b\nCOMMIT;" % dump
+    if used:
+        script += b"UPDATE a2a_receiver.ledger_counts SET value = value;"
+    subprocess.run(command, input=script, stdout=subprocess.DEVNULL, check=True)
     return url
 
 
@@ -101,6 +113,10 @@ class Project:
     def __init__(self, folder, ledger, agent, *, env=None):
         self.folder, self.ledger, self.agent = folder, ledger, agent
         self.env = {"RECEIVER_LEDGER": ledger, "RECEIVER_TOKEN": None} | (env or {})
+        # A fork would have the present code.
+        self._serve, self._cli = (
+            (Sidecar, cli) if "PYTHONPATH" in self.env else (Forked, forked_cli)
+        )
         (folder / "receiver.toml").write_text(SETTINGS.replace("AGENT_URL", agent.url))
         (folder / "handlers.py").write_text(HANDLERS)
 
@@ -111,15 +127,16 @@ class Project:
         return Receiver(ledger=self.ledger, config=self.folder / "receiver.toml")
 
     def sidecar(self):
-        return Sidecar(self.folder, handlers=None, env=self.env)
+        return self._serve(self.folder, handlers=None, env=self.env)
 
     def output(self, *args, check=True, **options):
-        done = cli(*args, cwd=self.folder, env=self.env, **options)
+        done = self._cli(*args, cwd=self.folder, env=self.env, **options)
         assert done.returncode in ((0,) if check else (0, 1)), done.stderr
         return done.stdout
 
     def json(self, *args, **options):
-        return json.loads(self.output(*args, "--json", **options))
+        flag = [] if args[0] == "push-config" else ["--json"]
+        return json.loads(self.output(*args, *flag, **options))
 
     def calls(self):
         """What the handlers were given, in order, for each handler and task."""

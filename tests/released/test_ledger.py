@@ -1,51 +1,47 @@
-"""A ledger that the released version wrote opens whole, and work on it goes on."""
+"""A ledger that a released version wrote opens whole, and work on it goes on."""
 
-import gzip
 import hashlib
 import json
 
 import pytest
 
 from receiver import KeyConflict
-from tests.released.project import FIXTURE, differences, push, send, summary, wait_for_runs
-from tests.support import ROOT, status
+from receiver.db.database import LEDGER
+from tests.released.project import LATEST, differences, push, send, summary, wait_for_runs
+from tests.support import status
 
-# What the released version answered. To read it: zless tests/data/released/expected.json.gz
-EXPECTED = json.loads(gzip.decompress((FIXTURE / "expected.json.gz").read_bytes()))
-TOKENS = EXPECTED["tokens"]
+only_latest = pytest.mark.parametrize("fixture", [LATEST], ids=[LATEST.name])
 
 
-def assert_as_released(name, actual):
-    found = differences(EXPECTED[name], actual, name)
+def assert_as_released(expected, name, actual):
+    found = differences(expected[name], actual, name)
     assert not found, "\n".join(found[:20])
 
 
-def assert_same_calls(name, calls):
-    assert calls.keys() == EXPECTED[name].keys()
-    assert_as_released(name, calls)
+def assert_same_calls(expected, name, calls):
+    assert calls.keys() == expected[name].keys()
+    assert_as_released(expected, name, calls)
 
 
-def test_the_released_migrations_are_unchanged():
-    scripts = ROOT.glob("receiver/**/0001_*.sql")
+def test_the_released_migrations_are_unchanged(fixture, expected):
+    scripts = LEDGER.migrations.glob(f"000[1-{fixture.name[-1]}]_*.sql")
     digests = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in scripts}
-    assert digests == EXPECTED["migrations"]
+    assert digests == expected["migrations"]
 
 
-async def test_tasks_read_the_same(project):
-    assert_as_released("tasks", await project.tasks(EXPECTED["names"]))
-
-
-def test_commands_report_the_same(project):
+async def test_tasks_and_reports_read_the_same(project, expected):
+    assert_as_released(expected, "tasks", await project.tasks(expected["names"]))
     reports = project.reports()
-    for entry in reports["export"]:  # The released export lost this mark.
+    for entry in [*reports["export"], *expected["reports"]["export"]]:  # 0.1 lost this mark
         entry["headers"] = {k: v.removesuffix(":ambiguous") for k, v in entry["headers"].items()}
-    assert_as_released("reports", reports)
+    assert_as_released(expected, "reports", reports)
+    assert project.json("check")["problems"] == []
 
 
-def test_old_duplicates_stay_duplicates(project):
-    # The released version dropped some reported bodies as duplicates of *other* bodies. That was
+def test_old_duplicates_stay_duplicates(project, expected):
+    # Version 0.1 dropped some reported bodies as duplicates of *other* bodies. That was
     # a mistake, so they may count as new now. They must not end their task a second time.
-    repeats = [each for each in EXPECTED["before"] if "again" in each]
+    repeats = [each for each in expected["before"] if "again" in each]
     recorded = {each["body"] for each in repeats if each["answer"][0] == 202}
     dropped = [each for each in repeats if each["reported"] and each["body"] not in recorded]
     repeats = [each for each in repeats if each not in dropped]
@@ -54,55 +50,55 @@ def test_old_duplicates_stay_duplicates(project):
         wrong = [
             f"{each['body']}: was {each['again']}, is {answer}"
             for each in repeats
-            if (answer := push(sidecar, each, TOKENS)) != each["again"]
+            if (answer := push(sidecar, each, expected["tokens"])) != each["again"]
         ]
         assert not wrong, "\n".join(wrong)
-        assert {push(sidecar, each, TOKENS)[0] for each in dropped} <= {200, 202}
+        assert {push(sidecar, each, expected["tokens"])[0] for each in dropped} <= {200, 202}
         wait_for_runs(sidecar)
     ended = {name: calls for name, calls in project.calls().items() if name.startswith("ended ")}
     assert {name: len(calls) for name, calls in ended.items()} == {"ended on 'deferred'": 1}
 
 
-def test_a_replay_of_old_traffic_adds_nothing(project):
-    entries = [
+def test_a_replay_of_old_traffic_or_of_an_old_export_adds_nothing(project, fixture, expected):
+    def key(each):  # of a signed push, 0.2 stored the webhook-id
+        return (fixture.name != "0.1" and each.get("webhook-id")) or each["key"]
+
+    traffic = [
         {"body": each["body"], "source": each["source"]}
-        | ({"headers": {"Idempotency-Key": each["key"]}} if each["key"] else {})
-        for each in EXPECTED["before"]
+        | ({"headers": {"Idempotency-Key": key(each)}} if each["key"] else {})
+        for each in expected["before"]
         if each["answer"][0] == 202
     ]
-    assert_all_duplicates(project, entries)
+    for entries in (traffic, expected["reports"]["export"]):
+        counts = project.json("replay", "-", input="\n".join(map(json.dumps, entries)), check=False)
+        assert (counts["accepted"], counts["duplicates"]) == (0, len(entries))
 
 
-def test_a_replay_of_an_old_export_adds_nothing(project):
-    assert_all_duplicates(project, EXPECTED["reports"]["export"])
-
-
-def assert_all_duplicates(project, entries):
-    counts = project.json("replay", "-", input="\n".join(map(json.dumps, entries)), check=False)
-    assert (counts["accepted"], counts["duplicates"]) == (0, len(entries))
-
-
-async def test_unfinished_runs_and_tasks_go_on(project):
+async def test_unfinished_runs_and_tasks_go_on(project, expected):
     with project.sidecar() as sidecar:
         wait_for_runs(sidecar)
-        assert_same_calls("unfinished calls", project.calls())
-        assert_as_released("run states", {run["id"]: run["state"] for run in project.json("runs")})
+        assert_same_calls(expected, "unfinished calls", project.calls())
+        assert_as_released(
+            expected, "run states", {run["id"]: run["state"] for run in project.json("runs")}
+        )
 
         (project.folder / "calls.jsonl").unlink()
-        after = [each | {"answer": push(sidecar, each, TOKENS)} for each in EXPECTED["after"]]
+        after = [
+            each | {"answer": push(sidecar, each, expected["tokens"])} for each in expected["after"]
+        ]
         wrong = [
             f"{new['body']}: was {old['answer']}, is {new['answer']}"
-            for old, new in zip(EXPECTED["after"], after, strict=True)
+            for old, new in zip(expected["after"], after, strict=True)
             if old != new
         ]
         assert not wrong, "\n".join(wrong)
         wait_for_runs(sidecar)
-    assert_same_calls("later calls", project.calls())
-    assert_as_released("later tasks", await project.tasks(EXPECTED["names"]))
+    assert_same_calls(expected, "later calls", project.calls())
+    assert_as_released(expected, "later tasks", await project.tasks(expected["names"]))
 
 
-async def test_answered_keys_send_nothing_again(project):
-    sent = EXPECTED["sent"]
+async def test_answered_keys_send_nothing_again(project, expected):
+    sent = expected["sent"]
     async with project.app().running(dispatch=False) as app:
         assert await send(app, "answered") == sent["answered"]
         assert await send(app, "without-task") == sent["without-task"]
@@ -115,9 +111,11 @@ async def test_answered_keys_send_nothing_again(project):
     assert project.agent.sends == []
 
 
-async def test_a_push_with_its_old_token_settles_a_send_whose_answer_was_lost(project):
+async def test_a_push_with_its_old_token_settles_a_send_whose_answer_was_lost(project, expected):
     with project.sidecar() as sidecar:
-        answer = sidecar.push(status("found", "working"), source="billing", token=TOKENS["lost"])
+        answer = sidecar.push(
+            status("found", "working"), source="billing", token=expected["tokens"]["lost"]
+        )
         assert answer.status_code == 202
     async with project.app().running(dispatch=False) as app:
         assert await send(app, "lost") == ["found", "c1", None]
@@ -125,8 +123,8 @@ async def test_a_push_with_its_old_token_settles_a_send_whose_answer_was_lost(pr
     assert project.agent.sends == []
 
 
-async def test_a_refused_send_is_repeated_and_gets_runs_for_the_stored_handlers(project):
+async def test_a_refused_send_is_repeated_and_gets_runs_for_the_stored_handlers(project, expected):
     assert await send(project.app(), "refused") == ["refused", "c1", None]
     [call] = project.agent.sends
-    assert call["message"]["messageId"] == EXPECTED["sent"]["refused message id"]
+    assert call["message"]["messageId"] == expected["sent"]["refused message id"]
     assert [run["handler"] for run in project.json("runs", "--task", "refused")] == ["every"]

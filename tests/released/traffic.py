@@ -33,6 +33,15 @@ def streamed(task, state, texts, *, users=0, **fields):
     return body
 
 
+SPOOLED = [
+    delivery(artifact("spooled", "Pay "), key="spooled-1"),
+    delivery(chunk("spooled", "100"), key="spooled-2"),
+    delivery(chunk("spooled", "100"), key="spooled-2"),
+    delivery(status("spooled", "completed", at=1)),
+    delivery(status("spooled-with-token", "completed", at=1), token="unbound"),
+]
+
+
 def stories():
     """What comes after UPGRADE depends on what the ledger remembers of what came before."""
     task = "mid-stream"
@@ -159,6 +168,11 @@ def stories():
         status(task, "working", at=2),
         status(task, "completed", at=8),
     ]
+    task = "growing-text"  # Long texts that begin alike are stored as differences.
+    drafts = [
+        status(task, "working", at=n, text="All work and no play. " * 40 * n) for n in (1, 2, 3)
+    ]
+    yield [*drafts[:2], UPGRADE, drafts[1], drafts[2]]
     task = "messages"
     yield [
         message("m1", "with a task", taskId=task),
