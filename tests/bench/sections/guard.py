@@ -18,7 +18,6 @@ from receiver.guard.asgi import Answer, never, replaying, request_body
 from tests.bench import report
 from tests.bench.processes import require
 from tests.guard.agent import Agent
-from tests.guard.support import request
 
 _FILL = """
 WITH RECURSIVE numbers (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < :count)
@@ -50,7 +49,7 @@ async def _measure(plan):
 
     database = await empty._keys.open()
     with mock.patch.object(database, "write", wraps=database.write) as write:
-        sent = [request("one", str(uuid.uuid4()))["json"] for _ in range(calls)]
+        sent = [_new_send() for _ in range(calls)]
         for body in sent:
             _, answer = await _call(empty, body)
     # Pruning writes once a minute, however many sends there are.
@@ -59,9 +58,7 @@ async def _measure(plan):
     get["params"] = {"id": answer["result"]["task"]["id"]}
 
     passed = await _medians(apps, 10 * calls, lambda app, number: get)
-    bodies = {
-        app: [request("one", str(uuid.uuid4()))["json"] for _ in range(calls)] for app in apps
-    }
+    bodies = {app: [_new_send() for _ in range(calls)] for app in apps}
     new = await _medians(apps, calls, lambda app, number: bodies[app][number])
     repeated = await _medians(apps[1:], calls, lambda app, number: bodies[app][number])
     require("Runs of the executor", len(agent.heard), 4 * calls)
@@ -84,6 +81,11 @@ async def _measure(plan):
         f"With {many:,} keys, a new send takes {new[2] / new[1]:.2f} times as long, "
         f"and a repeat {repeated[1] / repeated[0]:.2f} times."
     )
+
+
+def _new_send():
+    message = {"messageId": str(uuid.uuid4()), "role": "ROLE_USER", "parts": [{"text": "one"}]}
+    return {"jsonrpc": "2.0", "id": 1, "method": "SendMessage", "params": {"message": message}}
 
 
 async def _medians(apps, calls, body_for):
