@@ -97,8 +97,6 @@ class Sqlite(Database):
         self._files = OpenFiles(self.path, tx.connection)
 
     async def write(self, work: Work[T]) -> T:
-        loop = asyncio.get_running_loop()
-
         def commit(tx: SqliteTransaction) -> T:
             if not self._has_written:
                 self._prepare_to_write(tx)
@@ -107,7 +105,8 @@ class Sqlite(Database):
             self._has_written = True
             # Started from this thread, because the caller may have been cancelled meanwhile.
             if tx.announced_to_others:
-                loop.call_soon_threadsafe(self._announce, tx.announced, tx.announced_to_others)
+                topics = tx.announced, tx.announced_to_others
+                self._writer.call_on_loop(lambda: self._announce(*topics))
             return result
 
         self._require_open()

@@ -20,6 +20,7 @@ _Job = tuple[Callable[[SqliteTransaction], Any], asyncio.Future[Any]]
 class SqliteThread:
     def __init__(self, path: Path, mode: str) -> None:
         self._transaction = SqliteTransaction(connect(path, mode))
+        self._callbacks: list[Callable[[], object]] = []
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         # A daemon, since a second Ctrl-C must not leave the process waiting for it.
         self._thread = threading.Thread(target=self._serve, name="receiver.sqlite", daemon=True)
@@ -30,6 +31,10 @@ class SqliteThread:
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         self._jobs.put((function, future))
         return future
+
+    def call_on_loop(self, callback: Callable[[], object]) -> None:
+        """For the running function: call this with its answer, so that the loop wakes only once."""
+        self._callbacks.append(callback)
 
     async def close(self) -> None:
         closed = self.call(lambda tx: tx.connection.close())
@@ -44,15 +49,18 @@ class SqliteThread:
 
     def _run(self, function: Callable[[SqliteTransaction], T], future: asyncio.Future[T]) -> None:
         try:
-            _answer(future, future.set_result, function(self._transaction))
+            self._answer(future, future.set_result, function(self._transaction))
         except BaseException as error:
-            _answer(future, future.set_exception, error)
+            self._answer(future, future.set_exception, error)
 
+    def _answer(self, future: asyncio.Future[Any], setter: Callable[[T], None], value: T) -> None:
+        callbacks, self._callbacks = self._callbacks, []
 
-def _answer(future: asyncio.Future[Any], setter: Callable[[T], None], value: T) -> None:
-    def resolve() -> None:
-        if not future.cancelled():
-            setter(value)
+        def resolve() -> None:
+            if not future.cancelled():
+                setter(value)
+            for callback in callbacks:
+                callback()
 
-    with suppress(RuntimeError):  # the loop is closed
-        future.get_loop().call_soon_threadsafe(resolve)
+        with suppress(RuntimeError):  # the loop is closed
+            future.get_loop().call_soon_threadsafe(resolve)

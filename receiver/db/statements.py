@@ -100,6 +100,8 @@ def _table(parameter: str, declaration: str, dialect: Dialect) -> str:
         values = [f"json_extract(value, '$[{index}]')" for index in range(len(columns))]
         if len(columns) == 1:
             values = ["value"]
+        elif len(columns) > 3:  # OFFSET keeps SQLite from writing `value` anew for each column
+            source = f"(SELECT value FROM {source} LIMIT -1 OFFSET 0)"
     else:
         source = f"jsonb_array_elements(CAST(:{parameter} AS jsonb))"
         paths = [f"->> {index}" for index in range(len(columns))] if columns[1:] else ["#>> '{}'"]

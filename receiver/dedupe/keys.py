@@ -185,7 +185,7 @@ def _message_versions(source: str, event: MessageEvent, uncorrected: Versions | 
 def _status_version(task: str, event: StatusEvent | Snapshot) -> tuple[StatusVersion, str]:
     """The version, and a digest of the content, which for an ending says more."""
     status = event.status
-    state, message = status.state.value, status.message
+    state, message = status.state, status.message
     time = status.timestamp and status.timestamp.isoformat(timespec="microseconds")
     metadata_key = generation_key = base_key = digest(
         task, "status", state, time, message and _message(message)

@@ -97,7 +97,8 @@ def headers() -> dict[str, str]:
 
 def context(given: Mapping[str, str] | None = None) -> str | None:
     """The current trace, or that of the `given` headers, as text with a line for each header."""
-    found = headers() if given is None else given
+    if not (found := headers() if given is None else given):
+        return None
     return "\n".join(found.get(name, "") for name in HEADERS).rstrip() or None
 
 
