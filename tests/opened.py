@@ -3,6 +3,7 @@
 import json
 from contextlib import asynccontextmanager
 
+from receiver.ledger.tasks.labels import TaskLabels
 from receiver.settings import Settings
 from receiver.util.clock import Clock
 from tests.support import DATA, encode
@@ -27,7 +28,8 @@ class Opened:
         if components.dispatcher:
             components.dispatcher.observers.append(self.finished.append)
 
-    def push(self, payload, source="default", **options):
+    def push(self, payload, source="default", ref=None, **options):
+        options.setdefault("labels", TaskLabels(ref=ref))
         return self.components.intake.receive(encode(payload), source=source, **options)
 
     async def drain(self):

@@ -73,7 +73,6 @@ class Intake:
         *,
         source: str,
         labels: TaskLabels = NO_LABELS,
-        ref: str | None = None,
         token: str | None = None,
         sender_key: str | None = None,
         former_sender_key: str | None = None,
@@ -94,8 +93,6 @@ class Intake:
         """
         if sender is None:
             self._settings.source(source)
-        if ref is not None:
-            labels = replace(labels, ref=ref)
         shown = sender or _OUR_OWN_CODE
         is_body = isinstance(content, bytes)
         push = Push(

@@ -9,6 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from receiver import Receiver, Reject
 from receiver.admin import create_app
+from receiver.ledger.tasks.labels import TaskLabels
 from receiver.settings import Settings, Source
 from tests.support import encode
 
@@ -39,7 +40,8 @@ class Admin(httpx.AsyncClient):
         self.context = components.admin_context()
         super().__init__(transport=httpx.ASGITransport(create_app(self.context)), base_url=ORIGIN)
 
-    async def push(self, *payloads, source="default", **options):
+    async def push(self, *payloads, source="default", ref=None, **options):
+        options.setdefault("labels", TaskLabels(ref=ref))
         for payload in payloads:
             await self.components.intake.receive(encode(payload), source=source, **options)
         await self.drain()

@@ -103,7 +103,13 @@ def test_the_documented_setup_delivers_a_result_with_its_ref(sidecar, endpoint):
 async def test_every_update_goes_in_order_and_only_a_status_has_the_task(tmp_path, endpoint):
     async with forwarding(tmp_path, url=endpoint.url) as (push, _):
         late = status(state="working", at=1)
-        await push(artifact(text="\ud83d\0"), status(at=2), status(at=2), late, ref="order-17")
+        await push(
+            artifact(text="\ud83d\0"),
+            status(at=2),
+            status(at=2),
+            late,
+            labels=TaskLabels(ref="order-17"),
+        )
         await push(message())
     bodies = [body for _, body in endpoint.requests]
     assert [(body["update"]["kind"], "task" in body, body["ref"]) for body in bodies] == [

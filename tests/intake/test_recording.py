@@ -9,6 +9,7 @@ from receiver import Receiver
 from receiver.ledger.tasks.labels import TaskLabels
 from receiver.protocol.decode import decode_value
 from receiver.settings import Settings, Source
+from tests.agents.scripted import ScriptedAgent, card, forever, result, stream
 from tests.intake.embedded import embedded
 from tests.opened import open_app
 from tests.server.audit import rows
@@ -31,13 +32,13 @@ def test_the_limit_for_one_task_is_far_above_one_body():
 async def test_a_stream_that_never_ends_is_cut_off_and_overdue(ledger_url, small_limit):
     async with open_app(Receiver(), ledger_url, sources=WITH_AGENT) as r:
 
-        def stream(payload):
+        def streamed(payload):
             event = decode_value(payload)
             return r.components.intake.receive(event, source="default", streamed=True)
 
         announced = []
         with r.ledger.changes.subscribe("deadlines", lambda: announced.append(True)):
-            receipts = [await stream(artifact(text="x" * 400, append=True)) for _ in range(6)]
+            receipts = [await streamed(artifact(text="x" * 400, append=True)) for _ in range(6)]
         assert [each.result for each in receipts] == ["accepted"] * 3 + ["too_large"] * 3
         assert "2,000 bytes" in receipts[-1].reason
         assert announced
@@ -50,6 +51,31 @@ async def test_a_stream_that_never_ends_is_cut_off_and_overdue(ledger_url, small
         task = await r.ledger.tasks.load("default", "t1")
         assert (task.state, task.artifacts[0].text) == ("completed", "x" * 1200)
         assert (await read(ledger_url, query))[0][:2] == (receipts[-1].reason, None)
+
+
+async def test_the_stream_of_a_task_that_is_too_large_is_closed_for_good(tmp_path, small_limit):
+    agent, opened = ScriptedAgent(str(tmp_path / "receiver.db")), []
+    working = snapshot("t", "working", at=1)
+
+    async def answer(params):
+        if agent.method != "SubscribeToTask":
+            return result(working)
+        opened.append(True)
+        return stream(working, *[artifact("t", "x" * 400, append=True)] * 50, forever)
+
+    async def overdue():
+        return (task := await agent.task("t")).overdue and task
+
+    agent.serve_card(card("streaming"))
+    agent.answer = answer
+    async with agent.open() as agents, agents.following():
+        await agents.send("go", key="k")
+        task = await until(overdue)
+        await agent.push(status("t", at=2))
+        ended = await agent.task("t")
+    assert "2,000 bytes" in task.error
+    assert (ended.state, ended.error, len(ended.text)) == ("completed", task.error, 1200)
+    assert opened == [True]
 
 
 async def test_a_push_beyond_the_limit_gets_413_but_a_duplicate_200(tmp_path, small_limit):

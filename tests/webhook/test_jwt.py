@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import httpx
 import jwt
 import pytest
 import trustme
@@ -17,6 +18,8 @@ from receiver.ledger.sends.tokens import token_hash
 from receiver.ledger.tasks.labels import TaskLabels
 from receiver.protocol.decode import decode_value
 from receiver.settings import Jwt, Source
+from receiver.webhook.app import create_app
+from tests.agents.scripted import ScriptedAgent, card, result
 from tests.intake.embedded import embedded
 from tests.support import Sidecar, artifact, encode, eventually, snapshot, status
 from tests.webhook.wire import Wire, head
@@ -268,6 +271,31 @@ async def test_pushes_that_overtake_a_sends_answer_wait_for_it(older):
     assert (await app.ledger.tasks.load("default", "ours")).ref == "order-7"
     await app.recover()
     assert await app.ledger.tasks.load("default", "foreign") is None
+
+
+async def test_an_agent_that_drops_the_token_may_push_before_it_answers_a_send(
+    jwks, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    agent = ScriptedAgent(str(tmp_path / "receiver.db"))
+    keys = Jwt(jwks_url=f"http://127.0.0.1:{jwks.server_port}/older")
+
+    async def answer(params):
+        webhook = create_app(lambda: agent.components.push_route)
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(webhook)) as client:
+            headers = {"Authorization": f"Bearer {signed(aud=None)}"}
+            pushed = await client.post("http://localhost/push", json=artifact("t"), headers=headers)
+        assert pushed.status_code == 202
+        return result(snapshot("t", "working"))
+
+    agent.serve_card(card("pushNotifications"))
+    agent.answer = answer
+    source = {"jwt": keys, "updates": "push"}
+    async with agent.open(source=source) as agents:
+        sent = await agents.send("go", key="k", ref="order-7")
+        task = await agent.task(sent.task_id)
+        assert (task.artifacts[0].text, task.ref) == ("text", "order-7")
+        assert (await agent.send("k")).state == "sent"
 
 
 async def test_a_jwt_without_an_audience_is_checked_when_the_ledger_is_back(older):
