@@ -132,7 +132,7 @@ def _describe(need: Need) -> str:
 def _notes(profile: Profile, settings: Settings, source: str) -> Iterator[str]:
     mode = update_mode(profile, settings, source)
     is_auto = settings.source(source).updates == "auto"
-    if profile.card_url is None:
+    if profile.card_problem or not profile.card_url:
         yield f"Its {profile.card_problem}." if profile.card_problem else "It has no card."
     if profile.route.streams_sends:
         yield "It takes only streaming sends, so a send lasts until the task ends."

@@ -241,16 +241,17 @@ def _print_sent(sent: Sent, as_json: bool) -> None:
 
 @click.command()
 @source_filter
+@click.option("--account", help="Call with this account's credentials.")
 @json_option
 @with_target
-async def agents(target: Target, source: str | None, as_json: bool) -> None:
+async def agents(target: Target, source: str | None, account: str | None, as_json: bool) -> None:
     """Show how each source's agent is reached, and what is wrong.
 
     It reads each card anew and starts no task. It exits with 1 if an agent cannot be reached.
     """
     async with target.open(create=True, upgrade=False) as components:
         earlier = {each.source: each for each in await components.ledger.following.agents()}
-        checkups = await components.agents.check(source)
+        checkups = await components.agents.check(source, account)
     if as_json:
         output.print_json(checkups)
     else:

@@ -16,7 +16,7 @@ from receiver.client.bindings import Request, build_request, read_result
 from receiver.client.caller import caller_of
 from receiver.client.connection import Connection, Credential, within
 from receiver.client.credentials import Credentials
-from receiver.client.discovery import Discovery, Memory
+from receiver.client.discovery import RECHECK_AFTER, Discovery, Memory
 from receiver.client.errors import AnswerTooLarge, CannotFetch, Refusal
 from receiver.client.event_stream import is_event_stream
 from receiver.client.model import PAGE_SIZE, WHOLE_HISTORY, Call, Page, Profile, Route
@@ -274,22 +274,31 @@ class Client:
             await self.learn(valid_for=0)  # the right credential may show a card
         elif refusal.is_wrong_route and call.verb == "send":
             await self.learn(valid_for=0, route_works=False)
+        elif refusal.is_wrong_route and call.verb == "get" and refusal.code is None:
+            await self.learn(valid_for=RECHECK_AFTER)
         if call.verb != "get":
             return refusal
-        # A bare status may be about the task, or from a proxy without its agent. It shows that a
-        # gateway forwards only sends if those work, and no get ever has.
-        takes_only_sends = profile.route_works and profile.fetch_route is None
-        is_unknown = refusal.is_unknown_call and (refusal.code or profile.fetch_route is None)
-        is_barred = refusal.is_invalid_call and refusal.code in (None, errors.INVALID_REQUEST)
-        if is_unknown or (takes_only_sends and is_barred and not call.options):
-            if refusal.code or takes_only_sends:
-                await self.learn(fetches=False, fetch_route=None)
-            return CannotFetch(
-                str(refusal), code=refusal.code, status=refusal.status, words=refusal.words
-            )
-        if takes_only_sends and refusal.status == 403 and call.account is None:
-            await self.learn(fetches=False)  # but other credentials may yet get this task
+        if await self._forwards_only_sends(call, profile, refusal):
+            await self.learn(fetches=False, fetch_route=None)
+            if refusal.status != 403:  # other credentials may yet get this task
+                return CannotFetch(
+                    str(refusal), code=refusal.code, status=refusal.status, words=refusal.words
+                )
         return refusal
+
+    async def _forwards_only_sends(self, call: Call, profile: Profile, refusal: Refusal) -> bool:
+        """Whether the refusal of a get holds for every task."""
+        if refusal.is_unknown_call and refusal.code:
+            return True
+        # A bare status may also be about the task, or come from a proxy without its agent. So it
+        # counts only if sends work, no get ever has, and the card is still there.
+        if not profile.route_works or profile.fetch_route:
+            return False
+        if refusal.status == 404 and profile.card_url and profile.fetches:
+            return not (await self.profile(call.account, fresh=True)).card_problem
+        if refusal.is_invalid_call and refusal.code in (None, errors.INVALID_REQUEST):
+            return not call.options  # which may be all that it refuses
+        return refusal.is_wrong_route or (refusal.status == 403 and call.account is None)
 
     async def _note_route(self, route: Route, call: Call, *, is_accepted: bool) -> None:
         """The agent has understood a call on this route."""

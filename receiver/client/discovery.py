@@ -25,7 +25,7 @@ from receiver.util.masking import masked
 from receiver.util.shared_calls import SharedCalls
 
 # Seconds until the stored profile is loaded again, and until an unreadable card is tried again.
-_RECHECK_AFTER = 30.0
+RECHECK_AFTER = 30.0
 _FORMAT = 2  # of a stored profile. One in another format is found anew.
 
 
@@ -85,12 +85,13 @@ class Discovery:
         await self._load()
         if self.known and not fresh and self._is_valid(self.known, account):
             return self.known
+        credential = await self._credentials.get(account)
         try:
-            found = await self._find(account)
+            found = await self._find(credential)
         except AgentError:
             if fresh or self.known is None:
                 raise
-            found = replace(self.known, valid_for=_RECHECK_AFTER)
+            found = replace(self.known, valid_for=RECHECK_AFTER)
         if self.known and fresh:  # otherwise an hour has passed, and the URL is offered again
             found = replace(found, refused_push_url=self.known.refused_push_url)
         if found.card_denied:
@@ -102,7 +103,7 @@ class Discovery:
     async def _load(self) -> None:
         """Take over what other processes have learnt."""
         before, encoded = self.known, await self._memory.load()
-        self._reload_at = time.monotonic() + _RECHECK_AFTER
+        self._reload_at = time.monotonic() + RECHECK_AFTER
         try:
             stored = msgspec.json.decode(encoded or "", type=Profile)
         except msgspec.DecodeError:
@@ -114,8 +115,7 @@ class Discovery:
         self.known = profile
         await self._memory.save(profile, jsontext.dumps(msgspec.to_builtins(profile)))
 
-    async def _find(self, account: str | None) -> Profile:
-        credential = await self._credentials.get(account)
+    async def _find(self, credential: Credential) -> Profile:
         must_have_card = card.is_card_url(self._agent_url)
         problem, statuses = None, set()
         for url in card.card_urls(self._agent_url):
@@ -149,12 +149,19 @@ class Discovery:
                     self._credentials.discard(credential)
                 raise AgentError(f"{self._who} cannot be called, because its {problem}")
             log.warning("agent.card_ignored", source=self._name, error=f"its {problem}")
-        if self.known and self.known.card_url and (is_outage or is_denied):
-            return replace(self.known, valid_for=_RECHECK_AFTER)
+        if self.known and self.known.card_url:
+            # A proxy may answer 404 while its agent restarts. But if the card is really gone, so
+            # is its promise about repeated sends.
+            return replace(
+                self.known,
+                valid_for=RECHECK_AFTER,
+                card_problem=problem or "card cannot be read at present",
+                keeps_keys_for=self.known.keeps_keys_for if is_outage or is_denied else None,
+            )
         found_routes = routes.routes_without_card(self._source)
         profile = Profile(routes=found_routes, card_problem=problem, card_denied=is_denied)
         return self._with_learnt(
-            replace(profile, valid_for=_RECHECK_AFTER) if is_outage else profile
+            replace(profile, valid_for=RECHECK_AFTER) if is_outage else profile
         )
 
     async def _get(self, url: httpx.URL, credential: Credential) -> tuple[httpx.Response, bytes]:

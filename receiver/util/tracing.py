@@ -102,10 +102,6 @@ def context(given: Mapping[str, str] | None = None) -> str | None:
     return "\n".join(found.get(name, "") for name in HEADERS).rstrip() or None
 
 
-def traceparent() -> str | None:
-    return headers().get("traceparent")
-
-
 def mark_failed(error_type: str) -> None:
     """Give the current span the status "error"."""
     if _provider() is not None:

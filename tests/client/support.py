@@ -5,6 +5,7 @@ from contextlib import aclosing
 
 import httpx
 
+from receiver import Receiver
 from receiver.client.client import Client
 from receiver.client.messages import user_message
 from receiver.client.model import Call
@@ -89,3 +90,10 @@ class Server:
 
     async def save(self, profile, encoded):
         self.stored = encoded
+
+
+def app_for(folder, url, source=""):
+    """A receiver in `folder` whose default source has this agent, and these further lines."""
+    settings = f'ledger = "r.db"\nsend_wait = 0\n[sources.default]\nagent = "{url}"\n{source}'
+    (folder / "receiver.toml").write_text(settings)
+    return Receiver(config=folder / "receiver.toml")

@@ -2,9 +2,14 @@
 
 import httpx
 import pytest
+from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from receiver import AgentError, InvalidPayload
 from receiver.client.errors import AnswerTooLarge
+from receiver.util import tracing
 from tests.client.support import URL, card, error, get, result, send, working
 from tests.support import snapshot
 
@@ -150,3 +155,21 @@ async def test_only_an_unknown_method_rules_out_lists(server, response, lists):
         with pytest.raises(AgentError):
             await list_tasks(client)
         assert (client.known.lists, client.known.refused_options) == (lists, ())
+
+
+async def test_a_call_continues_a_stored_trace_with_its_state_and_baggage(server, monkeypatch):
+    exporter, provider = InMemorySpanExporter(), TracerProvider(shutdown_on_exit=False)
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    monkeypatch.setattr(trace, "get_tracer_provider", lambda: provider)
+    given = {"traceparent": f"00-{'1' * 32}-{'2' * 16}-01", "tracestate": "a=b", "baggage": "c=d"}
+    with tracing.span("checkout", "SERVER", tracing.context(given)):
+        stored = tracing.context()
+
+    async with server.client() as client:
+        with tracing.continuing(stored):
+            await get(client)
+
+    checkout, *_, call = exporter.get_finished_spans()
+    assert (call.parent.span_id, call.attributes["a2a.task.id"]) == (checkout.context.span_id, "t")
+    expected = given | {"traceparent": f"00-{'1' * 32}-{call.context.span_id:016x}-01"}
+    assert {name: server.last.headers[name] for name in given} == expected

@@ -214,10 +214,11 @@ async def test_any_other_redirect_is_named(server, status, location, words):
 
 
 @pytest.mark.parametrize(
-    "refusal", [*map(error, (-32601, -32600, -32004)), *map(httpx.Response, (400, 403, 405))]
+    "refusal", [*map(error, (-32601, -32600, -32004)), *map(httpx.Response, (400, 403, 404, 405))]
 )
 async def test_a_gateway_that_forwards_only_sends_is_remembered_until_a_get_works(server, refusal):
     server.answer = lambda call: working(call) if call.name == "SendMessage" else refusal
+    server.serve_card(card())
     async with server.client() as client:
         await send(client)
         with pytest.raises(AgentError if refusal.status_code == 403 else CannotFetch):
@@ -229,12 +230,24 @@ async def test_a_gateway_that_forwards_only_sends_is_remembered_until_a_get_work
         assert client.known.fetches
 
 
-async def test_a_proxy_without_its_agent_does_not_rule_out_gets_or_lists(server):
+@pytest.mark.parametrize("before", [[], [send], [send, get]])
+async def test_a_proxy_without_its_agent_rules_nothing_out(server, before):
+    def start():
+        server.serve_card(card(f"{URL}/rpc"))
+        server.answer = only_at(f"{URL}/rpc")
+
     async with server.client() as client:
-        await send(client)
-        await get(client)
+        start()
+        for call in before:
+            await call(client)
+        server.pages.clear()
         server.always(httpx.Response(404, text="404 page not found"))
-        for call in (get(client), client.list_tasks(with_artifacts=False)):
-            with pytest.raises(AgentError, match="page not found"):
-                await call
+        for call in (get, lambda client: client.list_tasks(with_artifacts=False)):
+            with pytest.raises(AgentError, match="HTTP 404") as failure:
+                await call(client)
+            assert not isinstance(failure.value, CannotFetch)
         assert (client.known.fetches, client.known.lists) == (True, True)
+
+        start()
+        server.clock.advance(31)
+        await get(client)
