@@ -11,12 +11,14 @@ from functools import cached_property, wraps
 from types import EllipsisType
 from typing import Any, Literal, Self, Unpack, cast
 
+from receiver.agents import enqueued
 from receiver.agents.calls import LabelOptions, SendOptions
 from receiver.agents.push_config import push_config
 from receiver.agents.sent import Sent
 from receiver.dispatch.local import LocalExecutor
 from receiver.dispatch.registry import Handler, Router, app_name
 from receiver.errors import SetupError
+from receiver.ledger.sends.model import NewSend
 from receiver.ledger.upkeep.erase import Erased
 from receiver.open_parts import OpenParts
 from receiver.protocol.model import Content, Task, Update
@@ -165,7 +167,11 @@ class Receiver(Router):
     async def enqueue(
         self, content: Content, /, *, key: str, **options: Unpack[SendOptions]
     ) -> Sent:
-        """Like `send`, but it returns once the send is stored. The sidecar calls the agent."""
+        """Like `send`, but it returns once the send is stored. The sidecar calls the agent.
+
+        `app.sync.enqueue` also takes `connection`, Django's or psycopg's, to a PostgreSQL ledger's
+        database. The send is then stored in that connection's transaction.
+        """
         return await self._parts.agents.enqueue(content, key=key, **options)
 
     @_call(create=True)
@@ -312,6 +318,15 @@ class Receiver(Router):
             task_id, source=source, ref=ref, record_spooled=self._parts.intake.record_spooled
         )
 
+    @_call(create=True)
+    async def _check_enqueue(
+        self, content: Content, key: str, options: SendOptions
+    ) -> tuple[NewSend, str]:
+        """The send, and the database in which a caller's connection may store it."""
+        settings, ledger = self._parts.settings, self._parts.ledger
+        database = "" if self._open_parts.sandbox else await enqueued.database_of(ledger)
+        return await enqueued.check_send(settings, ledger, content, key, **options), database
+
     # The `receiver` command uses the next three.
 
     def _settings(self, **flags: object) -> Settings:
@@ -365,7 +380,6 @@ class SyncReceiver(Sync):
     """The type of `app.sync`."""
 
     send = blocking(Receiver.send)
-    enqueue = blocking(Receiver.enqueue)
     reply = blocking(Receiver.reply)
     cancel = blocking(Receiver.cancel)
     track = blocking(Receiver.track)
@@ -379,6 +393,30 @@ class SyncReceiver(Sync):
     def __init__(self, app: Receiver) -> None:
         super().__init__(app, "app", lambda call: app._open_parts.submit(call))
         self._app = app
+
+    def enqueue(
+        self,
+        content: Content,
+        /,
+        *,
+        key: str,
+        connection: Any = None,
+        **options: Unpack[SendOptions],
+    ) -> Sent:
+        """`Receiver.enqueue`. With `connection`, the send is part of its transaction."""
+        enqueue = self._method("enqueue")
+        if connection is None:
+            return cast(
+                Sent, self._result("enqueue", self._submit(enqueue(content, key=key, **options)))
+            )
+        checking = self._submit(self._app._check_enqueue(content, key, options))
+        new, database = self._result("enqueue", checking)
+        enqueued.require_connection(connection)
+        if sandbox := self._app._open_parts.sandbox:
+            sandbox.enqueue_on_commit(connection, new)
+        else:
+            enqueued.store_in_transaction(connection, database, new, content, options)
+        return Sent(None, None, source=new.source, key=key)
 
     def _block(self, name: str, call: Future[Any]) -> None:
         if name == "wait" and (sandbox := self._app._open_parts.sandbox):

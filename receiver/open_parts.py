@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from receiver.dispatch.registry import Handler
 from receiver.errors import ReceiverError, SetupError
+from receiver.ledger.sends.model import NewSend
 from receiver.settings import Settings
 from receiver.settings.values import is_postgres
 from receiver.sync import LoopThread
@@ -32,6 +33,7 @@ class Sandbox:
     clock: Clock
     agent_transport: "httpx.AsyncBaseTransport"
     wait_for_handlers: Callable[[Future[Any]], None]  # blocks until that call has ended
+    enqueue_on_commit: Callable[[Any, NewSend], None]  # of that connection's transaction
 
 
 class OpenParts:

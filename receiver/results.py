@@ -17,6 +17,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from receiver.agents.agents import Agents
+from receiver.agents.enqueued import find_send
 from receiver.agents.sent import Sent, as_sent, failure_of, sent_from
 from receiver.client.messages import message_id
 from receiver.dedupe.keys import identify
@@ -171,7 +172,7 @@ class Results:
         handled: bool = False,
     ) -> Task:
         """See `Receiver.wait`."""
-        watched = await self.resolve(task, source)
+        watched = await self._resolve_to_wait(task, source)
         step = await self.outcome(watched, timeout=timeout, handled=handled)
         _require_followed(step)
         assert step.task
@@ -181,7 +182,7 @@ class Results:
         self, task: Sent | str, /, *, source: str | None = None, after: str | None = None
     ) -> AsyncGenerator[Update, None]:
         """See `Receiver.updates`."""
-        watched = await self._locate(await self.resolve(task, source))
+        watched = await self._locate(await self._resolve_to_wait(task, source))
         seq = 0 if after is None else await self._ledger.results.position(watched.key, after)
         if seq is None and not (await self._ledger.results.progress(watched.key)).pruned:
             raise InvalidPayload(f"after={after!r} is not an update of task {watched.task_id!r}")
@@ -202,6 +203,14 @@ class Results:
             with suppress(LedgerUnavailable):  # a timeout gives the same hint
                 if hint := await self.other_source_hint(watched.source, task):
                     raise SetupError(hint)
+        return watched
+
+    async def _resolve_to_wait(self, task: Sent | str, source: str | None) -> Watched:
+        """A wait for a send that was rolled back, or in its own transaction, would never end."""
+        watched = await self.resolve(task, source)
+        if watched.send is not None and watched.message is None:
+            with suppress(LedgerUnavailable):
+                await find_send(self.settings, self._ledger, watched.source, watched.send)
         return watched
 
     async def other_source_hint(self, source: str, task_id: str) -> str | None:

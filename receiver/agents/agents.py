@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Unpack
 from receiver.agents import calls
 from receiver.agents.agent import Agent
 from receiver.agents.calls import LabelOptions, SendOptions, require_text
+from receiver.agents.enqueued import find_send
 from receiver.agents.follow import Reconciled, reconcile
 from receiver.agents.scheduler import Scheduler
 from receiver.agents.send import Sender
 from receiver.agents.sent import Sent, as_sent, failure_of, sent_from
 from receiver.agents.stream import Streams
 from receiver.client.errors import TASK_NOT_FOUND
-from receiver.errors import AgentError, InvalidPayload, ReceiverError, SetupError
+from receiver.errors import AgentError, InvalidPayload, SetupError
 from receiver.intake.intake import Intake
 from receiver.ledger.ledger import Ledger
 from receiver.ledger.sends.model import Send, SendState, send_key
@@ -165,8 +166,7 @@ class Agents:
         sent = as_sent(task, source)
         send, task_id = None, sent.task_id
         if task_id is None and sent.key is not None:
-            if (send := await self._ledger.sends.get(send_key(sent.source, sent.key))) is None:
-                raise ReceiverError(f"the ledger has no send {sent.key!r}")
+            send = await find_send(self._settings, self._ledger, sent.source, sent.key)
             task_id = send.read_answer()[0]
         if task_id is not None and not exact:
             task_id = await self._ledger.following.latest_id(sent.source, task_id)

@@ -13,12 +13,14 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
+from receiver.agents.enqueued import take_enqueued
 from receiver.agents.follow import Follower
 from receiver.agents.send import Sender
 from receiver.agents.stream import Streams
 from receiver.errors import AgentError
 from receiver.intake.intake import Intake
 from receiver.ledger.ledger import Ledger
+from receiver.ledger.sends.enqueued import ENQUEUED_TOPIC
 from receiver.ledger.sends.model import Send, SendState, sends_topic
 from receiver.ledger.tasks.following import DEADLINES_TOPIC, follow_topic, settled_topic
 from receiver.logs import log
@@ -60,7 +62,7 @@ class Scheduler:
         self._next_account = ""
         self._last_unsure_at = 0.0
         self._probe_at = time.monotonic() + _RECHECK_FAILING
-        self._steps: list[Step] = [self._fire_deadlines]
+        self._steps: list[Step] = [self._take_enqueued, self._fire_deadlines]
         self._follower: Follower | None = None
         self.calls_agent = sender is not None
         if sender:
@@ -71,7 +73,10 @@ class Scheduler:
     async def run(self) -> None:
         """Work until cancelled."""
         steps, changes = list(self._steps), self._ledger.changes
-        topics: list[tuple[str, Step]] = [(DEADLINES_TOPIC, self._fire_deadlines)]
+        topics: list[tuple[str, Step]] = [
+            (DEADLINES_TOPIC, self._fire_deadlines),
+            (ENQUEUED_TOPIC, self._take_enqueued),
+        ]
         with ExitStack() as stack:
             if follower := self._follower:
                 steps += [follower.start_due, self._probe_if_failing]
@@ -138,6 +143,10 @@ class Scheduler:
         self._start(self._follower.start_due, work)
 
     # Sends
+
+    async def _take_enqueued(self) -> float:
+        """Take what callers have stored in their own transactions."""
+        return 0 if await take_enqueued(self._settings, self._ledger, self._source) else math.inf
 
     async def _start_sends(self) -> float:
         """Try the queued sends, as far as the limits allow. Accounts take turns."""

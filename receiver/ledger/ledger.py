@@ -16,6 +16,7 @@ from receiver.ledger.runs.handlers import Subscriptions
 from receiver.ledger.runs.manual import ManualChanges
 from receiver.ledger.runs.model import Policy
 from receiver.ledger.runs.recovery import Dispatchers
+from receiver.ledger.sends.enqueued import EnqueuedRows
 from receiver.ledger.sends.outbox import Outbox
 from receiver.ledger.sends.tokens import Tokens
 from receiver.ledger.tasks.following import Following
@@ -55,6 +56,7 @@ class Ledger:
         self.notify: Notify = self.commits.notify
         self.dispatchers = Dispatchers(db, clock)
         self.sends = Outbox(db, clock, self.commits.notify)
+        self.enqueued = EnqueuedRows(db, clock, self.sends)
         self.tokens = Tokens(db, clock)
 
     def record(self, delivery: Entry | Invalid) -> asyncio.Future[Receipt]:

@@ -1,5 +1,6 @@
 """The agent behind every source of a harness. It accepts what it is sent, and does nothing."""
 
+from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Literal
 
@@ -13,6 +14,8 @@ from receiver.protocol.jsontext import dumps, parse
 from receiver.protocol.model import TERMINAL, Json, Message, State, Status, Task
 
 _CONTEXT_ID = "context-1"
+# With this code, for unsupported content, the client tries no other route or spelling.
+_REFUSAL = {"code": -32005, "message": "the harness has refused this message"}
 
 
 class AgentCall(Struct, frozen=True, kw_only=True):
@@ -39,6 +42,7 @@ class Agent:
 
     def __init__(self, load_task: Callable[[str, str], Awaitable[Task | None]]) -> None:
         self.calls: list[AgentCall] = []
+        self.faults: deque[int | Literal["lost"]] = deque()  # of the next messages. int: a status
         self._load_task = load_task
 
     async def answer(self, request: httpx.Request) -> httpx.Response:
@@ -48,7 +52,12 @@ class Agent:
         source, method, params = request.url.path.removeprefix("/"), call["method"], call["params"]
         result, error = None, {"code": TASK_NOT_FOUND, "message": "Task not found"}
         if method == "SendMessage":
+            fault = self.faults.popleft() if self.faults else None
+            if isinstance(fault, int):
+                return _response(call, {"error": _REFUSAL}, fault)
             result = await self._receive(source, params["message"])
+            if fault:
+                raise httpx.ReadError("the harness has lost the answer")
         elif method == "CancelTask":
             result = await self._cancel(source, params["id"])
         elif method == "GetTask":
@@ -57,9 +66,7 @@ class Agent:
                 result = _new_task(params["id"], State.WORKING, _CONTEXT_ID)
         else:
             error = {"code": METHOD_NOT_FOUND, "message": "Method not found"}
-        outcome = {"result": result} if result else {"error": error}
-        body = dumps({"jsonrpc": "2.0", "id": call["id"], **outcome})
-        return httpx.Response(200, stream=httpx.ByteStream(body.encode()))
+        return _response(call, {"result": result} if result else {"error": error})
 
     async def _receive(self, source: str, sent: Json) -> Json | None:
         event = decode(dumps({"message": sent}).encode())
@@ -86,6 +93,11 @@ class Agent:
         if task is None or task.state in TERMINAL:
             return task.to_dict() if task else None
         return task.to_dict() | {"status": Status(state=State.CANCELED).to_dict()}
+
+
+def _response(call: Json, outcome: Json, status: int = 200) -> httpx.Response:
+    body = dumps({"jsonrpc": "2.0", "id": call["id"], **outcome})
+    return httpx.Response(status, stream=httpx.ByteStream(body.encode()))
 
 
 def _new_task(task_id: str, state: State, context_id: str) -> Json:

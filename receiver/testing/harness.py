@@ -32,6 +32,7 @@ from receiver.settings import DEFAULT_SOURCE, Settings, Source
 from receiver.sync import Sync, blocking, is_loop_running
 from receiver.testing.agent import Agent, AgentCall, agent_url
 from receiver.testing.calling_thread import CallingThread
+from receiver.testing.transactions import Transactions
 from receiver.util.clock import Clock
 from receiver.wiring import Components, dispatching, local_executor
 
@@ -81,6 +82,7 @@ class Harness:
         self._errors_to_raise: list[BaseException] = []
         self._agent = Agent(self._load_task)
         self._calling_thread = CallingThread()
+        self._transactions = Transactions()
         self._sandboxed = ExitStack()
         self._opened: Components | None = None
 
@@ -135,6 +137,19 @@ class Harness:
         """The sends, replies and cancellations that reached an agent, in order."""
         return self._agent.calls
 
+    def refuse_next_send(self, status: int = 400) -> None:
+        """Have the agent turn the next send or reply down, with this HTTP status.
+
+        A queued send is tried again after 429 or 503, as time is advanced.
+        """
+        if not (400 <= status < 500 or status in (501, 503)):
+            raise ValueError(f"a refusal has the status 4xx, 501 or 503, not {status}")
+        self._agent.faults.append(status)
+
+    def lose_next_answer(self) -> None:
+        """Have the agent accept the next send or reply, and break the connection. It is unsure."""
+        self._agent.faults.append("lost")
+
     async def push(
         self,
         payload: Mapping[str, Any] | str | bytes,
@@ -152,6 +167,8 @@ class Harness:
         """
         if source is not None:
             self._check_source(source)
+        if drain:  # a queued send comes before its task's updates
+            await self._drain_schedulers()
         if isinstance(payload, Mapping):
             payload = dumps(payload)
         body = payload.encode("utf-8", "surrogatepass") if isinstance(payload, str) else payload
@@ -190,7 +207,6 @@ class Harness:
         """Returns the time at which more will be due."""
         components, next_at = self._components, None
         assert components.dispatcher
-        schedulers = [components.agents.scheduler(name) for name in components.settings.sources]
         while True:
             attempts = self._attempts
             if not await components.dispatcher.drain(patience=_STUCK_HANDLER_WAIT):
@@ -200,7 +216,14 @@ class Harness:
             self._raise_new_errors()
             if next_at is not None and attempts == self._attempts:
                 return min(next_at, components.dispatcher.next_due_at)
-            next_at = min([await each.drain() for each in schedulers])
+            next_at = await self._drain_schedulers()
+
+    async def _drain_schedulers(self) -> float:
+        components = self._components
+        for send in self._transactions.take():
+            await components.ledger.sends.enqueue(send)
+        sources = components.settings.sources
+        return min([await components.agents.scheduler(name).drain() for name in sources])
 
     async def advance(self, seconds: float) -> None:
         """Let time pass. Each retry, deadline, send and rate-limited run gets its time."""
@@ -268,6 +291,7 @@ class Harness:
             _StillClock(),
             httpx.MockTransport(self._agent.answer),
             self._calling_thread.run_handlers_until,
+            self._transactions.add,
         )
 
     async def _hold(self, adapt: Callable[[Handler], Handler]) -> None:

@@ -38,6 +38,8 @@ from receiver.util.clock import Clock
 
 T = TypeVar("T")
 
+RESTORED = "the ledger was restored from a backup, and it may have been sent since"
+
 _STEP = 200  # changes in one transaction
 _CLOCK_SKEW = 2.0  # seconds by which replicas' clocks may differ
 # A send that starts this late still counts as on time, so that delays do not lower the rate.
@@ -178,7 +180,7 @@ class Outbox:
             ):
                 tx.announce(send.key, sends_topic(send.source))
                 if state is SendState.REFUSED:
-                    await self._report(tx, send.key, to_handlers=caller is None)
+                    await self.report_in(tx, send.key, to_handlers=caller is None)
 
         await self._write(work)
 
@@ -212,7 +214,7 @@ class Outbox:
 
     async def report(self, key: str, *, to_handlers: bool) -> None:
         """Nothing more will be tried. Without `to_handlers`, a caller has been told."""
-        await self._write(lambda tx: self._report(tx, key, to_handlers=to_handlers))
+        await self._write(lambda tx: self.report_in(tx, key, to_handlers=to_handlers))
 
     async def expire(self, key: str, *, to_handlers: bool) -> None:
         """Refuse a send that is still queued at its deadline, or a day after its first try."""
@@ -220,7 +222,7 @@ class Outbox:
         async def work(tx: Transaction) -> None:
             error = "it was still queued at its deadline, or a day after its first try"
             if await tx.change("expire_send", key=key, error=error, now=self._clock.now()):
-                await self._report(tx, key, to_handlers=to_handlers)
+                await self.report_in(tx, key, to_handlers=to_handlers)
 
         await self._write(work)
 
@@ -293,7 +295,7 @@ class Outbox:
 
         return await self._write(work)
 
-    async def _report(self, tx: Transaction, key: str, *, to_handlers: bool) -> None:
+    async def report_in(self, tx: Transaction, key: str, *, to_handlers: bool) -> None:
         if not await tx.change("report_send", key=key):
             return
         [send] = await tx.fetch(Send, "read_sends", keys=[key])
@@ -381,8 +383,7 @@ async def tasks_arrived(
 
 async def doubt_restored_sends(tx: Transaction, now: float) -> None:
     """Make the open sends of a restored backup unsure."""
-    error = "the ledger was restored from a backup, and it may have been sent since"
-    await tx.run("doubt_restored_sends", error=error, now=now)
+    await tx.run("doubt_restored_sends", error=RESTORED, now=now)
 
 
 async def erase_sends(
@@ -424,12 +425,16 @@ def _as_seen(send: Send) -> dict[str, Any]:
     return {"key": send.key, "state": send.state, "tries": send.tries, "content": send.content}
 
 
+def key_conflict(name: str) -> KeyConflict:
+    return KeyConflict(
+        f"the key {name!r} was used before with different content. Repeat that call exactly, or "
+        "give this one a key of its own"
+    )
+
+
 def _require_same_content(content: str, new: NewSend) -> None:
     if content != new.content:
-        raise KeyConflict(
-            f"the key {new.name!r} was used before with different content. Repeat that call "
-            "exactly, or give this one a key of its own"
-        )
+        raise key_conflict(new.name)
 
 
 def _failure_notice(send: Send, now: float) -> Notice:

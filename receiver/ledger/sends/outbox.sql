@@ -100,6 +100,7 @@ SET name = excluded.name, source = excluded.source, content = excluded.content, 
     account = excluded.account, context_id = excluded.context_id, reply_to = excluded.reply_to,
     question = excluded.question, request = excluded.request, state = 'queued',
     owner = excluded.owner, due_at = :now, expires_at = excluded.expires_at, reported = 0,
+    enqueued_key = NULL, enqueued_content = NULL,
     queued_at = :now, changed_at = :now
 WHERE ledger_sends.state = 'refused'
 RETURNING key, error IS NOT NULL AS was_refused;

@@ -1,0 +1,43 @@
+-- name: database_identity [postgresql]
+-- What tells this database from all others. agents/enqueued.py asks a caller's connection the same.
+SELECT concat(current_database(), ' ', date_part('epoch', pg_postmaster_start_time()));
+
+-- name: next_enqueued [postgresql]
+-- A source's oldest rows, and those that a source unknown here has left waiting, up to some bytes.
+SELECT number, source, name, enqueued_key, enqueued_content, enqueued_at, traceparent, request,
+    EXISTS (SELECT 1 FROM ledger_agents a WHERE a.source = e.source) AS is_known_to_ledger
+FROM (
+    SELECT *, sum(octet_length(request)) OVER (ORDER BY number) - octet_length(request) AS before
+    FROM (
+        SELECT * FROM ledger_enqueued
+        WHERE (source = :source AND name = coalesce(:name, name)) OR (
+            source NOT IN (SELECT k.source FROM rows(:known, source TEXT) k)
+            AND enqueued_at < date_part('epoch', now()) - :patience
+        )
+        ORDER BY number LIMIT :limit
+    ) oldest
+) e
+WHERE before < :size ORDER BY number;
+
+-- name: take_enqueued [postgresql]
+-- Returns those that no other process has taken.
+DELETE FROM ledger_enqueued WHERE number IN (SELECT n.number FROM rows(:numbers, number BIGINT) n)
+RETURNING number;
+
+-- name: mark_enqueued [postgresql]
+-- Give sends the hashes of their documents.
+UPDATE ledger_sends s SET enqueued_key = e.enqueued_key, enqueued_content = e.enqueued_content
+FROM rows(:sends, key TEXT, enqueued_key TEXT, enqueued_content TEXT) e WHERE s.key = e.key;
+
+-- name: doubt_enqueued [postgresql]
+-- Queued: unsure, if its row was in a backup that has been restored, as `doubt_restored_sends`.
+UPDATE ledger_sends s
+SET state = 'unsure', unsure_at = coalesce(unsure_at, :now), error = :error,
+    tried_at = coalesce(tried_at, e.enqueued_at), follow = coalesce(follow, 'push'), restored = 1
+FROM rows(:sends, key TEXT, enqueued_at DOUBLE PRECISION) e, ledger_mark m
+WHERE s.key = e.key AND s.state = 'queued' AND e.enqueued_at < m.restored_at;
+
+-- name: refuse_enqueued [postgresql]
+-- Queued: refused, for what was found wrong with its document.
+UPDATE ledger_sends SET state = 'refused', error = :error, request = nullif(request, '')
+WHERE key = :key AND state = 'queued' AND tries = 0;
