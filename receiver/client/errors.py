@@ -104,11 +104,6 @@ class Refusal(AgentError):
         return self.code in invalid and not is_temporary(self)
 
     @property
-    def is_outage(self) -> bool:
-        """Whether the agent is down or overloaded, so that the same call may work later."""
-        return self.status in (408, 429, 502, 503, 504)
-
-    @property
     def is_about_push(self) -> bool:
         named = self.is_invalid_call and bool(_ABOUT_PUSH.search(self.words))
         return named or self.code == PUSH_NOT_SUPPORTED
