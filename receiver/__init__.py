@@ -14,7 +14,7 @@ from receiver.errors import (
     RetryLater,
     SetupError,
 )
-from receiver.ledger.tasks.notice import Failure, SendFailure
+from receiver.ledger.tasks.notice import Batch, Failure, SendFailure
 from receiver.ledger.upkeep.erase import Erased
 from receiver.protocol.model import (
     Artifact,
@@ -33,6 +33,7 @@ __all__ = [
     "AgentError",
     "Artifact",
     "ArtifactUpdate",
+    "Batch",
     "Erased",
     "Failure",
     "InvalidPayload",

@@ -3,7 +3,7 @@
 import inspect
 import os
 import sys
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from contextvars import ContextVar
@@ -11,14 +11,17 @@ from functools import cached_property, wraps
 from types import EllipsisType
 from typing import Any, Literal, Self, Unpack, cast
 
+from receiver import batches
 from receiver.agents import enqueued
 from receiver.agents.calls import LabelOptions, SendOptions
 from receiver.agents.push_config import push_config
 from receiver.agents.sent import Sent
+from receiver.batches import BatchOptions
 from receiver.dispatch.local import LocalExecutor
 from receiver.dispatch.registry import Handler, Router, app_name
 from receiver.errors import SetupError
 from receiver.ledger.sends.model import NewSend
+from receiver.ledger.tasks.notice import Batch
 from receiver.ledger.upkeep.erase import Erased
 from receiver.open_parts import OpenParts
 from receiver.protocol.model import Content, Task, Update
@@ -175,6 +178,23 @@ class Receiver(Router):
         return await self._parts.agents.enqueue(content, key=key, **options)
 
     @_call(create=True)
+    async def send_batch(
+        self, name: str, items: Mapping[str, Content], /, **options: Unpack[BatchOptions]
+    ) -> Batch:
+        """Enqueue a send for each item, all or none. `items` maps each `ref` to its content.
+
+        It takes `source`, `account`, `topic` and `deadline`, as `send` does. Repeating the call
+        adds nothing, and other items under that name raise `KeyConflict`.
+        """
+        parts = self._parts
+        return await batches.send_batch(parts.settings, parts.ledger, name, items, **options)
+
+    @_call(create=False)
+    async def get_batch(self, name: str, /) -> Batch | None:
+        """A batch's progress, or None if the ledger has no such batch."""
+        return await batches.get_batch(self._parts.ledger, name)
+
+    @_call(create=True)
     async def reply(
         self,
         task: Sent | str,
@@ -266,6 +286,7 @@ class Receiver(Router):
         topic: str | EllipsisType | None = ...,
         state: str | Iterable[str] | None = None,
         source: str | None = None,
+        batch: str | None = None,
         limit: int | None = None,
         after: Task | str | None = None,
     ) -> list[Task]:
@@ -273,9 +294,10 @@ class Receiver(Router):
 
         `ref=None` matches the tasks that have no `ref`, and so for `topic`. To read many tasks a
         page at a time, give a `limit`, and as `after` the last task of the page before, or its id.
+        The tasks of a `batch` come in its order.
         """
         return await self._parts.results.get_tasks(
-            ref=ref, topic=topic, state=state, source=source, limit=limit, after=after
+            ref=ref, topic=topic, state=state, source=source, batch=batch, limit=limit, after=after
         )
 
     @_call(create=True)
@@ -380,6 +402,8 @@ class SyncReceiver(Sync):
     """The type of `app.sync`."""
 
     send = blocking(Receiver.send)
+    send_batch = blocking(Receiver.send_batch)
+    get_batch = blocking(Receiver.get_batch)
     reply = blocking(Receiver.reply)
     cancel = blocking(Receiver.cancel)
     track = blocking(Receiver.track)

@@ -118,6 +118,7 @@ class Results:
         topic: str | EllipsisType | None = ...,
         state: str | Iterable[str] | None = None,
         source: str | None = None,
+        batch: str | None = None,
         limit: int | None = None,
         after: Task | str | None = None,
     ) -> list[Task]:
@@ -130,6 +131,10 @@ class Results:
         if source is not None:
             self.settings.source(source)
         wanted = TaskFilter(ref=ref, topic=topic, states=_states(state), source=source)
+        if batch is not None:
+            if (row := await self._ledger.batches.find(batch)) is None:
+                return []
+            wanted = replace(wanted, batch=row.number)
         last = 0 if after is None else await self._number(after, source)
         tasks: list[Task] = []
         while size := min(_TASKS_AT_ONCE, limit - len(tasks)) if limit else _TASKS_AT_ONCE:

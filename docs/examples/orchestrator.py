@@ -1,7 +1,7 @@
 """Score 20 orders at once, and merge the results: python orchestrator.py [DEADLINE]
 
-The agent hangs on one order. Kill this program at any point and start it again: the deadlines stay
-as they were, and there is one report. Only a send that the kill cut short is made a second time.
+The agent hangs on one order. Kill this program at any point and start it again: no order is scored
+twice, the deadlines stay as they were, and there is one report.
 """
 
 import asyncio
@@ -11,14 +11,13 @@ import sys
 from contextlib import closing
 from dataclasses import dataclass
 
-from receiver import Receiver, Run, Task
+from receiver import Batch, Receiver, Run, Task
 
 BATCH, SIZE = "batch-1", 20
-ENDINGS = ("completed", "failed", "canceled", "rejected")
 
 app = Receiver(
     ledger="orchestrator.db",
-    schema="CREATE TABLE IF NOT EXISTS reports (batch TEXT PRIMARY KEY, points TEXT)",
+    schema="CREATE TABLE IF NOT EXISTS reports (batch TEXT, points TEXT)",
 )
 
 
@@ -33,16 +32,12 @@ class Score:
     points: int
 
 
-@app.on_status(*ENDINGS, topic="score")
-@app.on_overdue(topic="score", name="merge_overdue")
-async def merge(task: Task, run: Run) -> None:
-    tasks = await app.get_tasks(ref=task.ref, topic="score")
-    if len(tasks) == SIZE and all(each.state in ENDINGS or each.overdue for each in tasks):
-        scores = [each.parse(Score) for each in tasks if each.state == "completed"]
-        points = json.dumps({score.order: score.points for score in scores}, sort_keys=True)
-        # Several runs may find the batch complete. The primary key lets one of them write.
-        insert = "INSERT INTO reports VALUES (?, ?) ON CONFLICT DO NOTHING"
-        run.write_on_success(insert, (task.ref, points))
+@app.on_batch_done(topic="score")
+async def merge(batch: Batch, run: Run) -> None:
+    tasks = await app.get_tasks(batch=batch.name, state="completed")
+    scores = [task.parse(Score) for task in tasks]
+    points = json.dumps({score.order: score.points for score in scores})
+    run.write_on_success("INSERT INTO reports VALUES (?, ?)", (batch.name, points))
 
 
 @app.on_overdue(topic="score")
@@ -50,19 +45,20 @@ async def give_up(task: Task) -> None:
     await app.cancel(task.id, source=task.source)
 
 
+def reports() -> list[tuple[str, str]]:
+    with closing(sqlite3.connect("file:orchestrator.db?mode=ro", uri=True)) as ledger:
+        return ledger.execute("SELECT batch, points FROM reports").fetchall()
+
+
 async def main(deadline: float) -> None:
     async with app.running():
-        sends = [
-            app.send(Order(id), key=f"{BATCH}-{id}", ref=BATCH, topic="score", deadline=deadline)
-            for id in range(SIZE)
-        ]
-        tasks = await asyncio.gather(*sends)
-        print(f"Sent {SIZE} orders.", flush=True)
-        for sent in tasks:
-            await app.wait(sent, handled=True)
-    with closing(sqlite3.connect("orchestrator.db")) as ledger:
-        for batch, points in ledger.execute("SELECT batch, points FROM reports"):
-            print(f"Report on {batch}: {points}")
+        orders = {str(id): Order(id) for id in range(SIZE)}
+        await app.send_batch(BATCH, orders, topic="score", deadline=deadline)
+        print(f"Queued {SIZE} orders.", flush=True)
+        while not reports():
+            await asyncio.sleep(0.1)
+    for batch, points in reports():
+        print(f"Report on {batch}: {points}")
 
 
 if __name__ == "__main__":

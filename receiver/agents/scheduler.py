@@ -60,6 +60,7 @@ class Scheduler:
         self._firing: set[str] = set()  # ids of the tasks whose deadlines are being fired
         self._searching: set[str] = set()  # keys of the unsure sends that are being looked for
         self._next_account = ""
+        self._first_open_items: dict[int, int] = {}  # by batch
         self._last_unsure_at = 0.0
         self._probe_at = time.monotonic() + _RECHECK_FAILING
         self._steps: list[Step] = [self._take_enqueued, self._fire_deadlines]
@@ -68,7 +69,7 @@ class Scheduler:
         if sender:
             self._agent, self._sender = sender.agent, sender
             self._follower = Follower(self._agent, streams, self._start_poll)
-            self._steps += [self._tend_sends, self._start_sends]
+            self._steps += [self._tend_sends, self._start_sends, self._finish_batches]
 
     async def run(self) -> None:
         """Work until cancelled."""
@@ -163,15 +164,16 @@ class Scheduler:
             elif (wanted := int(min(sender.room(calls), free))) > 0:
                 # A try that has not begun yet is still queued, and has its place already.
                 beginning = sum(not each.has_begun for each in sender.tries.values())
-                for send in await sends.next_queued(self._source, account, wanted + beginning):
-                    if send.due_at > self._clock.now():
-                        next_at = min(next_at, send.due_at)
-                    elif send.deadline_at is not None and send.deadline_at <= now:
-                        self._wake_for(self._tend_sends)  # which refuses it
-                    elif free > 0 and (send.key in sender.tries or sender.room(calls) > 0):
-                        free -= 1
-                        if send.key not in sender.tries:
-                            sender.start(send)
+                queued = await sends.next_queued(self._source, account, wanted + beginning)
+                due = [send for send in queued if self._is_due(send)][: int(min(free, len(queued)))]
+                next_at = min([next_at, *(each.due_at for each in queued if each.due_at > now)])
+                free -= len(due)
+                # Read together, so that the calls are made in the order of the queue.
+                new = [send for send in due if send.key not in sender.tries]
+                requests = await sends.requests([send.key for send in new])
+                for send in new:
+                    if send.key not in sender.tries and sender.room(calls) > 0:
+                        sender.start(send, requests.get(send.key))
                 if free < 1 or sender.is_full:
                     following = accounts[accounts.index(account) + 1 :]
                     self._next_account = following[0] if following else ""
@@ -179,6 +181,10 @@ class Scheduler:
         is_whole_round = not self._next_account and len(accounts) < _PAGE
         self._next_account = accounts[-1] if len(accounts) == _PAGE else ""
         return next_at if is_whole_round else now + 0.05
+
+    def _is_due(self, send: Send) -> bool:
+        """One whose deadline has passed is about to be refused."""
+        return send.due_at <= self._clock.now() < (send.deadline_at or math.inf)
 
     async def _tend_sends(self) -> float:
         """Recover the sends of dead processes, expire queued ones, and look for unsure ones."""
@@ -221,6 +227,11 @@ class Scheduler:
             else:
                 sender.start(send)
         await sends.plan_search(send.key, next_at)
+
+    async def _finish_batches(self) -> float:
+        batches = self._ledger.batches
+        self._first_open_items = await batches.finish_settled(self._source, self._first_open_items)
+        return math.inf
 
     async def _probe_if_failing(self) -> float:
         """An agent that has come back must not stay listed as failing until something calls it."""

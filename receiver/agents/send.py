@@ -20,7 +20,15 @@ from receiver.agents.pace import Backoff
 from receiver.agents.sent import failure_of
 from receiver.client.errors import AnswerTooLarge, is_from_agent, is_temporary
 from receiver.errors import AgentError, InvalidPayload, LedgerUnavailable, ReceiverError
-from receiver.ledger.sends.model import DAY, Limits, NewSend, Send, SendState, state_after_failure
+from receiver.ledger.sends.model import (
+    DAY,
+    Limits,
+    NewSend,
+    Request,
+    Send,
+    SendState,
+    state_after_failure,
+)
 from receiver.ledger.sends.tokens import token_hash
 from receiver.ledger.tasks.following import FollowedTask, settled_topic
 from receiver.logs import log
@@ -47,8 +55,9 @@ class _Calls:
 
 
 class _Try:
-    def __init__(self, send: Send) -> None:
+    def __init__(self, send: Send, request: Request | None) -> None:
         self.send = send  # as it was before
+        self.request = request  # None: it has not been read yet
         self.is_decided = asyncio.Event()  # it has begun, or will not
         self.has_begun = False
         self.error: ReceiverError | None = None
@@ -89,9 +98,9 @@ class Sender:
     def is_full(self) -> bool:
         return len(self.tries) >= self._most_calls
 
-    def start(self, send: Send) -> _Try:
+    def start(self, send: Send, request: Request | None = None) -> _Try:
         """Make a try in a task of its own, so that cancelling a caller does not cancel its call."""
-        attempt = self.tries[send.key] = _Try(send)
+        attempt = self.tries[send.key] = _Try(send, request)
         calls = self.calls(send.account, of_replies=send.reply_to is not None)
         calls.under_way += 1
 
@@ -141,7 +150,7 @@ class Sender:
     async def _prepare(self, attempt: _Try) -> Exchange | None:
         """None: the message is not to be sent now."""
         send, asking = attempt.send, None
-        request = await self._sends.request(send.key)
+        request = attempt.request or await self._sends.request(send.key)
         if request is None:
             raise InvalidPayload("its content is no longer in the ledger")
         if send.key not in self._callers:

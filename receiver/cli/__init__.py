@@ -4,6 +4,7 @@ import click
 
 from receiver.cli import (
     agents,
+    batches,
     guard,
     init,
     inspect,
@@ -56,6 +57,7 @@ for _command in (
     agents.send,
     agents.track,
     results.watch,
+    batches.results,
     agents.reconcile,
     init.init,
 ):

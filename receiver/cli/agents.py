@@ -1,10 +1,12 @@
 """The commands that concern agents."""
 
+import io
 import os
 import sys
 import uuid
 from collections.abc import Callable
 from contextlib import closing, redirect_stdout
+from functools import partial
 from typing import TYPE_CHECKING, Literal, TypeVar
 
 import click
@@ -12,7 +14,9 @@ from msgspec.structs import asdict, replace
 
 from receiver import logs
 from receiver.agents.sent import Sent
+from receiver.batches import BatchOptions
 from receiver.cli import output
+from receiver.cli.batches import send_file
 from receiver.cli.filters import source_filter
 from receiver.cli.narration import Narrator
 from receiver.cli.process import fail_if
@@ -40,6 +44,9 @@ source_option = click.option(
 ref_option = click.option("--ref", metavar="TEXT", help="What handlers see as task.ref.")
 topic_option = click.option(
     "--topic", metavar="TEXT", help="What handlers see as task.topic, and may be limited to."
+)
+account_option = click.option(
+    "--account", metavar="NAME", help="Whose credentials to use, through agent_credentials."
 )
 deadline_option = click.option(
     "--deadline",
@@ -113,7 +120,7 @@ async def push_config(
 
 
 @click.command()
-@click.argument("text")
+@click.argument("text", required=False)
 @click.option(
     "--key", help="Names this send, so that repeating it sends nothing more. Optional with --wait."
 )
@@ -128,12 +135,21 @@ async def push_config(
     type=lambda text: _converted(values.url, text),
     help="Call this agent, which need not be in the settings.",
 )
+@account_option
+@click.option("--queue", is_flag=True, help="Only store the send, for the sidecar to make.")
+@click.option("--batch", metavar="NAME", help="Queue the prompts of --from as a batch.")
+@click.option(
+    "--from",
+    "file",
+    type=click.File("rb"),
+    help="One prompt a line or, in a .jsonl file, objects with ref and content.",
+)
 @wait_option
 @json_option
 @with_target
 async def send(
     target: Target,
-    text: str,
+    text: str | None,
     key: str | None,
     ref: str | None,
     topic: str | None,
@@ -141,29 +157,38 @@ async def send(
     context_id: str | None,
     source: str,
     agent: str | None,
+    account: str | None,
+    queue: bool,
+    batch: str | None,
+    file: io.BufferedReader | None,
     wait: bool,
     as_json: bool,
 ) -> None:
-    """Start a task on a source's agent, once for each key."""
-    if key is None and not wait:
-        raise click.UsageError("Missing option '--key'.")
+    """Start a task on a source's agent, once for each key. Or send a file of prompts as a batch."""
     configured = target.settings
     configured.source(source)
+    _log_only_problems(configured)
     if agent is not None:
         source, target.settings = _with_agent(configured, source, agent)
     is_configured = target.settings is configured
-    _log_only_problems(configured)
+    if (queue or batch is not None) and not is_configured:
+        raise click.UsageError("No sidecar could make these sends. Name the agent in the settings.")
+    shared = BatchOptions(source=source, topic=topic, deadline=deadline, account=account)
+    if batch is not None or file is not None:
+        if batch is None or file is None or (text, key, ref, context_id) != (None,) * 4:
+            raise click.UsageError(
+                "A batch takes --batch and --from, and no TEXT, --key, --ref or --context-id."
+            )
+        return await send_file(target, batch, file, wait=wait, as_json=as_json, **shared)
+    if text is None:
+        raise click.UsageError("Missing argument 'TEXT'.")
+    if key is None and not wait:
+        raise click.UsageError("Missing option '--key'.")
     async with target.open(create=True) as components:
-        sent = await components.agents.send(
-            text,
-            key=str(uuid.uuid4()) if key is None else key,
-            source=source,
-            ref=ref,
-            topic=topic,
-            deadline=deadline,
-            context_id=context_id,
-            may_push=is_configured,
-        )
+        agents = components.agents
+        call = agents.enqueue if queue else partial(agents.send, may_push=is_configured)
+        key = str(uuid.uuid4()) if key is None else key
+        sent = await call(text, key=key, ref=ref, context_id=context_id, **shared)
         if wait:
             await watch_task(components.results, sent, as_json=as_json, stop_at_question=True)
             return
@@ -201,6 +226,7 @@ def _with_agent(settings: Settings, source: str, url: str) -> tuple[str, Setting
 @topic_option
 @deadline_option
 @source_option
+@account_option
 @wait_option
 @json_option
 @with_target
@@ -211,6 +237,7 @@ async def track(
     topic: str | None,
     deadline: float | None,
     source: str,
+    account: str | None,
     wait: bool,
     as_json: bool,
 ) -> None:
@@ -219,7 +246,7 @@ async def track(
     _log_only_problems(target.settings)
     async with target.open(create=True) as components:
         sent = await components.agents.track(
-            task_id, source=source, ref=ref, topic=topic, deadline=deadline
+            task_id, source=source, ref=ref, topic=topic, deadline=deadline, account=account
         )
         if wait:
             await watch_task(components.results, sent, as_json=as_json, stop_at_question=True)
@@ -231,6 +258,8 @@ def _print_sent(sent: Sent, as_json: bool) -> None:
     if as_json:
         output.print_json(asdict(sent) | {"message": sent.message and sent.message.to_dict()})
         return
+    if sent.task_id is None and sent.message is None:
+        print(f"Queued   {output.printable(sent.key or '')}")
     if sent.task_id is not None:
         print(f"Task     {output.printable(sent.task_id)}")
     if sent.context_id is not None:

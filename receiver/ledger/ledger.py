@@ -16,6 +16,7 @@ from receiver.ledger.runs.handlers import Subscriptions
 from receiver.ledger.runs.manual import ManualChanges
 from receiver.ledger.runs.model import Policy
 from receiver.ledger.runs.recovery import Dispatchers
+from receiver.ledger.sends.batches import Batches
 from receiver.ledger.sends.enqueued import EnqueuedRows
 from receiver.ledger.sends.outbox import Outbox
 from receiver.ledger.sends.tokens import Tokens
@@ -57,6 +58,7 @@ class Ledger:
         self.dispatchers = Dispatchers(db, clock)
         self.sends = Outbox(db, clock, self.commits.notify)
         self.enqueued = EnqueuedRows(db, clock, self.sends)
+        self.batches = Batches(db, clock, self.commits.notify)
         self.tokens = Tokens(db, clock)
 
     def record(self, delivery: Entry | Invalid) -> asyncio.Future[Receipt]:

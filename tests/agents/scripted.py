@@ -97,7 +97,8 @@ class ScriptedAgent:
         source = Source(agent=url, agent_protocol=protocol, **fields)
         sources = {"default": source, "other": source, "mute": Source()}
         settings = Settings(ledger=self.ledger, sources=sources, **{"send_wait": 0} | settings)
-        app = Receiver()
+        self.app = app = Receiver()
+        app.on_batch_done(name="batch_done")(lambda batch: None)
         app.on_send_failure(name="send_failed")(lambda send: None)
         async with app._open(settings, clock=StillClock() if still else None) as self.components:
             self.components.results.follows = not still
@@ -140,11 +141,14 @@ class ScriptedAgent:
         return await self.components.ledger.sends.get(send_key("default", key, kind))
 
     async def failures(self):
-        """What `on_send_failure` handlers are told."""
+        return [SendFailure(**each) for each in await self.notices("send_failed")]
+
+    async def notices(self, handler):
+        """What the runs of the handler `send_failed` or `batch_done` are told."""
         reports = self.components.ledger.reports
-        runs = (await reports.runs(handler="send_failed")).items
+        runs = (await reports.runs(handler=handler)).items
         found = [await reports.timeline_at(RunId.parse(run.id).task) for run in reversed(runs)]
-        return [SendFailure(**each.updates[0].payload) for each in found]
+        return [each.updates[0].payload for each in found]
 
     async def push(self, payload, source="default", **options):
         receipt = await self.components.intake.receive(encode(payload), source=source, **options)

@@ -109,7 +109,10 @@ def test_either_worker_of_the_shop_streams_and_the_refund_is_booked_once(python,
 def test_the_orchestrator_merges_once_although_it_is_killed(python, agent, tmp_path):
     ledger = tmp_path / "orchestrator.db"
     killed = python(EXAMPLES / "orchestrator.py", 3600)
-    assert "Sent 20 orders.\n" in killed.stdout
+    assert "Queued 20 orders.\n" in killed.stdout
+    eventually(
+        lambda: query(ledger, "SELECT count(*) FROM ledger_sends WHERE state = 'sent'") == [(20,)]
+    )
     killed.kill()
     killed.wait()
     assert query(ledger, "SELECT * FROM reports") == []

@@ -69,6 +69,7 @@ async def test_join_several_tasks(page):
     example = page("join-several-tasks.md")
     async with Harness(example.app) as harness:
         await example.start("paper")
+        await harness.drain()
         await harness.push(status_update("completed", "Good", task_id="sent-1"))
         await harness.push(status_update("completed", "Fine", task_id="sent-3"))
         await harness.advance(599)

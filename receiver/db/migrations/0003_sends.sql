@@ -75,7 +75,8 @@ CREATE INDEX ledger_sends_by_age ON ledger_sends (changed_at) WHERE state IN ('s
 CREATE INDEX ledger_sends_to_prune ON ledger_sends (changed_at)
 WHERE state IN ('sent', 'discarded') AND request IS NOT NULL;
 
-INSERT INTO ledger_counts (minute, name, shard, value) SELECT 0, 'sends', 0, count(*) FROM ledger_sends;
+INSERT INTO ledger_counts (minute, name, shard, value)
+SELECT 0, 'sends', 0, n.sends FROM (SELECT count(*) AS sends FROM ledger_sends) n WHERE n.sends > 0;
 
 -- The process that has received a push from this agent. NULL: no live process has.
 ALTER TABLE ledger_agents ADD COLUMN pushes_to BIGINT;

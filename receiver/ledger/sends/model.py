@@ -46,6 +46,8 @@ class NewSend(Struct, frozen=True, kw_only=True, array_like=True):
     reply_to: str | None = None
     question: int | None = None
     request: str
+    batch: int | None = None
+    place: int | None = None
 
 
 class Send(Struct, frozen=True):

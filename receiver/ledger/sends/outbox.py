@@ -68,8 +68,11 @@ class Outbox:
 
     async def request(self, key: str) -> Request | None:
         """None once it has been pruned or erased."""
-        found = await self._db.values("send_request", key=key)
-        return Request(**parse(found[0])) if found and found[0] else None
+        return (await self.requests([key])).get(key)
+
+    async def requests(self, keys: Sequence[str]) -> dict[str, Request]:
+        found = await self._db.read(lambda tx: tx.run("send_requests", keys=keys)) if keys else []
+        return {key: Request(**parse(request)) for key, request in found}
 
     async def that_started(self, task_key: str) -> str | None:
         """The key of the send that started a task, or None if the task was started elsewhere."""
@@ -351,8 +354,8 @@ class Outbox:
 
 async def queue_sends(
     tx: Transaction, sends: Sequence[NewSend], now: float, owner: int | None = None
-) -> None:
-    """Store sends whose keys are new or were refused. Raises `KeyConflict`."""
+) -> int:
+    """Store sends whose keys are new or were refused, and count the new. Raises `KeyConflict`."""
     by_key: dict[str, NewSend] = {}
     for new in sends:
         _require_same_content(by_key.setdefault(new.key, new).content, new)
@@ -368,6 +371,7 @@ async def queue_sends(
             await tx.run("join_send", **asdict(new), owner=owner)
     if owner is None:
         tx.announce(*{sends_topic(new.source) for new in sends})
+    return len(stored) - len(renewed)
 
 
 async def tasks_arrived(

@@ -7,9 +7,10 @@ SELECT key, name, source, content, ref, topic, deadline_at, traceparent, account
     repeat_as, repeat_until, reported, error, task_key, answer
 FROM rows(:keys, wanted TEXT) w CROSS JOIN ledger_sends s WHERE s.key = w.wanted;
 
--- name: send_request
--- What a send asks of the agent.
-SELECT request FROM ledger_sends WHERE key = :key;
+-- name: send_requests
+-- What some sends ask of the agent.
+SELECT key, request FROM rows(:keys, wanted TEXT) w CROSS JOIN ledger_sends s
+WHERE s.key = w.wanted AND request IS NOT NULL;
 
 -- name: send_of_task
 -- The send that started a task.
@@ -86,13 +87,14 @@ SELECT
 -- name: queue_sends
 -- New, or refused: queued. Returns those that were stored.
 INSERT INTO ledger_sends (key, name, source, content, ref, topic, deadline_at, traceparent, account,
-    context_id, reply_to, question, request, state, owner, due_at, expires_at, queued_at, changed_at)
+    context_id, reply_to, question, request, batch, place, state, owner, due_at, expires_at,
+    queued_at, changed_at)
 SELECT n.key, n.name, n.source, n.content, n.ref, n.topic, n.deadline_at, n.traceparent, n.account,
-    n.context_id, n.reply_to, n.question, n.request, 'queued', CAST(:owner AS BIGINT), :now,
-    n.deadline_at, :now, :now
+    n.context_id, n.reply_to, n.question, n.request, n.batch, n.place, 'queued',
+    CAST(:owner AS BIGINT), :now, n.deadline_at, :now, :now
 FROM rows(:sends, key TEXT, name TEXT, source TEXT, content TEXT, ref TEXT, topic TEXT,
     deadline_at DOUBLE PRECISION, traceparent TEXT, account TEXT, context_id TEXT, reply_to TEXT,
-    question BIGINT, request TEXT) n
+    question BIGINT, request TEXT, batch BIGINT, place BIGINT) n
 WHERE true
 ON CONFLICT (key) DO UPDATE
 SET name = excluded.name, source = excluded.source, content = excluded.content, ref = excluded.ref,

@@ -44,14 +44,15 @@ class Tasks:
             return task
 
     async def load_many(self, numbers: Sequence[int]) -> list[tuple[TaskRow, Task]]:
-        """Oldest first, from one snapshot. They pass the cache by, and leave it to the handlers."""
+        """In the order given, from one snapshot. They leave the cache to the handlers."""
 
         async def read(tx: Transaction) -> list[AssembledTask]:
             rows = await tx.fetch(TaskRow, "tasks_by_number", numbers=numbers)
             await AssembledTask.extend(tx, tasks := [AssembledTask(row) for row in rows])
             return tasks
 
-        return [(each.row, each.task()) for each in await self._db.read(read)]
+        found = {each.row.number: each for each in await self._db.read(read)}
+        return [(found[n].row, found[n].task()) for n in numbers if n in found]
 
     async def read_update(self, stored: StoredUpdate) -> Update:
         number, seq, payload = stored.task_number, stored.seq, stored.payload

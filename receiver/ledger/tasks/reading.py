@@ -45,6 +45,7 @@ class TaskFilter(Struct, frozen=True, kw_only=True):
     topic: str | EllipsisType | None
     states: Collection[str]
     source: str | None
+    batch: int | None = None  # its number
 
 
 class TaskResults(Store):
@@ -95,11 +96,12 @@ class TaskResults(Store):
         return rows[0].number if rows else None
 
     async def matching(self, wanted: TaskFilter, *, after: int, limit: int) -> list[int]:
-        """The numbers of the next tasks that pass the filter, oldest first."""
+        """The numbers of the next tasks that pass the filter, oldest first or by batch."""
         ref, topic = wanted.ref, wanted.topic
         by = "ref" if isinstance(ref, str) else "topic" if isinstance(topic, str) else "state"
         return await self._db.values(
-            f"tasks_with_{by}",
+            f"tasks_with_{by}" if wanted.batch is None else "tasks_with_batch",
+            batch=wanted.batch,
             any_ref=int(ref is ...),
             ref=None if ref is ... else ref,
             any_topic=int(topic is ...),

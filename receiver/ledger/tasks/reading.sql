@@ -47,3 +47,16 @@ WHERE (:any_ref = 1 OR ref IS NULL) AND (:any_topic = 1 OR topic IS NULL)
   AND number > :after AND task_id IS NOT NULL AND source = coalesce(:source, source)
   AND coalesce(state, 'unknown') IN (SELECT s.state FROM rows(:states, state TEXT) s)
 ORDER BY number LIMIT :limit;
+
+-- name: tasks_with_batch
+-- The same for a batch, in its order.
+SELECT t.number FROM ledger_sends s INDEXED BY ledger_sends_by_batch CROSS JOIN ledger_tasks t
+WHERE s.batch = :batch AND t.key = s.task_key AND s.place > coalesce((
+        SELECT max(l.place) FROM ledger_tasks a CROSS JOIN ledger_sends l INDEXED BY ledger_sends_by_task
+        WHERE a.number = :after AND l.task_key = a.key AND l.batch = :batch
+    ), 0)
+  AND (:any_ref = 1 OR t.ref = :ref OR coalesce(t.ref, :ref) IS NULL)
+  AND (:any_topic = 1 OR t.topic = :topic OR coalesce(t.topic, :topic) IS NULL)
+  AND t.source = coalesce(:source, t.source)
+  AND coalesce(t.state, 'unknown') IN (SELECT n.state FROM rows(:states, state TEXT) n)
+ORDER BY s.place LIMIT :limit;

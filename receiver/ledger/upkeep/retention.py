@@ -91,6 +91,7 @@ class Retention(Store):
         for statement, before in {
             "prune_requests": now - settings.keep_payloads,
             "prune_sends": old_keys,
+            "prune_batches": old_keys,
             "prune_unused_tokens": old_keys,
             "prune_traffic": old_keys,
         }.items():

@@ -6,13 +6,17 @@ WHERE stage = :stage AND heard_at < :before AND heard_at >= :after_time
 ORDER BY heard_at, number LIMIT :limit;
 
 -- name: prunable_tasks
--- Those of them that are still old, and whose runs are all succeeded or discarded.
+-- Those of them that are still old, and whose runs are all succeeded or discarded. The age of a
+-- batch's tasks counts from when the batch is done.
 SELECT t.number, t.task_id IS NOT NULL AS is_task
 FROM rows(:tasks, number BIGINT) n CROSS JOIN ledger_tasks t
 WHERE t.number = n.number AND t.heard_at < :before AND NOT EXISTS (
     SELECT 1 FROM ledger_runs r INDEXED BY ledger_runs_by_state
     WHERE r.state <> 'succeeded' AND r.task = t.number
       AND r.state IN ('pending', 'running', 'retrying', 'failed', 'rejected', 'held')
+) AND NOT EXISTS (
+    SELECT 1 FROM ledger_sends s CROSS JOIN ledger_batches b
+    WHERE s.task_key = t.key AND b.number = s.batch AND (b.done_at IS NULL OR b.done_at >= :before)
 );
 
 -- name: prune_updates
