@@ -75,6 +75,10 @@ class Said(Struct, frozen=True, kw_only=True):
     def is_empty(self) -> bool:
         return not (self.text or self.data or self.files or self.uses_tool)
 
+    @property
+    def is_question(self) -> bool:
+        return _sign("artifact name", self.name) is _Is.QUESTION
+
     def in_artifact(self, name: str | None, metadata: Json) -> "Said":
         keys = (key for key in metadata if _sign("artifact's metadata key", key) is _Is.AUTHOR)
         return replace(self, name=name, author=next(map(metadata.get, keys), None))
@@ -141,11 +145,7 @@ class Answer(Struct, frozen=True, kw_only=True):
 
 def find_answer(artifacts: Sequence[Said], status: Said, last_message: Said) -> Answer:
     """The answer is in the artifacts, else in the status, else in the agent's last message."""
-    kept = [
-        each
-        for each in artifacts
-        if not each.is_empty and _sign("artifact name", each.name) is not _Is.QUESTION
-    ]
+    kept = [each for each in artifacts if not (each.is_empty or each.is_question)]
     result = Said(
         text=_joined(kept),
         data=next((_unwrapped(each.data, each.name) for each in reversed(kept) if each.data), None),
@@ -163,7 +163,7 @@ def find_answer(artifacts: Sequence[Said], status: Said, last_message: Said) -> 
 
 def find_question(artifacts: Sequence[Said], status: Said, last_message: Said) -> tuple[str, Any]:
     """The text and data of a waiting task's question. `artifacts` are those since the last one."""
-    marked = [each for each in artifacts if _sign("artifact name", each.name) is _Is.QUESTION]
+    marked = [each for each in artifacts if each.is_question]
     places = (*marked[-1:], status, *reversed(artifacts))
     said = next((each for each in places if not each.is_empty), last_message)
     part, key = (said.call, "args") if said.call else (said.data, "value" if marked else None)

@@ -359,8 +359,9 @@ class ArtifactUpdate(Update, frozen=True, kw_only=True):
 
     @property
     def text(self) -> str:
-        """The text of this chunk alone. `task.text` has the answer so far."""
-        return Said.of(self.artifact.parts).visible_text
+        """The text of this chunk alone, or its question. `task.text` has the answer so far."""
+        said = Said.of(self.artifact.parts).in_artifact(self.artifact.name, {})
+        return find_question([said], NOTHING, NOTHING)[0] if said.is_question else said.visible_text
 
     def to_dict(self) -> Json:
         """The update's attributes by name, with the artifact as A2A 1.0 JSON."""

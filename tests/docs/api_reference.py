@@ -63,7 +63,7 @@ def signature(name, function):
         for each in full.parameters.values()
         if each.name not in ("self", "mistaken")
     ]
-    text = re.sub("<object .*?>", "...", f"{name}{inspect.Signature(shown)}")
+    text = re.sub("<object .*?>|Ellipsis", "...", f"{name}{inspect.Signature(shown)}")
     result = type_name(full.return_annotation)
     if full.return_annotation is not full.empty and not result.startswith(("None", "Callable")):
         text += f" -> {result}"

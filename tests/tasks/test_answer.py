@@ -189,13 +189,15 @@ async def test_the_question_wherever_the_agent_has_put_it(ledger_url):
         assert (await r.ledger.tasks.load("default", "t1")).question is None
 
 
-async def test_an_updates_text_has_no_thoughts(tmp_path):
+async def test_an_updates_text_has_no_thoughts_but_has_a_question(tmp_path):
     parts = THOUGHT, "Let me see.", call()
     async with open_app(Receiver(), str(tmp_path / "a.db"), dispatch=False) as r:
         for payload in (giving("a", *parts), status_with("working", *parts), saying(*parts)):
             [update] = (await r.push(payload)).new
             assert update.text == update.to_dict()["text"] == "Let me see."
             assert "Hmm." in json.dumps(update.to_dict())
+        [update] = (await r.push(interrupt("i", "Which?"))).new
+        assert update.text == "Which?"
 
 
 class AsStruct(msgspec.Struct):
