@@ -85,12 +85,14 @@ async def erase(
         erased = await components.ledger.eraser.erase(
             task_id, source=source, ref=ref, record_spooled=components.intake.record_spooled
         )
-    is_found = erased.tasks or erased.refused
+    is_found = erased.tasks or erased.sends or erased.refused
     if as_json:
         output.print_json(asdict(erased))
     elif is_found:
         bodies = output.count(erased.refused, "refused body", "refused bodies")
         print(f"Erased {output.count(erased.tasks, 'task')} and {bodies}.")
+        if erased.sends:
+            print(f"Erased {output.count(erased.sends, 'send')}, and gave up those not yet sent.")
         if erased.unfinished_runs:
             print(f"Dropped {output.count(erased.unfinished_runs, 'unfinished run')}.")
         print("Copies may remain in:", *erased.out_of_reach, sep="\n  - ")

@@ -20,14 +20,10 @@ if TYPE_CHECKING:
 _PAGE = 32  # rows in memory at once. One may hold a whole body.
 _NO_HURRY = 24 * 3600  # seconds
 # A replica that was started and given nothing has left rows only in these tables.
-_BOOKKEEPING = (
-    "ledger_agents",
-    "ledger_apps",
-    "ledger_dispatchers",
-    "ledger_handlers",
-    "ledger_names",
-    "ledger_retention",
-)
+_BOOKKEEPING = {
+    f"ledger_{name}"
+    for name in ("agents", "apps", "counts", "dispatchers", "handlers", "names", "retention")
+}
 
 
 async def migrate(source_path: Path, url: str) -> dict[str, int]:
@@ -55,6 +51,7 @@ async def migrate(source_path: Path, url: str) -> dict[str, int]:
             )
             await target.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
             copied = await _copy(source, target)
+            await target.execute("UPDATE ledger_dispatchers SET lock_number = NULL")  # none lives
             if await old.read(old.is_copy):  # then so is the new one
                 await target.execute("UPDATE ledger_mark SET name = ''")
             _require_unused(old)
@@ -115,7 +112,7 @@ async def _lock_empty_tables(target: "PostgresConnection") -> list[str]:
     await _require_empty(target, tables)  # before the lock, which would stall a ledger in use
     await target.execute(f"LOCK TABLE {', '.join(tables)}")
     await _require_empty(target, tables)
-    for table in set(tables).intersection(_BOOKKEEPING):
+    for table in _BOOKKEEPING:
         await target.execute(f"DELETE FROM {table}")
     return tables
 

@@ -143,6 +143,9 @@ class Database(ABC):
     async def fetch(self, row_type: type[R], name: str, /, **parameters: Any) -> list[R]:
         return await self.read(lambda tx: tx.fetch(row_type, name, **parameters))
 
+    async def rows(self, name: str, /, **parameters: Any) -> list[Row]:
+        return await self.read(lambda tx: tx.run(name, **parameters))
+
     async def values(self, name: str, /, **parameters: Any) -> list[Any]:
         return await self.read(lambda tx: tx.values(name, **parameters))
 

@@ -119,7 +119,7 @@ def test_status_quotes_an_agent_that_keeps_failing(project):
         async with agent.open() as agents:
             await agent.push(status("t1", "working"))
             with pytest.raises(AgentError):
-                await agents.refresh("default", "t1")
+                await agents.track("t1", source="default")
 
     asyncio.run(fail())
     assert project.json("status")["failing_sources"] == {}  # these settings name no agent

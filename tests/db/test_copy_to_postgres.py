@@ -11,6 +11,8 @@ from receiver import Receiver
 from receiver.db.copy_to_postgres import migrate
 from receiver.errors import ReceiverError, SetupError
 from receiver.ledger.sends import tokens
+from receiver.ledger.tasks.labels import TaskLabels
+from tests.ledger.sends import a_send
 from tests.opened import open_app, recorded
 from tests.server.audit import rows, run_states
 from tests.support import cli, eventually, status
@@ -66,9 +68,11 @@ async def test_every_row_moves_and_what_was_a_duplicate_stays_one(source, postgr
         await replay(r)
         await r.push(status(AWKWARD, text=AWKWARD), sender_key="k1")
         await r.push(b"\x00\xff not JSON")
-        token = tokens.token_hash(await r.ledger.tokens.issue("default", ref=AWKWARD))
+        token = tokens.token_hash(
+            await r.ledger.tokens.issue("default", labels=TaskLabels(ref=AWKWARD))
+        )
         await r.push(status("expected"), token=token)
-        await r.ledger.sends.key("k").create("content")
+        await r.ledger.sends.enqueue(a_send("k", AWKWARD))
         await r.drain()
         await r.ledger.manual.pause("fails")
         counts, task = await r.counts(), await r.ledger.tasks.load("default", AWKWARD)
@@ -77,6 +81,8 @@ async def test_every_row_moves_and_what_was_a_duplicate_stays_one(source, postgr
 
     assert {name for name, count in copied.items() if not count} <= {
         "ledger_agents",
+        "ledger_enqueued",
+        "ledger_names",
         "ledger_retention",
     }
     names = rows(source, "SELECT name FROM sqlite_master WHERE type = 'table'")

@@ -5,6 +5,7 @@ import shutil
 import sqlite3
 import subprocess
 from contextlib import closing, suppress
+from pathlib import Path
 
 import pytest
 from structlog.testing import capture_logs
@@ -13,16 +14,21 @@ from receiver import Receiver
 from receiver.db.copy_to_postgres import migrate
 from receiver.db.sqlite_upkeep import back_up
 from receiver.errors import LedgerUnavailable
+from tests.agents.scripted import ScriptedAgent
 from tests.opened import open_app
 from tests.postgres import Cluster, find_programs
 from tests.support import status, until
 
 
+async def push(ledger, task):
+    async with open_app(Receiver(), str(ledger), dispatch=False) as r:
+        await r.push(status(task, "working"))
+
+
 async def use(ledger, task="a"):
     """Record a push, and return how often the ledger was found to be a restored copy."""
     with capture_logs() as events:
-        async with open_app(Receiver(), str(ledger), dispatch=False) as r:
-            await r.push(status(task, "working"))
+        await push(ledger, task)
     return [each["event"] for each in events].count("ledger.restored")
 
 
@@ -50,6 +56,23 @@ async def test_a_backup_is_restored_once_and_looking_does_not_change_it(path, el
     assert [await use(elsewhere), await use(elsewhere), await use(path)] == [1, 0, 0]
     async with open_app(Receiver(), str(elsewhere), dispatch=False) as r:
         assert (await r.ledger.restores.last()).at == r.components.clock.now()
+
+
+async def test_a_send_that_was_queued_at_the_backup_is_not_sent(ledger_url, elsewhere, request):
+    original = ScriptedAgent(ledger_url)
+    async with original.open(still=True) as agents:
+        await agents.enqueue("Pay 100 EUR", key="k", source="default")
+        if "://" in ledger_url:
+            postgres = request.getfixturevalue("postgres")
+            postgres.restore(postgres.dump(ledger_url), copy := postgres.create_database())
+        else:
+            back_up(Path(ledger_url), copy := elsewhere.with_name("backup.db"))
+        await original.drain()
+    restored = ScriptedAgent(str(copy))
+    async with restored.open(still=True):
+        await restored.advance(60)
+        assert (await restored.send("k")).state == "unsure"
+    assert (len(original.messages), restored.messages) == (1, [])
 
 
 async def test_a_plain_copy_that_is_put_back_is_restored(path, elsewhere):
@@ -96,18 +119,13 @@ async def test_pg_restore_is_noticed_by_one_of_several_replicas(postgres, postgr
     assert await use(postgres_url) == 0
     postgres.restore(postgres.dump(postgres_url), copy := postgres.create_database())
     with capture_logs() as events:
-        async with (
-            open_app(Receiver(), copy, dispatch=False) as first,
-            open_app(Receiver(), copy, dispatch=False) as second,
-        ):
-            assert (await first.ledger.restores.last()).at is None
-            await asyncio.gather(first.push(status("b")), second.push(status("c")))
+        await asyncio.gather(*(push(copy, task) for task in "bcd"))
     assert [each["event"] for each in events].count("ledger.restored") == 1
     assert [await use(copy), await use(postgres_url)] == [0, 0]
 
 
 async def test_a_restore_during_an_outage_is_noticed_without_a_restart(postgres, postgres_url):
-    async def push():
+    async def is_recorded():
         with suppress(LedgerUnavailable):
             return await r.push(status("b"))
 
@@ -118,7 +136,7 @@ async def test_a_restore_during_an_outage_is_noticed_without_a_restart(postgres,
         postgres.sql(f"{server}/postgres", f"DROP DATABASE {name} WITH (FORCE)")
         postgres.sql(f"{server}/postgres", f"CREATE DATABASE {name}")
         postgres.restore(dump, postgres_url)
-        await until(push)
+        await until(is_recorded)
         assert (await r.ledger.restores.last()).at is not None
 
 

@@ -15,12 +15,15 @@ from receiver.db import sqlite_upkeep
 from receiver.errors import LedgerUnavailable, ReceiverError, SetupError
 from receiver.intake.push import Push
 from receiver.intake.spool import Spool
+from receiver.ledger.sends.model import SendState
 from receiver.ledger.sends.tokens import token_hash
 from receiver.ledger.tasks.labels import TaskLabels
 from receiver.protocol.digest import task_key
 from receiver.settings import Source
 from tests.agents.scripted import ScriptedAgent, result
+from tests.ledger.sends import a_send
 from tests.opened import open_app
+from tests.server.audit import rows
 from tests.support import artifact, encode, snapshot, status, until
 
 
@@ -39,6 +42,7 @@ def failing_app():
     async def fails(task):
         raise ValueError(f"cannot use {task.text}")
 
+    @app.on_send_failure(name="send_alarm")
     @app.on_failure()
     async def alarm():
         pass
@@ -66,9 +70,13 @@ async def fill(r, task, word):
     await r.push(f'{{"statusUpdate": {{"taskId": "{task}", "text": "{word}-broken'.encode())
     await r.push(f"{word}-without-an-id".encode(), token=token)
     message = {"messageId": "a", "parts": [{"text": f"{word}-answer"}]}
-    send = r.ledger.sends.key(f"key of {task}")
-    await send.create("digest")
-    await send.settle(json.dumps([task, "c", message]), task_key("default", task))
+    outbox = r.ledger.sends
+    send = await outbox.enqueue(a_send(f"{word}-key", f"{word}-request", ref=labels.ref))
+    await outbox.fail(send, "try", SendState.UNSURE, f"{word}-error")
+    await outbox.report(send.key, to_handlers=True)
+    await outbox.mark_sent(send, task, (task, "c", message))
+    await r.drain()
+    return send.key
 
 
 @pytest.mark.parametrize("selection", [{"task_id": "t1"}, {"ref": "secret-ref"}])
@@ -77,18 +85,18 @@ async def test_nothing_is_left_but_duplicates_are_still_known(ledger_url, reques
         open_app(failing_app(), ledger_url) as r,
         open_app(Receiver(), ledger_url, dispatch=False) as other,
     ):
-        await fill(r, "t1", "secret")
+        key = await fill(r, "t1", "secret")
         await fill(r, "t10", "public")
         assert "secret" in (await other.ledger.tasks.load("default", "t1")).text
         assert b"secret-answer" in everything(ledger_url, request)
 
         erased = await r.ledger.eraser.erase(**selection)
 
-        assert (erased.tasks, erased.unfinished_runs, erased.refused) == (1, 1, 2)
+        assert (erased.tasks, erased.sends, erased.unfinished_runs, erased.refused) == (1, 1, 1, 2)
         assert "backups" in erased.out_of_reach[0]
         kept = everything(ledger_url, request)
         assert b"secret" not in kept
-        for place in ("ref", "history", "artifact", "answer"):
+        for place in ("ref", "history", "artifact", "answer", "request", "key", "error"):
             assert f"public-{place}".encode() in kept
         assert len((await r.ledger.reports.refused()).items) == 2
         task = await other.ledger.tasks.load("default", "t1")
@@ -97,13 +105,56 @@ async def test_nothing_is_left_but_duplicates_are_still_known(ledger_url, reques
         for payload in traffic("t1", "secret")[1:]:
             assert (await r.handle(payload)).result == "duplicate"
         assert b"secret" not in everything(ledger_url, request)
-        assert await r.counts() == {"failed": 1, "succeeded": 1}
-        assert json.loads((await r.ledger.sends.key("key of t1").read()).answer) == [
-            "t1",
-            "c",
-            None,
-        ]
+        assert await r.counts() == {"failed": 1, "succeeded": 2}
+        assert (await r.ledger.sends.get(key)).read_answer() == ("t1", "c", None)
         assert await r.ledger.integrity.check() == []
+
+
+async def test_a_send_without_a_task_is_erased_and_never_sent(ledger_url, request):
+    async with open_app(Receiver(), ledger_url, dispatch=False) as r:
+        send = await r.ledger.sends.enqueue(a_send("secret-key", "secret", ref="secret-ref"))
+        erased = await r.ledger.eraser.erase(ref="secret-ref")
+        assert (erased.tasks, erased.sends) == (0, 1)
+        assert (await r.ledger.sends.get(send.key)).state == "discarded"
+        assert b"secret" not in everything(ledger_url, request)
+
+
+async def test_what_was_enqueued_in_sql_is_erased(postgres, postgres_url, request):
+    async with open_app(Receiver(), postgres_url, dispatch=False) as r:
+        for word in ("secret", "public"):
+            document = json.dumps({"content": word, "key": word, "ref": word})
+            postgres.sql(postgres_url, f"SELECT a2a_receiver.enqueue('{document}')")
+        assert (await r.ledger.eraser.erase(ref="secret")).sends == 1
+    kept = everything(postgres_url, request)
+    assert (b"secret" in kept, b'"ref": "public"' in kept) == (False, True)
+
+
+async def test_in_the_end_pruning_leaves_only_what_does_not_grow(tmp_path):
+    async with open_app(failing_app(), url := str(tmp_path / "receiver.db")) as r:
+        await fill(r, "t1", "secret")
+        await r.ledger.eraser.erase("t1")  # since a failed run is never pruned
+        await r.advance(100 * 86400)
+        await r.ledger.retention.prune(r.components.settings)
+    tables = rows(
+        url, "SELECT name FROM sqlite_master WHERE type = 'table' AND name GLOB 'ledger*'"
+    )
+    left = {
+        name.removeprefix("ledger_") for (name,) in tables if rows(url, f"SELECT * FROM {name}")
+    }
+    assert left <= {"agents", "apps", "counts", "dispatchers", "mark", "names", "retention"}
+    assert {
+        value for (value,) in rows(url, "SELECT sum(value) FROM ledger_counts GROUP BY name")
+    } == {0}
+
+
+async def test_check_finds_a_send_that_cannot_be_read(tmp_path):
+    async with open_app(Receiver(), url := str(tmp_path / "receiver.db"), dispatch=False) as r:
+        await r.ledger.sends.enqueue(a_send("k", "text"))
+        with closing(sqlite3.connect(url)) as other, other:
+            other.execute("UPDATE ledger_sends SET request = substr(request, 2)")
+        assert await r.ledger.integrity.check() == [
+            "send 'k' of default: its content cannot be read"
+        ]
 
 
 async def test_what_was_pruned_earlier_leaves_the_file_too(tmp_path, request):

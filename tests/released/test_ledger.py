@@ -5,11 +5,12 @@ import json
 
 import pytest
 
-from receiver import KeyConflict
+from receiver import AgentError, KeyConflict
 from receiver.db.database import LEDGER
 from tests.released.project import LATEST, differences, push, send, summary, wait_for_runs
-from tests.support import status
+from tests.support import snapshot, status
 
+ASKS = {"state": "input-required", "at": 200, "text": "Which size?"}
 only_latest = pytest.mark.parametrize("fixture", [LATEST], ids=[LATEST.name])
 
 
@@ -123,6 +124,29 @@ async def test_a_push_with_its_old_token_settles_a_send_whose_answer_was_lost(pr
     assert project.agent.sends == []
 
 
+async def test_a_key_with_an_unanswered_try_is_unsure_and_not_sent_again(project, fixture):
+    # 0.1 did not record that a send was refused.
+    unsure = ["lost", "refused" if fixture.name == "0.1" else "lost-then-refused"]
+    async with project.app().running(dispatch=False) as app:
+        for key in unsure:
+            with pytest.raises(AgentError, match="may have started"):
+                await send(app, key)
+        if fixture.name != "0.1":
+            project.agent.tasks["reply-lost"] = snapshot("reply-lost", **ASKS)
+            with pytest.raises(AgentError, match="may have started"):
+                await app.reply("reply-lost", "reply-lost", key="reply-lost", source="billing")
+    assert project.agent.sends == []
+
+
+@only_latest
+async def test_a_refused_reply_is_repeated(project):
+    project.agent.tasks["reply-refused"] = snapshot("reply-refused", **ASKS)
+    app = project.app()
+    assert await app.reply("reply-refused", "reply-refused", key="reply-refused", source="billing")
+    assert len(project.agent.sends) == 1
+
+
+@only_latest
 async def test_a_refused_send_is_repeated_and_gets_runs_for_the_stored_handlers(project, expected):
     assert await send(project.app(), "refused") == ["refused", "c1", None]
     [call] = project.agent.sends

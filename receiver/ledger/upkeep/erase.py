@@ -15,6 +15,7 @@ from receiver.ledger.sends.outbox import erase_sends
 from receiver.ledger.store import Store
 from receiver.ledger.upkeep.retention import delete_payloads
 from receiver.protocol.digest import task_key
+from receiver.protocol.jsontext import parse
 from receiver.settings import DEFAULT_SOURCE
 
 _STEP = 200  # tasks in one transaction. PostgreSQL has room for a few thousand locks.
@@ -37,6 +38,7 @@ class Erased(Struct, frozen=True, kw_only=True):
     """What `erase` removed, and in `out_of_reach` where copies may remain."""
 
     tasks: int
+    sends: int  # sends and replies. Those that were not sent yet never will be
     unfinished_runs: int  # runs that had not succeeded or been discarded, and now never run
     refused: int  # refused bodies
     out_of_reach: tuple[str, ...]
@@ -47,18 +49,6 @@ class _Task(Struct):
     key: str
     source: str
     task_id: str | None
-    ref: str | None
-
-
-class _Run(Struct):
-    task: int
-    handler: str
-    state: str
-
-
-class _Refused(Struct):
-    number: int
-    source: str
     ref: str | None
 
 
@@ -84,14 +74,20 @@ class Eraser(Store):
         if record_spooled:
             for task in tasks:
                 await record_spooled(task.key)
-        await self._db.read(partial(_require_none_running, tasks))
+        keys = [task.key for task in tasks]
+        sends = await self._db.rows("sends_to_erase", keys=keys, ref=ref, source=source)
+        notices = await self._failure_notices({(of, name) for of, name in sends})
+        tasks = [task for task in tasks if task not in notices]
+        rows = notices + tasks  # in this order, since erasing a send loses its notices
+        await self._db.read(partial(_require_none_running, rows))
 
         # Refused bodies first: once a task's ref is gone, a repeat could not find them.
         refused = await self._refused_bodies(tasks, task_id, source, ref)
+        enqueued = await self._db.write(partial(_erase_enqueued, source, ref)) if ref else 0
         await self._db.write(partial(_erase_without_task, refused, source, ref))
         unfinished_runs = 0
-        for start in range(0, len(tasks), _STEP):
-            step = partial(_erase_tasks, tasks[start : start + _STEP], self._clock.now())
+        for start in range(0, len(rows), _STEP):
+            step = partial(_erase_tasks, rows[start : start + _STEP], self._clock.now())
             unfinished_runs += await self._db.write(step)
 
         # Also when nothing was found, since free pages may hold a task that was pruned long ago.
@@ -104,6 +100,7 @@ class Eraser(Store):
             ) from None
         return Erased(
             tasks=len(tasks),
+            sends=len(sends) + enqueued,
             unfinished_runs=unfinished_runs,
             refused=len(refused),
             out_of_reach=_OUT_OF_REACH + _OUT_OF_REACH_IN[self._db.dialect],
@@ -122,6 +119,11 @@ class Eraser(Store):
             raise SetupError(f"the sources {names} each have a task {task_id!r}. Name the source")
         return rows
 
+    async def _failure_notices(self, sends: set[tuple[str, str]]) -> list[_Task]:
+        """The rows that told `on_send_failure` handlers of sends, given by source and name."""
+        found = await self._db.rows("send_failures_to_erase") if sends else []
+        return [_Task(*row) for *row, payload in found if (row[2], parse(payload)["key"]) in sends]
+
     async def _refused_bodies(
         self, tasks: Sequence[_Task], task_id: str | None, source: str | None, ref: str | None
     ) -> list[int]:
@@ -130,17 +132,17 @@ class Eraser(Store):
             [task] = tasks
             source = task.source
             sharing = await self._find(None, source, task.ref) if task.ref else []
-            ref = task.ref if len(sharing) == 1 else None
+            ref = task.ref if sum(each.task_id is not None for each in sharing) == 1 else None
         numbers = []
-        for row in await self._db.fetch(_Refused, "refused_to_erase", source=source):
-            if ref is not None and row.ref == ref:
-                numbers.append(row.number)
+        for number, its_source, its_ref in await self._db.rows("refused_to_erase", source=source):
+            if ref is not None and its_ref == ref:
+                numbers.append(number)
                 continue
-            ids = [task_id] if task_id else [t.task_id for t in tasks if t.source == row.source]
-            for body in await self._db.values("report_refused_body", number=row.number):
+            ids = [task_id] if task_id else [t.task_id for t in tasks if t.source == its_source]
+            for body in await self._db.values("report_refused_body", number=number):
                 text = body_text(bytes(body))
                 if any(_names_task(text, each) for each in ids if each):
-                    numbers.append(row.number)
+                    numbers.append(number)
         return numbers
 
 
@@ -156,17 +158,17 @@ def _names_task(body: str, task_id: str) -> bool:
     return False
 
 
-async def _require_none_running(tasks: Sequence[_Task], tx: Transaction) -> list[_Run]:
-    """Returns the tasks' unfinished runs."""
+async def _require_none_running(tasks: Sequence[_Task], tx: Transaction) -> int:
+    """Returns the number of the tasks' unfinished runs."""
     ids = {task.number: task.task_id for task in tasks}
-    runs = await tx.fetch(_Run, "unfinished_runs_to_erase", tasks=list(ids))
-    for run in runs:
-        if run.state == "running":
+    runs = await tx.run("unfinished_runs_to_erase", tasks=list(ids))
+    for task, handler, state in runs:
+        if state == "running":
             raise ReceiverError(
-                f"the handler {run.handler} is running on the task {ids[run.task]!r}, so it cannot "
+                f"the handler {handler} is running on the task {ids[task]!r}, so it cannot "
                 "be erased. Try again when it has ended. After a crash, start the sidecar first"
             )
-    return runs
+    return len(runs)
 
 
 async def _erase_without_task(
@@ -176,6 +178,15 @@ async def _erase_without_task(
     if ref is not None:
         await erase_sends(tx, ref=ref, source=source)
         await tx.run("erase_ref_from_tokens", ref=ref, source=source)
+
+
+async def _erase_enqueued(source: str | None, ref: str, tx: Transaction) -> int:
+    """Delete what callers have enqueued in SQL, and no process has made a send yet."""
+    numbers, after = [], 0
+    while page := await tx.run("enqueued_to_erase", source=source, after=after):
+        numbers += [number for number, request in page if parse(request).get("ref") == ref]
+        after = page[-1][0]
+    return await tx.change("erase_enqueued", numbers=numbers)
 
 
 async def _erase_tasks(tasks: Sequence[_Task], now: float, tx: Transaction) -> int:
@@ -189,4 +200,4 @@ async def _erase_tasks(tasks: Sequence[_Task], now: float, tx: Transaction) -> i
     await tx.run("erase_tokens_labels", tasks=numbers)
     await count(tx, totals)
     tx.announce(*keys)
-    return len(unfinished)
+    return unfinished

@@ -22,6 +22,28 @@ WHERE r.task = n.task AND r.state NOT IN ('succeeded', 'discarded');
 -- The refused bodies of one source, or of all, without their content.
 SELECT number, source, ref FROM ledger_refused WHERE source = coalesce(:source, source);
 
+-- name: sends_to_erase
+-- The sends with a reference, or of some tasks. It reads the whole table.
+SELECT source, coalesce(name, key) FROM ledger_sends
+WHERE (ref = :ref AND source = coalesce(:source, source))
+   OR task_key IN (SELECT k.key FROM rows(:keys, key TEXT) k)
+   OR reply_to IN (SELECT k.key FROM rows(:keys, key TEXT) k);
+
+-- name: send_failures_to_erase
+-- The notices of failed sends, each of which has a row of its own. It reads the whole table.
+SELECT t.number, t.key, t.source, t.task_id, t.ref, u.payload
+FROM ledger_tasks t CROSS JOIN ledger_updates u
+WHERE t.task_id IS NULL AND u.task = t.number AND u.kind = 'send_failure';
+
+-- name: enqueued_to_erase
+-- A page of the documents that wait to become sends.
+SELECT number, request FROM ledger_enqueued
+WHERE number > :after AND source = coalesce(:source, source) ORDER BY number LIMIT 32;
+
+-- name: erase_enqueued
+-- Delete some of them.
+DELETE FROM ledger_enqueued WHERE number IN (SELECT n.number FROM rows(:numbers, number BIGINT) n);
+
 -- name: erase_ref_from_tokens
 -- Take a reference off its one-task tokens, also off those that no task has used. It reads the
 -- whole table.
@@ -34,7 +56,7 @@ UPDATE ledger_tasks SET ref = NULL, traceparent = NULL, deadline_at = NULL, held
 WHERE number IN (SELECT n.task FROM rows(:tasks, task BIGINT) n);
 
 -- name: erase_tokens_labels
--- The same for their one-task tokens, and for those of their sends' other tries. It reads the whole table.
+-- The same for their one-task tokens, and for those of their sends' other tries.
 UPDATE ledger_tokens SET ref = NULL, traceparent = NULL, deadline_at = NULL
 WHERE task IN (SELECT n.task FROM rows(:tasks, task BIGINT) n) OR send IN (
     SELECT s.key FROM ledger_sends s, ledger_tasks t

@@ -24,3 +24,8 @@ WHERE (task, position) > (:task, :place) AND task <= :last ORDER BY task, positi
 SELECT task, seq, handler FROM ledger_runs r
 WHERE task BETWEEN :first AND :last
   AND NOT EXISTS (SELECT 1 FROM ledger_updates u WHERE u.task = r.task AND u.seq = r.seq);
+
+-- name: check_sends
+-- A page of sends.
+SELECT number, source, coalesce(name, key), request, answer FROM ledger_sends WHERE number > :after
+ORDER BY number LIMIT :limit;

@@ -7,7 +7,7 @@ from functools import partial
 
 from msgspec import Struct
 
-from receiver.db.database import Transaction
+from receiver.db.database import Row, Transaction
 from receiver.ledger.counts import count
 from receiver.ledger.store import Store
 from receiver.logs import log
@@ -21,22 +21,6 @@ _SHORTEST_JUMP = 120.0  # seconds. Background pruning runs at least once a minut
 class Pruned(Struct, frozen=True):
     payloads: int  # tasks whose payloads went
     tasks: int  # tasks that are forgotten
-
-
-class _OldTask(Struct):
-    heard_at: float
-    number: int
-    key: str
-
-
-class _PrunableTask(Struct):
-    number: int
-    is_task: bool  # and not a message without a task
-
-
-class _LastPruning(Struct):
-    clock_at: float
-    trusted_at: float
 
 
 class Retention(Store):
@@ -65,13 +49,12 @@ class Retention(Store):
         longest_gap = max(_SHORTEST_JUMP, settings.keep_payloads / 10)
 
         async def advance(tx: Transaction) -> tuple[float, float]:
-            found = await tx.fetch(_LastPruning, "last_pruning")
-            found = found or await tx.fetch(_LastPruning, "newest_task_time")
-            last = found[0] if found else _LastPruning(clock_at=now, trusted_at=now)
-            gap = max(0.0, now - last.clock_at)
-            trusted = min(now, last.trusted_at + 2 * min(gap, longest_gap))
+            found = await tx.run("last_pruning") or await tx.run("newest_task_time")
+            clock_at, trusted_at = found[0] if found else (now, now)
+            gap = max(0.0, now - clock_at)
+            trusted = min(now, trusted_at + 2 * min(gap, longest_gap))
             # Never stored lower, so that a clock that was briefly behind delays nothing.
-            await tx.run("note_pruning", clock_at=now, trusted_at=max(trusted, last.trusted_at))
+            await tx.run("note_pruning", clock_at=now, trusted_at=max(trusted, trusted_at))
             return trusted, gap
 
         trusted, gap = await self._db.write(advance)
@@ -100,17 +83,16 @@ class Retention(Store):
         return Pruned(payloads=payloads, tasks=tasks)
 
     async def _prune_stage(self, stage: int, before: float, *, forget: bool) -> int:
-        pruned, last = 0, _OldTask(heard_at=0.0, number=0, key="")
-        while old := await self._db.fetch(
-            _OldTask,
+        pruned, time, number = 0, 0.0, 0
+        while old := await self._db.rows(
             "old_tasks",
             stage=stage,
             before=before,
-            after_time=last.heard_at,
-            after_number=last.number,
+            after_time=time,
+            after_number=number,
             limit=_STEP,
         ):
-            last = old[-1]
+            time, number, _ = old[-1]
             step = partial(_prune_tasks, old, before, self._clock.now(), forget)
             pruned += await self._db.write(step)
         return pruned
@@ -138,15 +120,15 @@ async def _delete_some(statement: str, before: float, tx: Transaction) -> int:
 
 
 async def _prune_tasks(
-    old: Sequence[_OldTask], before: float, now: float, forget: bool, tx: Transaction
+    old: Sequence[Row], before: float, now: float, forget: bool, tx: Transaction
 ) -> int:
-    await tx.lock([task.key for task in old])
-    candidates = [task.number for task in old]
-    prunable = await tx.fetch(_PrunableTask, "prunable_tasks", tasks=candidates, before=before)
-    numbers = [task.number for task in prunable]
+    await tx.lock([key for _, _, key in old])
+    candidates = [number for _, number, _ in old]
+    prunable = await tx.run("prunable_tasks", tasks=candidates, before=before)
+    numbers = [number for number, _ in prunable]
     totals = await delete_payloads(tx, numbers, now)
     if forget:
-        totals["tasks"] = -sum(task.is_task for task in prunable)
+        totals["tasks"] = -sum(is_task for _, is_task in prunable)
         for statement in ("prune_facts", "prune_sender_keys", "prune_tokens", "prune_tasks"):
             await tx.run(statement, tasks=numbers)
     await count(tx, totals)
