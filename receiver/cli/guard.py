@@ -50,7 +50,7 @@ async def guard(agent: str, host: str, port: int, ledger: str, keep: str) -> Non
     with bind(host, port, flag="--") as sock:
         async with (
             Proxy(agent, ledger=ledger, keep=keep) as proxy,
-            listening(proxy, sock, settings) as listener,
+            listening(proxy, sock, settings, is_proxy=True) as listener,
         ):
             signals.on_stop, signals.grace = stop.set, settings.shutdown_grace
             click.echo(f"Guard  {http_url(host, sock.getsockname()[1])}")

@@ -11,7 +11,7 @@ from starlette.routing import Mount
 
 from receiver.cli.guard import guard
 from receiver.guard.proxy import Proxy
-from tests.guard.support import DIALECTS, Caller, listener, request, serving, task_id
+from tests.guard.support import DIALECTS, Caller, listener, process, request, serving, task_id
 from tests.ports import free_port
 
 CARD = "/.well-known/agent-card.json"
@@ -125,3 +125,27 @@ def test_a_wrong_agent_url_is_refused_without_repeating_it(url):
     result = CliRunner().invoke(guard, ["--agent", url])
     assert (result.exit_code, "secret" in result.output) == (2, False)
     assert "'--agent': it must" in result.output
+
+
+async def test_the_command_ends_a_quiet_stream_when_its_caller_leaves(guarded, tmp_path):
+    ended = asyncio.Event()
+
+    def watched(agent):
+        async def app(scope, receive, send):
+            await agent(scope, receive, send)
+            ended.set()
+
+        return app
+
+    at, port = await guarded(proxy=True, wrap=watched), free_port()
+    command = ("receiver", "guard", "--agent", at.agent_url, "--port", port)
+    async with (
+        process(*command, port=port, cwd=tmp_path),
+        Caller(f"http://127.0.0.1:{port}") as caller,
+    ):
+        async with caller.stream(**request("wait", mode="streamed")) as stream:
+            lines = stream.aiter_lines()
+            while "echo: " not in await anext(lines):
+                pass
+            await lines.aclose()
+        await asyncio.wait_for(ended.wait(), 10)  # sooner than the agent's first keep-alive

@@ -36,8 +36,9 @@ _MAX_PIPELINED = 1024
 class Connections:
     """Makes the connections of one listener, and knows those that are open."""
 
-    def __init__(self, app: App, settings: Settings) -> None:
+    def __init__(self, app: App, settings: Settings, is_proxy: bool = False) -> None:
         self._settings = settings
+        self._kind = _ProxyConnection if is_proxy else Connection
         self._state = ServerState()
         self.requests = self._state.tasks
         self._config = Config(
@@ -51,7 +52,7 @@ class Connections:
         )
 
     def new(self) -> "Connection":
-        return Connection(self._config, self._state, self._settings)
+        return self._kind(self._config, self._state, self._settings)
 
     def open(self) -> list["Connection"]:
         return [each for each in self._state.connections if isinstance(each, Connection)]
@@ -252,6 +253,12 @@ class Connection(HttpToolsProtocol):
                 + b"content-length: %d\r\n\r\n%s" % (len(body), body)
             )
         self.transport.close()
+
+
+class _ProxyConnection(Connection):
+    def eof_received(self) -> bool:  # type: ignore[override]
+        """Take it for a hang-up, or a quiet stream would stay open for a caller that has left."""
+        return False
 
 
 @lru_cache(maxsize=1)

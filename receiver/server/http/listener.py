@@ -80,10 +80,15 @@ def _tls_context(settings: Settings) -> ssl.SSLContext:
 
 @asynccontextmanager
 async def listening(
-    app: App, sock: socket.socket, settings: Settings, tls: Certificate | None = None
+    app: App,
+    sock: socket.socket,
+    settings: Settings,
+    tls: Certificate | None = None,
+    *,
+    is_proxy: bool = False,
 ) -> AsyncIterator["Listener"]:
     """Serve `app` on a bound socket. Whatever is still open at the end is cut off."""
-    connections = Connections(app, settings)
+    connections = Connections(app, settings, is_proxy)
 
     def accept() -> asyncio.Protocol:
         _check_descriptors()
