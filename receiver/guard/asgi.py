@@ -3,9 +3,11 @@
 import asyncio
 import re
 import zlib
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from typing import Any
+from urllib.parse import parse_qsl
 
 from receiver.errors import InvalidPayload
 from receiver.protocol import jsontext
@@ -31,6 +33,16 @@ def header(message: Scope | Event, name: bytes) -> str:
     """The value in a request's scope or in the start of an answer, or ""."""
     values = [value for each, value in message.get("headers", ()) if each.lower() == name]
     return b", ".join(values).decode("latin-1")
+
+
+def headers_and_query(scope: Scope) -> dict[str, str]:
+    """A name that comes twice gets the list of its values, since agents differ on which counts."""
+    found = defaultdict(list)
+    for name, value in scope["headers"]:
+        found[name.decode("latin-1").lower()].append(value.decode("latin-1"))
+    for name, value in parse_qsl(scope.get("query_string", b"").decode("latin-1")):
+        found[f"?{name}"].append(value)
+    return {name: repr(each) if each[1:] else each[0] for name, each in found.items()}
 
 
 def with_headers(message: Event, new: dict[bytes, bytes], without: Iterable[bytes] = ()) -> Event:

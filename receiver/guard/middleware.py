@@ -8,7 +8,6 @@ from collections.abc import Callable
 from contextlib import aclosing
 from datetime import timedelta
 from typing import Any, ClassVar
-from urllib.parse import parse_qsl
 
 from receiver.client.caller import caller_of, credentials_of
 from receiver.errors import LedgerUnavailable, SetupError
@@ -21,6 +20,7 @@ from receiver.guard.asgi import (
     Receive,
     Scope,
     Send,
+    headers_and_query,
     read_json,
     replaying,
     respond,
@@ -248,9 +248,7 @@ class Guard:
     async def _identify(self, request: SendRequest, reads: Reads) -> Digests:
         """Anyone can write a JWT with any subject. It may touch keys once the agent accepts it."""
         scope = request.scope
-        named = {name.decode("latin-1"): text.decode("latin-1") for name, text in scope["headers"]}
-        query = parse_qsl(scope.get("query_string", b"").decode("latin-1"))
-        named |= {f"?{name}": value for name, value in query}
+        named = headers_and_query(scope)
         credentials = credentials_of(named)
         caller = self._caller(scope) if self._caller else caller_of(named)
         caller = caller.decode("latin-1") if isinstance(caller, bytes) else caller

@@ -57,7 +57,10 @@ class Proxy(Guard):
             return await refuse(send, Form(), 400, "The path must begin with /, and have no '..'.")
         if not f"{path}/".startswith(f"{self._prefix}/"):
             path = self._agent.raw_path.decode() if path == "/" else self._prefix + path
-        scope = scope | {"path": unquote(path), "raw_path": path.encode("latin-1")}
+        # The guard must not see a credential that the agent will not. `_forward` reads the framing.
+        framing = {b"transfer-encoding": b"chunked"} if header(scope, b"transfer-encoding") else {}
+        scope = _end_to_end(scope, framing)
+        scope |= {"path": unquote(path), "raw_path": path.encode("latin-1")}
         await super().__call__(scope, receive, send)
 
     async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -84,7 +87,7 @@ class Proxy(Guard):
         request = httpx.Request(
             scope["method"],
             self._agent,
-            headers=_end_to_end(scope, self._own_headers(scope))["headers"],
+            headers=with_headers(scope, self._own_headers(scope))["headers"],
             content=body() if has_body else None,
             extensions={
                 "target": scope["raw_path"] + (b"?" + query if query else b""),
@@ -134,4 +137,4 @@ class Proxy(Guard):
 
 def _end_to_end(message: Event, new: dict[bytes, bytes], *without: bytes) -> Event:
     named = header(message, b"connection").lower().replace(" ", "").encode("latin-1").split(b",")
-    return with_headers(message, new, [*_HOP_BY_HOP, *named, *without])
+    return with_headers(message, new, {*_HOP_BY_HOP, *named, *without} - {b"content-length"})

@@ -110,3 +110,14 @@ async def test_neither_credentials_nor_content_are_stored_or_logged(guarded, tmp
     )
     for secret in ("private", ANN["Authorization"].split(".")[-1], "issuer"):
         assert secret.encode() not in kept
+
+
+async def test_a_forged_jwt_that_the_agent_does_not_see_names_no_caller(guarded):
+    """This agent reads the first of two headers, and the proxy drops what Connection names."""
+    at = await guarded(proxy=True)
+    for number, extra in enumerate((BOB, {"Connection": "Authorization"})):
+        send = request("theirs", f"m{number}")
+        send["headers"] = [*send["headers"].items(), *extra.items(), *FORGED.items()]
+        assert task_id(await at.caller.request(**send))
+        assert task_id(await at.caller.say("mine", f"m{number}", headers=ANN))
+    assert at.agent.heard == ["theirs", "mine"] * 2

@@ -1,6 +1,7 @@
 """What only the proxy does."""
 
 import asyncio
+import json
 
 import httpx
 import pytest
@@ -61,6 +62,17 @@ async def test_hop_by_hop_headers_stay_behind_in_both_directions(guarded):
         assert (seen["x-own"], "transfer-encoding" in seen) == ("1", False)
         assert {"x-hop", "keep-alive"}.isdisjoint(answer.headers)
         assert len(answer.headers.get_list("set-cookie")) == 2
+
+
+async def test_a_send_in_chunks_reaches_the_agent_whole(guarded):
+    async def chunks():
+        for at in range(0, len(body), 50):
+            yield body[at : at + 50]
+
+    at, send = await guarded(proxy=True), request("one", dialect="rest 1.0")
+    body = json.dumps(send.pop("json")).encode()
+    assert len({task_id(await at.caller.request(**send, content=chunks())) for _ in "12"}) == 1
+    assert at.agent.heard == ["one"]
 
 
 async def test_an_agent_below_a_path(guarded):
