@@ -227,15 +227,21 @@ class Sender:
     # Replies
 
     async def _check_question(self, reply: Send) -> FollowedTask | None:
-        """The task, if it still asks the reply's question and does not have the reply."""
+        """The task, if it still asks the reply's question and does not have the reply.
+
+        Each unsure reply to that question which is in the task's history becomes sent.
+        """
         agent, following, key = self.agent, self._ledger.following, str(reply.reply_to)
         task = await following.task_by_key(key)
         # Asked before the first try too: the update that ended the question may never have come.
         found = await agent.fetch(task) if task else None
         history = {message.id for message in found.snapshot.history} if found else ()
-        if task and reply.unsure_at is not None and message_id_of(reply) in history:
-            await self._sends.mark_sent(reply, task.task_id, (task.task_id, task.context_id, None))
-            return None
+        for each in await self._sends.replies(key, reply.question or 0) or [reply]:
+            if task and each.unsure_at is not None and message_id_of(each) in history:
+                answer = (task.task_id, task.context_id, None)
+                await self._sends.mark_sent(each, task.task_id, answer)
+                if each.key == reply.key:
+                    return None
         profile = agent.client.known
         if task and found is None and profile and profile.fetches:
             await agent.mark_gone(task.task_id)

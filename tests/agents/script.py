@@ -28,8 +28,6 @@ class Script:
         heard = self.tasks.setdefault(task_id, [])
         heard.append(text)
         play = heard[0].split(" ")[0]
-        if play == "stumble" and len(self.tasks) == 1:
-            raise RuntimeError("not ready")
         if play == "chat":
             await agent.say("Hello.")
             return

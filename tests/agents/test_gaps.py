@@ -107,7 +107,7 @@ async def test_an_agent_that_thinks_in_silence_gets_one_reply(quick):
         return result(snapshot("t", "input-required", at=1, text="Which?", history=shown))
 
     quick.answer = answer
-    async with quick.open(agent_timeout=2, send_timeout=2) as agents:
+    async with quick.open(send_timeout=0.2, send_wait=60) as agents:
         await quick.push(status("t", "input-required", at=1, text="Which?"))
         assert (await agents.reply("t", "red", key="k")).task_id == "t"
     assert len(replies) == 1

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from receiver import AgentError, KeyConflict
+from receiver.ledger.sends.model import send_key
 from tests.agents.support import FULL_TEXT
 from tests.support import until
 
@@ -95,12 +96,15 @@ async def test_concurrent_replies_with_one_key_are_sent_once(shop, agent):
             await app.reply(task_id, "blue", key="r")
 
 
-async def test_a_reply_is_repeated_only_when_the_history_lacks_it(shop, agent):
+async def test_a_reply_that_the_history_lacks_is_repeated_only_by_a_person(shop, agent):
     async with shop.open(serve=False, send_wait="0.2s") as app:
-        task_id = await asked(shop, agent)
+        task_id, sends = await asked(shop, agent), shop.components.ledger.sends
         agent.steer(faults={"send": ["lose request", "lose answer"]})
-        with pytest.raises(AgentError, match="HTTP 504"):
-            await app.reply(task_id, "red", key="r")
+        for _ in range(2):
+            with pytest.raises(AgentError, match="HTTP 504"):
+                await app.reply(task_id, "red", key="r")
+        assert agent.tasks == {task_id: ["ask"]}
+        await sends.resend(await sends.get(send_key("default", "r", "reply")), force=True)
 
         assert (await app.reply(task_id, "red", key="r")).task_id == task_id
         assert agent.tasks == {task_id: ["ask", "red"]}

@@ -64,12 +64,11 @@ async def test_twenty_sends_of_one_key_from_two_processes_start_one_task(shop, a
 
 async def test_a_send_that_failed_is_tried_again_with_a_token_of_its_own(shop, agent):
     async with shop.open() as app:
-        agent.steer(faults={"send": ["refuse"]})
-        with pytest.raises(AgentError, match="HTTP 503"):
-            await app.send("stumble", key="k")
-        with pytest.raises(AgentError, match="not ready"):
-            await app.send("stumble", key="k")
-        await app.send("stumble", key="k")
+        agent.steer(faults={"send": ["refuse", "refuse"]})
+        for _ in range(2):
+            with pytest.raises(AgentError, match="HTTP 503"):
+                await app.send("go", key="k")
+        await app.send("go", key="k")
 
         assert await shop.settled_notes("ended") == [["completed", None, [FULL_TEXT]]]
         tries = agent.calls("send")
@@ -100,18 +99,55 @@ async def test_a_caller_that_gave_up_finds_its_task_on_the_next_call(shop, agent
         assert len(agent.calls("send")) == 1
 
 
-async def test_a_first_task_that_stayed_silent_for_too_long_is_still_heard(shop, agent):
+async def test_a_task_that_stayed_silent_for_too_long_is_still_heard(shop, agent):
     async with shop.open(send_wait="0.2s") as app:
-        agent.steer(faults={"send": ["lose answer"], "list": ["lack"] * 2}, pushes="drop")
-        with pytest.raises(AgentError) as failure:
-            await app.send("wait", key="k", ref="order-1")
-        assert failure.value.lost
-        sent = await app.send("wait", key="k", ref="order-1")
+        agent.steer(faults={"send": ["lose answer"], "list": ["lack"] * 50}, pushes="drop")
+        for _ in range(2):
+            with pytest.raises(AgentError) as failure:
+                await app.send("wait", key="k", ref="order-1")
+            assert failure.value.lost
         agent.steer(pushes="once", open_gate=True)
 
+        assert await shop.settled_notes("ended") == [["completed", "order-1", [FULL_TEXT]]]
+        assert [(await app.send("wait", key="k", ref="order-1")).task_id] == list(agent.tasks)
+
+
+@pytest.mark.parametrize("agent", ["1.0"], indirect=True)
+async def test_the_scheduler_finds_a_lost_task_behind_120_newer_ones(sqlite_shop, agent):
+    agent.offer()
+    async with sqlite_shop.open(serve=False, send_wait=0) as app:
+        agent.steer(faults={"send": ["lose answer"], "list": ["refuse"]})
+        with pytest.raises(AgentError):
+            await app.send("wait", key="k", ref="order-1")
+        await asyncio.gather(*(app.send("wait", key=str(number)) for number in range(120)))
+
+        async with sqlite_shop.components.agents.following():
+            [task] = await until(lambda: app.get_tasks(ref="order-1"))
+        assert (task.id, len(agent.tasks)) == (next(iter(agent.tasks)), 121)
+
+
+CHAINS = """
+@app.on_status("completed", topic="first", backoff=0.01)
+def chain(run):
+    run.send_on_success(f"go {run.attempt}", ref="second")
+    if run.attempt == 1:
+        raise RuntimeError("nothing is sent for this attempt")
+
+@app.on_send_failure()
+def told(send):
+    note("told", [send.key, send.state, send.ref])
+"""
+
+
+@pytest.mark.parametrize("agent", ["1.0"], indirect=True)
+async def test_the_sidecar_makes_queued_sends_and_those_of_a_success(shop, agent):
+    async with shop.open(CHAINS) as app:
+        shop.sidecar.json("send", "go", "--key", "k", "--topic", "first", "--queue")
         await until(lambda: len(shop.notes("ended")) == 2)
-        assert [note[:2] for note in shop.notes("ended")] == [["completed", "order-1"]] * 2
-        assert await app.send("wait", key="k", ref="order-1") == sent
+        await app.enqueue("go", key="late", ref="order-1", deadline=0)
+
+        assert await shop.settled_notes("told") == [["late", "refused", "order-1"]]
+        assert list(agent.tasks.values()) == [["go"], ["go 2"]]
 
 
 async def test_an_answer_that_is_a_message_is_stored_like_any_other(shop, agent):
