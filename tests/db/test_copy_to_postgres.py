@@ -72,7 +72,7 @@ async def test_every_row_moves_and_what_was_a_duplicate_stays_one(source, postgr
             await r.ledger.tokens.issue("default", labels=TaskLabels(ref=AWKWARD))
         )
         await r.push(status("expected"), token=token)
-        await r.ledger.sends.enqueue(a_send("k", AWKWARD))
+        await r.ledger.batches.add(AWKWARD, "default", None, [a_send("k", AWKWARD)])
         await r.drain()
         await r.ledger.manual.pause("fails")
         counts, task = await r.counts(), await r.ledger.tasks.load("default", AWKWARD)
@@ -89,7 +89,10 @@ async def test_every_row_moves_and_what_was_a_duplicate_stays_one(source, postgr
     assert copied.keys() == {name for (name,) in names} - {"sqlite_sequence", "ledger_mark"}
     for name, count in copied.items():
         moved = await table(postgres_url, name)
-        assert moved == await table(source, name)
+        columns = -1 if name == "ledger_dispatchers" else None  # whose locks are gone
+        assert [row[:columns] for row in moved] == [
+            row[:columns] for row in await table(source, name)
+        ]
         assert len(moved) == count, name
     async with open_app(app, postgres_url, dispatch=False) as r:
         assert await r.counts() == counts
