@@ -10,14 +10,20 @@ from functools import partial
 import pytest
 
 from receiver import Receiver
-from receiver.intake import pending
+from receiver.intake import backlog, pending
 from receiver.intake.push import Sender
 from receiver.ledger.deliveries.entries import Entry, Receipt
 from receiver.ledger.tasks.labels import TaskLabels
 from receiver.protocol.decode import decode_value
 from receiver.settings import Settings, Source
+from receiver.webhook import auth
 from tests.intake.embedded import embedded
 from tests.support import TOKEN, artifact, encode, snapshot, status, until
+
+
+@pytest.fixture(autouse=True)
+def quick_polling(monkeypatch):
+    monkeypatch.setattr(backlog, "_POLL_INTERVAL", 0.02)
 
 
 @pytest.fixture
@@ -128,10 +134,11 @@ async def test_a_sender_that_repeats_a_spooled_chunk(
 
 
 async def test_a_ledger_that_hangs_does_not_keep_the_sender_waiting(embed, monkeypatch):
+    monkeypatch.setattr(pending, "COMMIT_TIMEOUT", 0.05)
+    monkeypatch.setattr(auth, "_LOOKUP_TIMEOUT", 0.05)
     async with embed() as app:
         token = await app.ledger.tokens.issue("default")
-        await app.push(artifact("t1", "-"))
-        monkeypatch.setattr(pending, "COMMIT_TIMEOUT", 0.05)
+        await app.intake.receive(encode(artifact("t1", "-")), source="default")
         app.mode = "hangs"
         await app.spool(*chunks("ha", "ha", "ho"))
         await app.spool(artifact("t2", "x"), token=token)

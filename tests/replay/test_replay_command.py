@@ -125,8 +125,8 @@ def test_an_entry_keeps_its_source_and_ref_unless_a_source_is_given(either):
     assert either.json("show", "t1", "--source", "billing")["ref"] == "order-7"
 
 
-def test_beside_a_sidecar_each_handler_still_runs_once(sidecar, either):
-    running = sidecar(module(NOTE_ENDINGS), ledger=either.env["RECEIVER_LEDGER"])
+def test_beside_a_sidecar_each_handler_still_runs_once(forked, either):
+    running = forked(module(NOTE_ENDINGS), ledger=either.env["RECEIVER_LEDGER"])
     running.push(status("pushed"))
     eventually(lambda: either.notes)
     assert either.replay(status("pushed"), status("new")) == totals(accepted=1, duplicates=1)
@@ -134,8 +134,8 @@ def test_beside_a_sidecar_each_handler_still_runs_once(sidecar, either):
     assert either.notes == ["pushed", "new"]
 
 
-def test_to_pushes_with_the_configured_tokens_and_the_sender_keys(sidecar, project):
-    running = sidecar(module(NOTE_ENDINGS), toml=BILLING, env={"RECEIVER_TOKEN": None})
+def test_to_pushes_with_the_configured_tokens_and_the_sender_keys(forked, project):
+    running = forked(module(NOTE_ENDINGS), toml=BILLING, env={"RECEIVER_TOKEN": None})
     keyed = {"Idempotency-Key": "k", "Authorization": "Bearer for-another-address"}
     entries = [
         status("a"),

@@ -38,6 +38,9 @@ class Forked(Sidecar):
             self.wait_until_up()
         return self
 
+    def cli(self, *args, **options):
+        return forked_cli(*args, cwd=self.folder, env=self.env, **options)
+
     def wait_until_up(self):
         eventually(self._answers, timeout=60)
 

@@ -6,7 +6,8 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from tests.support import DATA, Sidecar, artifact, encode, eventually, status
+from tests.server.forked import Forked
+from tests.support import DATA, artifact, encode, eventually, status
 from tests.webhook.wire import Wire, first_answered, request
 
 HANDLERS = """
@@ -41,7 +42,7 @@ HANDLERS = """
 
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
-    with Sidecar(tmp_path_factory.mktemp("deliveries"), HANDLERS) as sidecar:
+    with Forked(tmp_path_factory.mktemp("deliveries"), HANDLERS) as sidecar:
         yield sidecar
 
 
@@ -54,7 +55,7 @@ def settled(sidecar):
     return runs["succeeded"] == sum(runs.values())
 
 
-def test_every_recording_and_case_gives_its_expected_result(sidecar, ledger_url):
+def test_every_recording_and_case_gives_its_expected_result(forked, ledger_url):
     files = {
         f"{folder}-{name.removesuffix('.jsonl').replace('.', '_')}": (DATA / folder / name, result)
         for folder in ("recordings", "cases")
@@ -62,7 +63,7 @@ def test_every_recording_and_case_gives_its_expected_result(sidecar, ledger_url)
     }
     assert len(files) == len([*DATA.glob("recordings/*.jsonl"), *DATA.glob("cases/*.jsonl")])
     toml = "".join(f'[sources.{source}]\ntokens = ["sample-token"]\n' for source in files)
-    running = sidecar(HANDLERS, toml=toml, ledger=ledger_url)
+    running = forked(HANDLERS, toml=toml, ledger=ledger_url)
 
     refused = dict.fromkeys(files, 0)
     for source, (path, _) in files.items():
@@ -94,8 +95,8 @@ def race(sidecar, data, copies):
         return [wire.reply() for wire in wires]
 
 
-def test_racing_copies_run_once_and_stay_duplicates_after_a_restart(sidecar, ledger_url):
-    running = sidecar(HANDLERS, ledger=ledger_url)
+def test_racing_copies_run_once_and_stay_duplicates_after_a_restart(forked, ledger_url):
+    running = forked(HANDLERS, ledger=ledger_url)
     replies = race(running, request(status(at=1)), 200)
     assert sorted(reply.status for reply in replies) == [200] * 199 + [202]
     (update,) = {reply.json()["update"] for reply in replies}
@@ -156,8 +157,8 @@ def test_a_malformed_body_gets_a_problem_document_that_names_the_field(shared, b
     assert named in answer.json()["detail"]
 
 
-def test_only_authenticated_refusals_are_kept(sidecar):
-    running = sidecar()
+def test_only_authenticated_refusals_are_kept(forked):
+    running = forked()
     assert running.push(b"from a stranger", token="wrong").status_code == 401
     assert running.push(b"from a stranger", source="nobody").status_code == 404
     assert running.push(b"from a friend").status_code == 400
@@ -183,8 +184,8 @@ def test_a_sender_key_names_one_content(shared, task):
     assert push("ha", **{"webhook-id": f"{task}-2"}) == 202
 
 
-def test_a_request_behind_one_with_its_key_gets_409(sidecar):
-    running = sidecar(toml='key_wait = "100ms"')
+def test_a_request_behind_one_with_its_key_gets_409(forked):
+    running = forked(toml='key_wait = "100ms"')
     data = request(status(), "Idempotency-Key: k")
     with (
         closing(sqlite3.connect(running.folder / "receiver.db", timeout=30)) as other_program,
@@ -212,8 +213,8 @@ def test_a_stalled_copy_does_not_hold_its_key(shared, task):
         assert stalled.ask(data[-5:]).status == 200
 
 
-def test_a_locked_ledger_spools_pushes_and_recovers(sidecar):
-    running = sidecar()
+def test_a_locked_ledger_spools_pushes_and_recovers(forked):
+    running = forked()
     assert running.http.get("/readyz").status_code == 200
     with closing(sqlite3.connect(running.folder / "receiver.db", timeout=30)) as other_program:
         other_program.execute("BEGIN IMMEDIATE")
@@ -226,8 +227,8 @@ def test_a_locked_ledger_spools_pushes_and_recovers(sidecar):
     assert running.push(status()).status_code == 200  # the spool kept the first copy
 
 
-def test_awkward_values_do_not_fail_the_deliveries_beside_them(sidecar, ledger_url):
-    running = sidecar(HANDLERS, ledger=ledger_url)
+def test_awkward_values_do_not_fail_the_deliveries_beside_them(forked, ledger_url):
+    running = forked(HANDLERS, ledger=ledger_url)
     awkward = [
         status("nul\0"),
         status("half\ud83d"),

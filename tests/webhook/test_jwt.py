@@ -21,7 +21,8 @@ from receiver.settings import Jwt, Source
 from receiver.webhook.app import create_app
 from tests.agents.scripted import ScriptedAgent, card, result
 from tests.intake.embedded import embedded
-from tests.support import Sidecar, artifact, encode, eventually, snapshot, status
+from tests.server.forked import Forked
+from tests.support import artifact, encode, eventually, snapshot, status
 from tests.webhook.wire import Wire, head
 
 RSA, FOREIGN = (rsa.generate_private_key(65537, 2048) for _ in range(2))
@@ -95,7 +96,7 @@ def shared(tmp_path_factory, jwks):
         toml += f'[sources.{name}]\njwt = {{ jwks_url = "{url}/{name}", {options} }}\n'
     toml += f'[sources.both]\ntokens = ["both-token"]\njwt.jwks_url = "{url}/older"\n'
     folder = tmp_path_factory.mktemp("jwt")
-    with Sidecar(folder, toml=toml, env={"NO_PROXY": "127.0.0.1"}) as sidecar:
+    with Forked(folder, toml=toml, env={"NO_PROXY": "127.0.0.1"}) as sidecar:
         yield sidecar
         assert "eyJ" not in sidecar.output
 

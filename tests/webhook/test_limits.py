@@ -13,7 +13,8 @@ import psutil
 import pytest
 
 from receiver.util.bounded_read import TooLarge, gunzip_bounded
-from tests.support import Sidecar, artifact, encode, eventually, status
+from tests.server.forked import Forked
+from tests.support import artifact, encode, eventually, status
 from tests.webhook.wire import H2C, Wire, chunk, first_answered, head, request
 
 TIGHT = """
@@ -39,21 +40,21 @@ IMPATIENT = """
 
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
-    with Sidecar(tmp_path_factory.mktemp("plain")) as sidecar:
+    with Forked(tmp_path_factory.mktemp("plain")) as sidecar:
         yield sidecar
         assert "Traceback" not in sidecar.output
 
 
 @pytest.fixture(scope="module")
 def tight(tmp_path_factory):
-    with Sidecar(tmp_path_factory.mktemp("tight"), toml=TIGHT) as sidecar:
+    with Forked(tmp_path_factory.mktemp("tight"), toml=TIGHT) as sidecar:
         yield sidecar
         assert "Traceback" not in sidecar.output
 
 
 @pytest.fixture(scope="module")
 def impatient(tmp_path_factory):
-    with Sidecar(tmp_path_factory.mktemp("impatient"), toml=IMPATIENT) as sidecar:
+    with Forked(tmp_path_factory.mktemp("impatient"), toml=IMPATIENT) as sidecar:
         yield sidecar
         assert "Traceback" not in sidecar.output
 
@@ -183,8 +184,8 @@ def test_a_source_over_its_rate_gets_429_and_harms_no_other(tight, task):
     eventually(lambda: tight.push(status(task), source="limited").status_code == 200)
 
 
-def test_waiting_bodies_are_bounded_and_given_back(sidecar):
-    running = sidecar(
+def test_waiting_bodies_are_bounded_and_given_back(forked):
+    running = forked(
         toml="""
         max_body_bytes = 4000
         max_waiting_bytes = 4000
@@ -300,8 +301,8 @@ def test_a_gzip_body_is_not_expanded_beyond_the_limit():
     assert peak < 4 * 2**20
 
 
-def test_decompressed_bodies_give_their_room_back(sidecar):
-    running = sidecar(toml="max_body_bytes = 4000\nmax_waiting_bytes = 4000")
+def test_decompressed_bodies_give_their_room_back(forked):
+    running = forked(toml="max_body_bytes = 4000\nmax_waiting_bytes = 4000")
     headers = {"Content-Encoding": "gzip"}
     for size, code in [(4000, 202), (4001, 413), (4000, 200), (4000, 200)]:
         body = gzip.compress(encode(status()).ljust(size))
@@ -309,8 +310,8 @@ def test_decompressed_bodies_give_their_room_back(sidecar):
 
 
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="only Linux limits another process")
-def test_running_out_of_file_descriptors_is_logged(sidecar):
-    running = sidecar()
+def test_running_out_of_file_descriptors_is_logged(forked):
+    running = forked()
     pid = running.process.pid
     limit = psutil.Process(pid).num_fds() + 10
     resource.prlimit(pid, resource.RLIMIT_NOFILE, (limit, limit))

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.support import Sidecar, status
+from tests.server.forked import Forked
+from tests.support import status
 
 TOML = """
     keep_keys = "30d"
@@ -17,7 +18,7 @@ TOML = """
 
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
-    with Sidecar(tmp_path_factory.mktemp("pages"), toml=TOML) as sidecar:
+    with Forked(tmp_path_factory.mktemp("pages"), toml=TOML) as sidecar:
         yield sidecar
 
 

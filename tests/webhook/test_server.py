@@ -9,7 +9,8 @@ import httpx
 import pytest
 import trustme
 
-from tests.support import NO_HANDLERS, TOKEN, Sidecar, cli, eventually, status
+from tests.server.forked import Forked, forked_cli
+from tests.support import NO_HANDLERS, TOKEN, Sidecar, eventually, status
 from tests.webhook.wire import Wire, request
 
 WAITING = """
@@ -46,7 +47,9 @@ def refuses_connections(port):
 
 def failed_start(folder, *args, **env):
     (folder / "handlers.py").write_text(NO_HANDLERS)
-    done = cli("serve", *args, cwd=folder, env={"RECEIVER_PORT": 0, "RECEIVER_ADMIN_PORT": 0} | env)
+    done = forked_cli(
+        "serve", *args, cwd=folder, env={"RECEIVER_PORT": 0, "RECEIVER_ADMIN_PORT": 0} | env
+    )
     assert done.returncode == 2
     assert "Traceback" not in done.stderr
     return " ".join(done.stderr.split())
@@ -94,7 +97,7 @@ def new_certificate(tmp_path):
 def with_tls(tmp_path, handlers=NO_HANDLERS):
     """A sidecar that is yet to start, and a client context that trusts it."""
     trust = new_certificate(tmp_path)
-    sidecar = Sidecar(tmp_path, handlers, toml='tls_cert = "cert.pem"\ntls_key = "key.pem"')
+    sidecar = Forked(tmp_path, handlers, toml='tls_cert = "cert.pem"\ntls_key = "key.pem"')
     sidecar.http.base_url = f"https://127.0.0.1:{sidecar.port}"
     return sidecar, trust
 
@@ -148,8 +151,8 @@ def test_a_reload_reads_the_certificate_again(tmp_path, workers):
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT])
-def test_a_stop_answers_what_has_begun_and_lets_handlers_finish(sidecar, how):
-    running = sidecar(WAITING, toml='request_grace = "60s"')
+def test_a_stop_answers_what_has_begun_and_lets_handlers_finish(forked, how):
+    running = forked(WAITING, toml='request_grace = "60s"')
     first, second = request(status("a", "working")), request(status("b", "working"))
     with Wire(running.port) as in_head, Wire(running.port) as in_body, Wire(running.port) as idle:
         in_head.send(first[:20])
@@ -172,8 +175,8 @@ def test_a_stop_answers_what_has_begun_and_lets_handlers_finish(sidecar, how):
     assert "Traceback" not in running.output
 
 
-def test_stalled_senders_do_not_hold_up_a_stop(sidecar):
-    running = sidecar(toml='request_grace = "200ms"\nbody_timeout = "1h"\nheader_timeout = "1h"')
+def test_stalled_senders_do_not_hold_up_a_stop(forked):
+    running = forked(toml='request_grace = "200ms"\nbody_timeout = "1h"\nheader_timeout = "1h"')
     with Wire(running.port) as in_body, Wire(running.admin_port) as in_head:
         in_body.send(request(status())[:-1])
         in_head.send(b"GET / HT")

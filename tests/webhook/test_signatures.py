@@ -9,7 +9,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from standardwebhooks import Webhook
 
-from tests.support import Sidecar, artifact, status
+from tests.server.forked import Forked
+from tests.support import artifact, status
 from tests.webhook.wire import Wire, first_answered, head, request
 
 NEW, OLD, FOREIGN = (
@@ -31,7 +32,7 @@ TOML = f"""
 
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
-    with Sidecar(tmp_path_factory.mktemp("signatures"), toml=TOML) as sidecar:
+    with Forked(tmp_path_factory.mktemp("signatures"), toml=TOML) as sidecar:
         yield sidecar
 
 
@@ -132,13 +133,13 @@ def test_an_unsigned_idempotency_key_cannot_repeat_a_signed_chunk(shared, task):
     assert push(shared, chunk, sign(chunk, f"{task}-2") | {"Idempotency-Key": f"{task}-a"}) == 202
 
 
-def test_a_chunk_stored_under_its_idempotency_key_stays_a_duplicate(sidecar, ledger_url):
+def test_a_chunk_stored_under_its_idempotency_key_stays_a_duplicate(forked, ledger_url):
     ha, ho = (json.dumps(artifact("t", text, append=True)) for text in ("ha", "ho"))
     key = {"Idempotency-Key": "k"}
     # Where nothing is verified, that key still wins, as it always did in version 0.1.0.
-    unverified = sidecar(toml=TOML, ledger=ledger_url, args=["--no-auth"])
+    unverified = forked(toml=TOML, ledger=ledger_url, args=["--no-auth"])
     assert push(unverified, ha, sign(ha, "first") | key) == 202
-    verifying = sidecar(toml=TOML, ledger=ledger_url)
+    verifying = forked(toml=TOML, ledger=ledger_url)
     assert push(verifying, ha, sign(ha, "first") | key) == 200
     assert push(verifying, ho, sign(ho, "second") | key) == 202
 

@@ -6,7 +6,8 @@ import stat
 
 import pytest
 
-from tests.support import TOKEN, Sidecar, artifact, eventually, status
+from tests.server.forked import Forked
+from tests.support import TOKEN, artifact, eventually, status
 from tests.webhook.wire import Wire, head
 
 HANDLERS = """
@@ -39,7 +40,7 @@ TOML = """
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
     env = {"BILLING_TOKEN": "billing-secret\n"}
-    with Sidecar(tmp_path_factory.mktemp("tokens"), HANDLERS, toml=TOML, env=env) as sidecar:
+    with Forked(tmp_path_factory.mktemp("tokens"), HANDLERS, toml=TOML, env=env) as sidecar:
         yield sidecar
 
 
@@ -123,8 +124,8 @@ def test_one_source_cannot_alter_or_suppress_the_task_of_another(shared, task):
     ]
 
 
-def test_a_one_task_token_binds_to_its_first_task(sidecar, ledger_url):
-    running = sidecar(HANDLERS, ledger=ledger_url)
+def test_a_one_task_token_binds_to_its_first_task(forked, ledger_url):
+    running = forked(HANDLERS, ledger=ledger_url)
     token = one_task_token(running, "--ref", "order-7")
 
     assert running.push(status("first", "working"), token=token).status_code == 202
@@ -167,8 +168,8 @@ def test_no_credential_is_logged_stored_exported_or_repeated(shared, task):
             assert secret not in text
 
 
-def test_with_no_token_set_one_is_generated_and_kept(sidecar):
-    running = sidecar(env={"RECEIVER_TOKEN": None, "RECEIVER_NO_AUTH": "true"})
+def test_with_no_token_set_one_is_generated_and_kept(forked):
+    running = forked(env={"RECEIVER_TOKEN": None, "RECEIVER_NO_AUTH": "true"})
     kept = running.folder / "receiver.db.token"
     token = kept.read_text().strip()
     assert stat.S_IMODE(kept.stat().st_mode) == 0o600
@@ -181,8 +182,8 @@ def test_with_no_token_set_one_is_generated_and_kept(sidecar):
     assert token not in running.output
 
 
-def test_no_auth_turns_checking_off_and_keeps_refs(sidecar):
-    running = sidecar(HANDLERS, args=["--no-auth"])
+def test_no_auth_turns_checking_off_and_keeps_refs(forked):
+    running = forked(HANDLERS, args=["--no-auth"])
     assert running.push(status("open"), token=None).status_code == 202
     token = one_task_token(running, "--ref", "order-7")
     assert running.push(status("known"), token=token).status_code == 202
