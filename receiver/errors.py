@@ -33,6 +33,10 @@ class StatementFailed(ReceiverError):
     """The database refused a statement of `write_on_success` or of `schema`."""
 
 
+class NotFound(ReceiverError):
+    """A command or a request names a task or a send that the ledger does not have."""
+
+
 class KeyConflict(ReceiverError):
     """A send or reply key was used before, with different content."""
 

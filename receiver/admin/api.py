@@ -1,25 +1,24 @@
 """The JSON routes under `/api`, for apps in other languages."""
 
-from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
 from typing import Annotated, Any
 
-import msgspec
 from litestar import Litestar, Response, Router, get, post
-from litestar.di import NamedDependency, Provide
-from litestar.exceptions import HTTPException, NotFoundException
+from litestar.exceptions import HTTPException, NotFoundException, ValidationException
 from litestar.openapi import OpenAPIConfig, ResponseSpec
 from litestar.openapi.spec import Components, SecurityScheme
 from litestar.params import FromQuery, JSONBody, QueryParameter
 from msgspec import Meta, Struct
+from msgspec.structs import asdict
 
-from receiver.agents.agents import Agents
+from receiver.admin.requests import AnyRequest, context_of
 from receiver.agents.sent import Sent
+from receiver.ledger.reports.rows import END, Page, SendRow
+from receiver.ledger.sends.model import SendState, send_key
 from receiver.protocol.document import TaskDocument
 from receiver.protocol.jsontext import dumps
-from receiver.results import Results
 from receiver.settings import DEFAULT_SOURCE
 
 MAX_WAIT = 300  # seconds. A waiter whose client has left lasts no longer than this.
@@ -40,6 +39,7 @@ class _Labelled(_Body, frozen=True, kw_only=True):
     ref: str | None = None
     topic: str | None = None
     deadline: Annotated[float | None, Meta(description="Seconds until it is overdue.")] = None
+    account: str | None = None
 
 
 class SendRequest(_Labelled, frozen=True, kw_only=True):
@@ -47,6 +47,10 @@ class SendRequest(_Labelled, frozen=True, kw_only=True):
     key: Key
     context_id: str | None = None
     metadata: dict[str, Any] | None = None
+    extensions: list[str] | None = None
+    reference_task_ids: list[str] | None = None
+    accepted_output_modes: list[str] | None = None
+    queue: Annotated[bool, Meta(description="Answer as soon as the send is stored.")] = False
 
 
 class ReplyRequest(_Body, frozen=True, kw_only=True):
@@ -59,7 +63,16 @@ class ReplyRequest(_Body, frozen=True, kw_only=True):
 
 
 class CancelRequest(_Body, frozen=True, kw_only=True):
-    task_id: Text
+    task_id: Text | None = None
+    key: Annotated[Text | None, Meta(description="A send's key, in place of task_id.")] = None
+
+
+class DiscardRequest(_Body, frozen=True, kw_only=True):
+    key: Text
+
+
+class ResendRequest(DiscardRequest, frozen=True, kw_only=True):
+    force: Annotated[bool, Meta(description="Even if unsure. The work may run twice.")] = False
 
 
 class TrackRequest(_Labelled, frozen=True, kw_only=True):
@@ -67,10 +80,17 @@ class TrackRequest(_Labelled, frozen=True, kw_only=True):
 
 
 class SentDocument(Struct, frozen=True, kw_only=True):
-    task_id: Annotated[str | None, Meta(description="Null if the answer was a message alone.")]
+    task_id: Annotated[str | None, Meta(description="Null if queued, or for a message alone.")]
     context_id: str | None
     source: str
+    key: str | None
     message: Annotated[dict[str, Any] | None, Meta(description="A2A 1.0 JSON.")]
+
+
+class SendDocument(SendRow):
+    """A send or a reply, with its content."""
+
+    message: Annotated[dict[str, Any] | None, Meta(description="A2A 1.0 JSON, unless pruned.")]
 
 
 class Problem(Struct, frozen=True, kw_only=True):
@@ -87,8 +107,8 @@ def _problems(*statuses: int) -> dict[int, ResponseSpec]:
         400: "The request is wrong, or names a source that cannot serve it.",
         401: "admin_token is missing or wrong.",
         403: "The request came from another site, or names another host.",
-        404: "There is no such task.",
-        409: "The key was used with other content, or the question is not current.",
+        404: "There is no such task or send.",
+        409: "The key was used with other content, or the question or send has moved on.",
         502: "The agent refused or did not answer. It is safe to repeat the request.",
         503: "The ledger is unavailable. It is safe to repeat the request.",
     }
@@ -104,90 +124,130 @@ def _problems(*statuses: int) -> dict[int, ResponseSpec]:
 
 
 @post("/send", status_code=200, operation_id="send", responses=_problems(409, 502))
-async def send(agents: NamedDependency[Agents], data: JSONBody[SendRequest]) -> SentDocument:
+async def send(request: AnyRequest, data: JSONBody[SendRequest]) -> SentDocument:
     """Start a task at the source's agent, once for each key."""
-    sent = await agents.send(
-        data.content,
-        key=data.key,
-        source=data.source,
-        ref=data.ref,
-        topic=data.topic,
-        deadline=data.deadline,
-        context_id=data.context_id,
-        metadata=data.metadata,
-    )
-    return _sent_document(sent)
+    agents, options = context_of(request).agents(), asdict(data)
+    call = agents.enqueue if options.pop("queue") else agents.send
+    return _sent_document(await call(**options))
 
 
 @post("/reply", status_code=200, operation_id="reply", responses=_problems(404, 409, 502))
-async def reply(
-    results: NamedDependency[Results], agents: NamedDependency[Agents], data: JSONBody[ReplyRequest]
-) -> SentDocument:
+async def reply(request: AnyRequest, data: JSONBody[ReplyRequest]) -> SentDocument:
     """Answer a task's question, once for each key."""
-    sent = await agents.reply(
-        data.task_id, data.content, key=data.key, source=data.source, question=data.question
-    )
+    context, options = context_of(request), asdict(data)
+    sent = await context.agents().reply(options.pop("task_id"), **options)
     if sent is None:
-        hint = await results.other_source_hint(data.source, data.task_id)
+        hint = await context.results.other_source_hint(data.source, data.task_id)
         reason = hint or "the task is unknown, asks no question, or has moved on from that one"
         raise HTTPException(f"Nothing was sent: {reason}.", status_code=409)
     return _sent_document(sent)
 
 
-@post("/cancel", status_code=204, operation_id="cancel", responses=_problems(502))
-async def cancel(agents: NamedDependency[Agents], data: JSONBody[CancelRequest]) -> None:
-    """Ask the agent to cancel a task. It is safe to repeat."""
-    await agents.cancel(data.task_id, source=data.source)
+@post("/cancel", status_code=204, operation_id="cancel", responses=_problems(404, 502))
+async def cancel(request: AnyRequest, data: JSONBody[CancelRequest]) -> None:
+    """Ask the agent to cancel a task, or discard a queued send. It is safe to repeat."""
+    task = await _task_or_send(request, data.task_id, data.key, data.source)
+    await context_of(request).agents().cancel(task, source=data.source)
 
 
 @post("/track", status_code=200, operation_id="track", responses=_problems(404, 502))
-async def track(agents: NamedDependency[Agents], data: JSONBody[TrackRequest]) -> SentDocument:
+async def track(request: AnyRequest, data: JSONBody[TrackRequest]) -> SentDocument:
     """Adopt a task that was started elsewhere."""
-    sent = await agents.track(
-        data.task_id, source=data.source, ref=data.ref, topic=data.topic, deadline=data.deadline
-    )
-    return _sent_document(sent)
+    return _sent_document(await context_of(request).agents().track(**asdict(data)))
 
 
-@get("/task", operation_id="getTask", responses=_problems(404))
+_NO_TASK_YET = ResponseSpec(SendRow, description="It has no task yet.", generate_examples=False)
+
+
+@get("/task", operation_id="getTask", responses=_problems(404, 502) | {202: _NO_TASK_YET})
 async def get_task(
-    results: NamedDependency[Results],
-    task_id: Annotated[str, QueryParameter(min_length=1)],
+    request: AnyRequest,
+    task_id: FromQuery[str | None] = None,
+    key: Annotated[str | None, QueryParameter(description="A send's, in place of task_id.")] = None,
     source: FromQuery[str | None] = None,
     wait: Annotated[float, QueryParameter(ge=0, le=MAX_WAIT, description="In seconds.")] = 0,
     handled: Annotated[
         bool, QueryParameter(description="Wait for the task's handlers too.")
     ] = False,
-) -> TaskDocument:
+) -> Response[TaskDocument]:
     """Get a task. With `wait`, first wait until it has ended or asks an unanswered question.
 
     When the time is up, the answer is the task as it then is: look at `ended` and `question`.
     """
-    watched = await results.resolve(task_id, source)
+    context = context_of(request)
+    results = context.results
+    watched = await results.resolve(await _task_or_send(request, task_id, key, source), source)
     if wait:
         with suppress(TimeoutError):
-            return (await results.outcome(watched, timeout=wait, handled=handled)).document()
-    step = await results.current(watched)
-    if step.task is None:
-        hint = await results.other_source_hint(watched.source, task_id)
-        raise NotFoundException(hint or f"the ledger has no task {task_id!r}")
-    return step.document()
+            step = await results.outcome(watched, timeout=wait, handled=handled)
+            return _JsonResponse(step.document())
+    if (step := await results.current(watched)).task:
+        return _JsonResponse(step.document())
+    if task_id is None:
+        return _JsonResponse(await context.ledger.reports.sends.get(watched.key), status_code=202)
+    hint = await results.other_source_hint(watched.source, task_id)
+    raise NotFoundException(hint or f"the ledger has no task {task_id!r}")
 
 
-def create_router(results: Results, agents: Callable[[], Agents], max_body_bytes: int) -> Router:
-    """`agents` is called for each request, because a reload replaces them."""
+@get("/sends", operation_id="listSends", responses=_problems())
+async def list_sends(
+    request: AnyRequest,
+    search: Annotated[str | None, QueryParameter(description="Part of a key or a ref.")] = None,
+    in_state: Annotated[SendState | None, QueryParameter(name="state")] = None,
+    source: FromQuery[str | None] = None,
+    before: Annotated[
+        int, QueryParameter(ge=1, le=END, description="The `next` of the page before.")
+    ] = END,
+    limit: Annotated[int, QueryParameter(ge=1, le=1000)] = 50,
+) -> Page[SendRow]:
+    """List sends and replies, newest first."""
+    context = context_of(request)
+    return await context.ledger.reports.sends.page(
+        context.settings.sources,
+        search=search,
+        state=in_state and in_state.value,
+        source=source,
+        before=str(before),
+        limit=limit,
+    )
 
+
+@get("/send", operation_id="getSend", responses=_problems(404))
+async def get_send(
+    request: AnyRequest, key: FromQuery[str], source: FromQuery[str] = DEFAULT_SOURCE
+) -> SendDocument:
+    """Get a send or a reply, with its state, content and last error."""
+    reports = context_of(request).ledger.reports.sends
+    row = await reports.find(key, source)
+    message = await reports.content(row)
+    return SendDocument(**asdict(row), message=message.to_dict() if message else None)
+
+
+@post("/resend", status_code=204, operation_id="resend", responses=_problems(404, 409))
+async def resend(request: AnyRequest, data: JSONBody[ResendRequest]) -> None:
+    """Queue a refused, unsure or discarded send again."""
+    ledger = context_of(request).ledger
+    row = await ledger.reports.sends.find(data.key, data.source)
+    await ledger.reports.sends.change(row, partial(ledger.sends.resend, force=data.force))
+
+
+@post("/discard", status_code=204, operation_id="discard", responses=_problems(404, 409))
+async def discard(request: AnyRequest, data: JSONBody[DiscardRequest]) -> None:
+    """Give up a queued, refused or unsure send."""
+    ledger = context_of(request).ledger
+    row = await ledger.reports.sends.find(data.key, data.source)
+    await ledger.reports.sends.change(row, ledger.sends.discard)
+
+
+def create_router(max_body_bytes: int) -> Router:
     @get("/openapi.json", include_in_schema=False, sync_to_thread=False)
     def openapi() -> dict[str, Any]:
         return document()
 
+    for_tasks = [send, reply, cancel, track, get_task]
     router = Router(
         "/api",
-        route_handlers=[send, reply, cancel, track, get_task, openapi],
-        dependencies={
-            "results": Provide(lambda: results, sync_to_thread=False),
-            "agents": Provide(lambda: agents(), sync_to_thread=False),
-        },
+        route_handlers=[*for_tasks, list_sends, get_send, resend, discard, openapi],
         request_max_body_size=max_body_bytes,
         response_class=_JsonResponse,
     )
@@ -212,15 +272,22 @@ def _openapi_document(router: Router) -> dict[str, Any]:
 class _JsonResponse(Response[Any]):
     def render(self, content: Any, *_: Any, **__: Any) -> bytes:
         """An agent's text may hold lone surrogates, which Litestar's encoder refuses."""
-        if isinstance(content, Struct):
-            content = msgspec.structs.asdict(content)
         return b"" if content is None else dumps(content).encode()
 
 
+async def _task_or_send(
+    request: AnyRequest, task_id: str | None, key: str | None, source: str | None
+) -> Sent | str:
+    if bool(task_id) == bool(key):
+        raise ValidationException("Give either task_id or the key of a send.")
+    if task_id:
+        return task_id
+    source = source or DEFAULT_SOURCE
+    if await context_of(request).ledger.sends.get(send_key(source, key or "")) is None:
+        raise NotFoundException(f"the source {source!r} has no send {key!r}")
+    return Sent(None, None, source=source, key=key)
+
+
 def _sent_document(sent: Sent) -> SentDocument:
-    return SentDocument(
-        task_id=sent.task_id,
-        context_id=sent.context_id,
-        source=sent.source,
-        message=sent.message.to_dict() if sent.message else None,
-    )
+    message: Any = sent.message and sent.message.to_dict()
+    return SentDocument(**asdict(sent) | {"message": message})

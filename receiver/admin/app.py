@@ -16,7 +16,14 @@ from receiver.admin.context import AdminContext
 from receiver.admin.requests import AnyRequest, context_of, render_page
 from receiver.agents.push_config import push_config
 from receiver.client.errors import TASK_NOT_FOUND
-from receiver.errors import AgentError, InvalidPayload, KeyConflict, LedgerUnavailable, SetupError
+from receiver.errors import (
+    AgentError,
+    InvalidPayload,
+    LedgerUnavailable,
+    NotFound,
+    ReceiverError,
+    SetupError,
+)
 from receiver.logs import log
 from receiver.util.problem import PROBLEM_TYPE, problem_document
 from receiver.webhook.app import own_scope
@@ -35,7 +42,7 @@ class _PushConfigRequest(msgspec.Struct, frozen=True, forbid_unknown_fields=True
 
 def create_app(context: AdminContext) -> App:
     """The admin listener: the dashboard, `/metrics`, and the routes for other programs."""
-    router = api.create_router(context.results, context.agents, context.settings.max_body_bytes)
+    router = api.create_router(context.settings.max_body_bytes)
     return _serve(lambda: context, [router, _push_configs], "listener")
 
 
@@ -104,8 +111,8 @@ def _answer_error(request: AnyRequest, error: Exception) -> Response[Any]:
             headers.update(error.headers or {})
             if isinstance(error.extra, list):  # the fields that failed validation
                 detail = "; ".join(f"{each['key']}: {each['message']}" for each in error.extra)
-        case KeyConflict():
-            status = 409
+        case NotFound():
+            status = 404
         case InvalidPayload() | SetupError():
             status = 400
         case RecursionError() if is_for_programs:
@@ -117,6 +124,8 @@ def _answer_error(request: AnyRequest, error: Exception) -> Response[Any]:
         case LedgerUnavailable():
             status, headers["Retry-After"] = 503, "5"
             spool = context_of(request).intake.spool_status()
+        case ReceiverError():  # such as a used key, or a send that cannot be sent again
+            status = 409
         case _:
             log.error("admin.failed", cause=error)
             status, detail = 500, "The log has the traceback, under admin.failed."

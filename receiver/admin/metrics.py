@@ -111,6 +111,12 @@ def _ledger_metrics(summary: Summary, size: int) -> Iterator[Metric]:
         summary.oldest_due_age or 0,
     )
     yield GaugeMetricFamily("receiver_ledger_tasks", "Tasks in the ledger.", summary.tasks)
+    yield _gauges("receiver_ledger_sends", "Sends in the ledger.", "state", summary.sends)
+    yield GaugeMetricFamily(
+        "receiver_queued_oldest_seconds",
+        "How long the oldest queued send has waited.",
+        summary.oldest_queued_age or 0,
+    )
     for problem, phrase in TASK_PROBLEMS.items():
         name, value = _TASK_METRICS[problem], getattr(summary, problem)
         yield GaugeMetricFamily(name, f"Unfinished tasks {phrase}.", value)

@@ -98,6 +98,7 @@ _templates = Environment(
 _templates.globals.update(
     retriable=RETRIABLE,
     discardable=DISCARDABLE,
+    resendable=("refused", "unsure", "discarded"),
     terminal=TERMINAL,
     notices=NOTICES,
     task_problems=TASK_PROBLEMS,

@@ -19,6 +19,7 @@ from litestar.response import Redirect
 from receiver.admin.context import AdminContext
 from receiver.admin.rendering import link, render
 from receiver.ledger.runs.model import RunId
+from receiver.protocol.jsontext import dumps
 
 PAGE_SIZE = 50
 NUMBER = r"[0-9]{1,18}"
@@ -72,6 +73,10 @@ def redirect(request: AnyRequest, page: str, **query: object) -> Redirect:
     )
 
 
+def json_response(value: object) -> Response[bytes]:
+    return Response(dumps(value).encode(), media_type=MediaType.JSON)
+
+
 async def page(request: AnyRequest, template: str, **values: Any) -> Response[str]:
     text = render_page(request, template, feedback=await _feedback(request), **values)
     return Response(text, media_type=MediaType.HTML)
@@ -104,4 +109,6 @@ async def _feedback(request: AnyRequest) -> dict[str, Any] | None:
             row = (await context.handler_statuses()).get(name)
         elif action in ("retry", "discard"):
             row = await context.ledger.reports.run(RunId.parse(name))
+        else:
+            row = await context.ledger.reports.sends.get(name)
     return {"action": action, "changed": int(changed), "row": row}

@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Unpack
 
@@ -17,7 +17,7 @@ from receiver.agents.send import Sender
 from receiver.agents.sent import Sent, as_sent, failure_of, sent_from
 from receiver.agents.stream import Streams
 from receiver.client.errors import TASK_NOT_FOUND
-from receiver.errors import AgentError, InvalidPayload, SetupError
+from receiver.errors import AgentError, InvalidPayload, KeyConflict, SetupError
 from receiver.intake.intake import Intake
 from receiver.ledger.ledger import Ledger
 from receiver.ledger.sends.model import Send, SendState, send_key
@@ -131,6 +131,16 @@ class Agents:
             return None
         send = await sender.deliver(new, partial(self.following, [source]))
         return sent_from(send, source, key) if send.state == SendState.SENT else None
+
+    async def answer_by_hand(self, source: str, task_id: str, question: str, text: str) -> bool:
+        """An operator's reply. False: the question has another answer, or is no longer current."""
+        sends, asking = self._ledger.sends, task_key(source, task_id)
+        replies = await sends.replies(asking, await sends.question_seq(asking, question) or 0)
+        given_up = sum(each.state == SendState.DISCARDED for each in replies)
+        key = f"operator-{question}-{given_up + 1}"
+        with suppress(KeyConflict):
+            return bool(await self.reply(task_id, text, key=key, source=source, question=question))
+        return False
 
     async def _refresh(self, agent: Agent, task_id: str) -> None:
         if known := await self._ledger.following.task(agent.source, task_id):

@@ -4,20 +4,18 @@ import io
 import os
 import sys
 import uuid
-from collections.abc import Callable
 from contextlib import closing, redirect_stdout
 from functools import partial
-from typing import TYPE_CHECKING, Literal, TypeVar
+from typing import TYPE_CHECKING, Literal
 
 import click
 from msgspec.structs import asdict, replace
 
-from receiver import logs
 from receiver.agents.sent import Sent
 from receiver.batches import BatchOptions
 from receiver.cli import output
 from receiver.cli.batches import send_file
-from receiver.cli.filters import source_filter
+from receiver.cli.filters import read_with, source_filter
 from receiver.cli.narration import Narrator
 from receiver.cli.process import fail_if
 from receiver.cli.results import watch_task
@@ -36,7 +34,6 @@ from receiver.settings import (
 if TYPE_CHECKING:
     from receiver.agents.checkup import Checkup
 
-T = TypeVar("T")
 
 source_option = click.option(
     "--source", default=DEFAULT_SOURCE, show_default=True, metavar="NAME", help="The source."
@@ -51,7 +48,7 @@ account_option = click.option(
 deadline_option = click.option(
     "--deadline",
     metavar="PERIOD",
-    type=lambda text: _converted(values.period, text),
+    type=read_with(values.period),
     help="Run on_overdue handlers if the task has not ended by then, such as 90s or 2h.",
 )
 wait_option = click.option(
@@ -59,13 +56,6 @@ wait_option = click.option(
     is_flag=True,
     help="Print progress, then the answer. Exits with 1 unless it completes.",
 )
-
-
-def _converted(convert: Callable[[str], T], text: str) -> T:
-    try:
-        return convert(text)
-    except ValueError as error:
-        raise click.BadParameter(f"it must be {error}.") from None
 
 
 @click.command("push-config")
@@ -132,7 +122,7 @@ async def push_config(
 @click.option(
     "--agent",
     metavar="URL",
-    type=lambda text: _converted(values.url, text),
+    type=read_with(values.url),
     help="Call this agent, which need not be in the settings.",
 )
 @account_option
@@ -167,7 +157,7 @@ async def send(
     """Start a task on a source's agent, once for each key. Or send a file of prompts as a batch."""
     configured = target.settings
     configured.source(source)
-    _log_only_problems(configured)
+    target.log_only_problems()
     if agent is not None:
         source, target.settings = _with_agent(configured, source, agent)
     is_configured = target.settings is configured
@@ -195,12 +185,6 @@ async def send(
     _print_sent(sent, as_json)
     if not is_configured and sent.message is None:
         output.note("No sidecar knows this agent. Repeat the command with --wait for the answer.")
-
-
-def _log_only_problems(settings: Settings) -> None:
-    """For a command whose own output says what its info lines would."""
-    if settings.log_level == "info":
-        logs.configure("warning")
 
 
 def _with_agent(settings: Settings, source: str, url: str) -> tuple[str, Settings]:
@@ -243,7 +227,7 @@ async def track(
 ) -> None:
     """Adopt a task that was started elsewhere, running or ended."""
     target.settings.source(source)
-    _log_only_problems(target.settings)
+    target.log_only_problems()
     async with target.open(create=True) as components:
         sent = await components.agents.track(
             task_id, source=source, ref=ref, topic=topic, deadline=deadline, account=account

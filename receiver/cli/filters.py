@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import click
 
-from receiver.errors import ReceiverError, SetupError
+from receiver.errors import NotFound, ReceiverError, SetupError
 from receiver.ledger.reports.rows import TaskRow
 from receiver.ledger.runs.model import RunState
 from receiver.wiring import Components
@@ -80,7 +80,7 @@ async def find_task(components: Components, task_id: str, source: str | None) ->
     found = found or await reports.find(task_id)
     names = " and ".join(sorted(task.source for task in found))
     if not found:
-        raise ReceiverError(f"there is no task {task_id!r}. `receiver tasks TEXT` searches")
+        raise NotFound(f"there is no task {task_id!r}. `receiver tasks` and `sends` search")
     if source not in (None, found[0].source):
         await check_filters(components, source=source)
         raise ReceiverError(f"the source {source} has no task {task_id!r}; it is in {names}")

@@ -45,6 +45,7 @@ async def status(target: Target, as_json: bool) -> None:
             for agent in await ledger.following.agents()
             if agent.last_error and agent.source in sources and sources[agent.source].agent
         ]
+        restored = await ledger.restores.last()
         # Without a handlers module, there is no telling which handlers exist.
         known = (
             components.handlers if target.has_module or components.handlers else summary.handlers
@@ -55,15 +56,23 @@ async def status(target: Target, as_json: bool) -> None:
     if as_json:
         errors = {a.source: {"error": a.last_error, "since": a.failing_since} for a in failing}
         extras = {"missing_handlers": missing, "paused_handlers": paused, "failing_sources": errors}
-        output.print_json(asdict(summary) | extras | {"spooled": is_spooling})
+        output.print_json(asdict(summary) | extras | {"spooled": is_spooling, "restored": restored})
         return
     print(f"Ledger   {output.ledger_name(target.settings.ledger)}")
+    if restored and restored.at:
+        print(f"         restored from a backup at {output.moment(restored.at)}")
+    print(f"Sends    {_by_state(summary.sends) or 'none'}")
     print(f"Tasks    {summary.tasks:,}")
     print(f"Updates  {summary.updates:,}")
     print(f"Runs     {_by_state(summary.runs) or 'none'}")
     for name, states in summary.handlers.items():
         print(f"         {output.printable(name)}: {_by_state(states)}")
     advice = list(_advice(summary, missing, paused, failing))
+    if restored and not restored.at:
+        advice.append(
+            "This is a restored copy. Its first use makes unfinished sends unsure, and holds the "
+            "at_most_once runs of unfinished tasks."
+        )
     if is_spooling:
         advice.append(f"Pushes wait in {spool} until a running sidecar has recorded them.")
     if advice:
@@ -87,6 +96,12 @@ def _advice(
             f"The handler {name} no longer exists, and has {unfinished}. "
             "Bring it back, or see `receiver discard --handler`."
         )
+    for state in ("unsure", "refused"):
+        if number := summary.sends[state]:
+            sends = output.count(number, "send is", "sends are")
+            yield f"{sends} {state}: see `receiver sends --state {state}`."
+    if summary.queue_behind:
+        yield f"The oldest queued send has waited for {summary.oldest_queued_age:,.0f} s."
     if any(summary.runs[state] for state in NEEDS_OPERATOR):
         yield "Failed, rejected and held runs wait for `receiver retry` or `discard`."
     if summary.behind:

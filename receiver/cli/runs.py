@@ -17,6 +17,7 @@ from receiver.cli.filters import (
     task_option,
 )
 from receiver.cli.process import fail_if
+from receiver.cli.sends import change_sends
 from receiver.cli.target import Target, json_option, with_target
 from receiver.errors import SetupError
 from receiver.ledger.runs import manual
@@ -86,10 +87,19 @@ async def retry(target: Target, force: bool, as_json: bool, **choice: Any) -> No
 
 
 @click.command()
+@click.option("--send", "keys", multiple=True, metavar="KEY", help="Give up this send instead.")
 @_selecting
 @with_target
-async def discard(target: Target, as_json: bool, **choice: Any) -> None:
-    """Give up on runs. They need no more attention, and their tasks can be pruned."""
+async def discard(target: Target, keys: tuple[str, ...], as_json: bool, **choice: Any) -> None:
+    """Give up on runs or sends. They need no more attention, and can be pruned."""
+    if keys:
+        source = choice.pop("source")
+        if any(choice.values()):
+            raise click.UsageError("Give --send for each key, and name no runs beside it.")
+        async with target.open() as components:
+            change = components.ledger.sends.discard
+            await change_sends(components, change, "discarded", keys, None, source, as_json=as_json)
+        return
     selection = _selection(**choice)
     async with target.open() as components:
         await _check(components, selection)

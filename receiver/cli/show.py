@@ -2,30 +2,38 @@
 
 import sys
 from collections.abc import AsyncIterator
+from contextlib import suppress
 
 import click
 from msgspec import to_builtins
+from msgspec.structs import asdict
 
 from receiver.cli import output
 from receiver.cli.filters import find_task, task_source_option
 from receiver.cli.output import printable
 from receiver.cli.target import Target, json_option, with_target
-from receiver.errors import LedgerDamaged
+from receiver.errors import LedgerDamaged, NotFound
 from receiver.ledger.ledger import Ledger
-from receiver.ledger.reports.rows import TaskRow, TimelineRun, TimelineUpdate
+from receiver.ledger.reports.rows import SendRow, TaskRow, TimelineRun, TimelineUpdate
 from receiver.ledger.runs.model import NOTICE_KINDS, RunState
 from receiver.protocol.document import task_document
-from receiver.protocol.model import Json, Task
+from receiver.protocol.model import Json, Message, Task
 
 
 @click.command()
-@click.argument("task_id", metavar="TASK")
+@click.argument("task_id", metavar="TASK|KEY")
 @task_source_option
 @json_option
 @with_target
 async def show(target: Target, task_id: str, source: str | None, as_json: bool) -> None:
-    """Show a task, with its answer, updates, runs and errors."""
+    """Show a task, with its answer, updates, runs and errors. Or show a send, by its key."""
     async with target.open() as components:
+        reports, sources = components.ledger.reports, components.settings.sources
+        if not await reports.find(task_id, [source] if source else sources):
+            with suppress(NotFound):
+                send = await reports.sends.find(task_id, source, sources)
+                _print_send(send, await reports.sends.content(send), as_json)
+                return
         row = await find_task(components, task_id, source)
         task = await load_task(components.ledger, row)
         updates = _updates(components.ledger, row.number)
@@ -66,6 +74,28 @@ async def _updates(ledger: Ledger, number: int) -> AsyncIterator[TimelineUpdate]
         after = timeline.next
 
 
+def _print_send(send: SendRow, message: Message | None, as_json: bool) -> None:
+    if as_json:
+        output.print_json(asdict(send) | {"message": message and message.to_dict()})
+        return
+    facts = {
+        "Reply" if send.is_reply else "Send": send.key,
+        "State": send.state,
+        "Source": send.source,
+        "Ref": send.ref,
+        "Topic": send.topic,
+        "Account": send.account,
+        "Task": send.task_id,
+        "Queued": output.moment(send.queued_at),
+        "Changed": output.moment(send.changed_at),
+        "Tries": str(send.tries),
+        "Error": send.error,
+    }
+    output.print_facts(facts.items())
+    for part in message.parts if message else ():
+        output.print_facts([("Content", part.text or output.to_json(part.to_dict()))])
+
+
 def _print_task(row: TaskRow, task: Task | None) -> None:
     def when(moment: float | None, words: str = "") -> str | None:
         return None if moment is None else words + output.moment(moment)
@@ -83,8 +113,14 @@ def _print_task(row: TaskRow, task: Task | None) -> None:
         "Gone": when(row.gone_at, "its agent has not known it since "),
         "Error": row.error,
         "Pruned": "its payloads are deleted; its duplicates are still recognised" * row.pruned,
-        "Answer": task.text if task else None,
+        "Next": row.continued_by and f"it goes on as the task {row.continued_by}",
     }
+    if task and (question := task.question):
+        facts["Question"] = question.id
+        facts["Asks"] = question.text
+        facts["Data"] = None if question.data is None else output.to_json(question.data)
+    elif task:
+        facts["Answer"] = task.text
     output.print_facts(facts.items())
     for artifact in task.artifacts if task else ():
         content = artifact.text or output.count(len(artifact.parts), "part") + " without text"

@@ -26,6 +26,11 @@ class Target:
         self.settings: Settings = self.app._settings(**flags)
         logs.configure(self.settings.log_level)
 
+    def log_only_problems(self) -> None:
+        """For a command whose own output says what its info lines would."""
+        if self.settings.log_level == "info":
+            logs.configure("warning")
+
     def require_handlers(self) -> None:
         if not self.has_module:
             require_forwards(self.settings)

@@ -5,12 +5,14 @@ import re
 from contextlib import asynccontextmanager
 
 import httpx
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from receiver import Receiver, Reject
+from receiver import AgentError, Receiver, Reject
 from receiver.admin import create_app
 from receiver.ledger.tasks.labels import TaskLabels
 from receiver.settings import Settings, Source
+from tests.admin.agent import MARKUP
 from tests.support import encode
 
 ORIGIN = "http://127.0.0.1:8081"
@@ -74,6 +76,12 @@ class Admin(httpx.AsyncClient):
         [run] = (await self.ledger.reports.runs(task_id=task_id)).items
         return run.id
 
+    async def fail_to_send(self, agent, http_status, key, **options):
+        agent.status = http_status
+        with pytest.raises(AgentError):
+            await self.app.send(f"Refund {key} {MARKUP}", key=key, **options)
+        agent.status = None
+
     async def metrics(self):
         return samples(await self.get("/metrics"))
 
@@ -114,6 +122,11 @@ def shop(payments=None):
         raise ValueError(update.text)
 
     return app
+
+
+def with_agent(agent):
+    """Settings for `open_admin`."""
+    return {"sources": dict.fromkeys(("default", "other"), Source(agent=agent.url)), "send_wait": 0}
 
 
 @asynccontextmanager

@@ -6,7 +6,15 @@ from tests.support import status
 
 PATHS = [
     *("/", "/tasks", "/tasks/1", "/tasks/1/json", "/tasks/1/answer", "/runs", "/handlers"),
-    *("/agents", "/refused", "/refused/1", "/api/openapi.json", "/api/task?task_id=bad"),
+    *(
+        "/agents",
+        "/sends",
+        "/api/sends",
+        "/refused",
+        "/refused/1",
+        "/api/openapi.json",
+        "/api/task?task_id=bad",
+    ),
 ]
 
 
@@ -59,7 +67,7 @@ async def test_a_change_must_come_from_our_own_origin(admin, headers, allowed):
 async def test_errors_of_the_api_are_problem_documents_also_for_a_browser(admin):
     for path, host, code in [
         ("/api/nothing", "localhost", 404),
-        ("/api/send", "localhost", 405),
+        ("/api/reply", "localhost", 405),
         ("/api/task?task_id=bad", "example.com", 403),
     ]:
         answer = await admin.get(path, headers={"Accept": "text/html", "Host": host})

@@ -3,13 +3,17 @@
 import itertools
 import re
 from contextlib import ExitStack
+from functools import partial
 
 import pytest
 from playwright.sync_api import expect
 
 from receiver import Receiver
 from receiver.ledger.runs.manual import Selection
+from receiver.ledger.sends.model import send_key
+from tests.admin.agent import MARKUP
 from tests.admin.browser import chromium, open_site
+from tests.admin.client import with_agent
 from tests.support import artifact, eventually, status
 
 HANDLERS = """
@@ -56,9 +60,10 @@ def new_page(browser):
 
 
 @pytest.fixture
-def site(ledger_url):
+def site(ledger_url, agent):
     """The admin listener on SQLite, and a mounted dashboard on PostgreSQL."""
-    with open_site(ledger_url, "/shop/ops" if "://" in ledger_url else "") as opened:
+    prefix = "/shop/ops" if "://" in ledger_url else ""
+    with open_site(ledger_url, prefix, **with_agent(agent)) as opened:
         yield opened
 
 
@@ -180,7 +185,7 @@ def test_a_new_row_does_not_move_the_one_that_is_aimed_at(mounted, new_page, dev
         page.mouse.move(*spot)
     mounted.push(status("t2", "canceled"))
     expect(page.get_by_role("link", name="held 2")).to_be_visible()  # the counts go on
-    expect(page.get_by_role("alert")).to_contain_text("Some changes wait")
+    expect(page.get_by_role("alert")).to_contain_text("This page has changed")
     press(page, spot)
     expect(page.get_by_role("status")).to_contain_text("Discarded the run of pay for the task t1")
     refreshed(page)
@@ -233,6 +238,82 @@ def test_a_second_click_on_pause_does_not_resume_and_counts_go_on(site, new_page
     assert site.states() == {"t1": "pending"}
     button(refund, "Resume").click()
     expect(page.get_by_role("status")).to_have_text("refund is now active")
+
+
+def test_failed_sends_are_found_resent_and_discarded(site, new_page, agent):
+    for key, http_status in {"refund-1": 401, "refund-2": 401, "refund-3": 504}.items():
+        site.call(partial(site.admin.fail_to_send, agent, http_status, key, ref=f"of-{key}"))
+    page = new_page()
+    page.goto(site.url)
+    page.get_by_role("link", name="2 sends").click()
+    expect(row(page, "refund-2")).to_contain_text("the key has expired")
+    expect(row(page, "refund-2")).to_contain_text("Refund refund-2 <img src=x")
+    press(page, spot := centre(button(row(page, "refund-2"), "Discard")))
+    expect(page.get_by_role("status")).to_contain_text("Discarded the send refund-2")
+    press(page, spot)
+    expect(page.get_by_role("status")).to_contain_text(
+        "Nothing was done, because the send refund-2"
+    )
+    button(row(page, "refund-1"), "Resend").click()
+    expect(page.get_by_role("status")).to_have_text(
+        "Queued the send refund-1 to default. It is now queued"
+    )
+
+    page.get_by_role("link", name="all", exact=True).click()
+    page.get_by_label("Part of a key or ref").fill("OF-refund-3")
+    page.keyboard.press("Enter")
+    expect(page.locator("td.lead")).to_have_text(["refund-3"])
+    page.get_by_role("link", name="refund-3").click()
+    button(page, "Resend").click()
+    expect(page.get_by_text("The work may run twice")).to_be_visible()
+    assert site.call(site.admin.ledger.reports.summary).sends["unsure"] == 1
+    button(page, "Resend anyway").click()
+    expect(page.get_by_role("status")).to_contain_text("Queued the send refund-3")
+    site.call(site.admin.components.agents.scheduler("default").drain)
+    expect(page.get_by_role("status")).to_contain_text("It is now sent")
+    assert sorted(text.split()[1][-1] for text in agent.heard) == ["1", "1", "2", "3", "3"]
+
+
+def test_an_answer_goes_only_to_the_question_that_was_read(site, new_page, agent):
+    site.call(lambda: site.admin.app.send("form", key="k"))
+    page = new_page()
+    page.goto(f"{site.url}/tasks/1")
+    expect(page.locator(".question pre")).to_contain_text('"approve": "<img src=x')
+    page.get_by_label("Your answer").fill("yes")
+    site.push(agent.set_state("t1", "input-required", {"text": f"Spend $5000? {MARKUP}"}))
+    refreshed(page)
+    button(page.locator(".question", has_text="approve"), "Send answer").click()
+    expect(page.get_by_role("status")).to_contain_text("Nothing was sent")
+    page.mouse.move(0, 0)
+
+    expect(page.locator(".question")).to_have_text(re.compile(r"Spend \$5000\? <img src=x"))
+    page.get_by_label("Your answer").fill("no,\nthanks")
+    agent.status = 503
+    button(page, "Send answer").click()
+    expect(page.get_by_role("alert")).to_contain_text("the key has expired")
+    agent.status = None
+    button(page, "Send answer").click()  # the text is still there
+    expect(page.get_by_role("status")).to_have_text(
+        "Sent your answer to the task t1. It is now completed"
+    )
+    expect(page.locator(".question")).to_have_count(0)
+    assert agent.heard == ["form", "no,\nthanks", "no,\nthanks"]
+
+
+def test_cancel_asks_first_and_spares_a_task_that_has_moved_on(site, new_page, agent):
+    site.call(lambda: site.admin.app.send("ask", key="k"))
+    page = new_page()
+    page.goto(f"{site.url}/tasks/1")
+    page.get_by_role("link", name="Cancel").click()
+    expect(page.get_by_text("cannot be undone")).to_be_visible()
+    site.push(agent.set_state("t1", "working"))
+    button(page, "Cancel the task").click()
+    expect(page.get_by_role("status")).to_contain_text("Nothing was done")
+    page.get_by_role("link", name="Cancel").click()
+    button(page, "Cancel the task").click()
+    expect(page.get_by_role("status")).to_have_text(
+        "Asked the agent to cancel the task t1. It is now canceled"
+    )
 
 
 def test_keyboard_focus_outlasts_refreshes_and_actions(mounted, new_page):
@@ -361,20 +442,24 @@ def test_search_keeps_the_gone_filter_and_ignores_case(site, new_page):
     expect(page.locator("td.lead")).to_have_text(["lost"])
 
 
-def test_every_page_fits_a_phone(tmp_path, new_page):
+def test_every_page_fits_a_phone(tmp_path, new_page, agent):
     app = Receiver()
     name = "shop.billing.handlers.refund_the_customer_and_notify_the_accounting_department"
     app.on_status("completed", name=name, max_attempts=1, rate="100/s")(lambda: {}["k" * 200])
-    with open_site(tmp_path / "receiver.db", app=app) as site:
+    with open_site(tmp_path / "receiver.db", app=app, **with_agent(agent)) as site:
         site.push(artifact("t" * 100, "x" * 300), status("t" * 100), b"{", ref="r" * 100)
+        site.call(lambda: site.admin.app.send("ask", key="a" * 200))
+        site.call(site.admin.fail_to_send, agent, 504, "k" * 200)
+        digest = send_key("default", "k" * 200)
         page = new_page(**PHONE)
         for path in (
+            *("/sends", f"/sends/{digest}", f"/sends/confirm?digest={digest}", "/tasks/2"),
             *("/runs", f"/runs?handler={name}&state=failed", "/tasks", "/tasks/1", "/handlers"),
             *("/agents", "/refused", "/runs/confirm?state=failed", "/", "/?span=7d"),
         ):
             page.goto(site.url + path)
             assert page.evaluate("document.documentElement.scrollWidth") == 360, path
-            edges = page.locator("main :is(button, .error)").evaluate_all(
+            edges = page.locator("main :is(button:enabled, .error:not(:empty))").evaluate_all(
                 "all => all.map(each => each.getBoundingClientRect().right)"
             )
             assert all(0 < edge <= 360 for edge in edges), path

@@ -12,6 +12,7 @@ from tests.admin.client import AS_BROWSER, ORIGIN, open_admin
 from tests.support import DATA, artifact, message, snapshot, status
 
 LISTS = ["/", "/?span=24h", "/?span=7d", "/tasks", "/runs", "/handlers", "/agents", "/refused"]
+LISTS += ["/sends"]
 
 
 async def test_an_empty_ledger_has_every_page(admin):
@@ -23,7 +24,7 @@ async def test_an_empty_ledger_has_every_page(admin):
 async def test_the_overview_counts_and_says_what_needs_attention(admin):
     await admin.push(status("ok"), status("ok"), status("bad"), status("no"), b"[]")
     overview = (await admin.page("/")).words
-    assert "Tasks 3 Updates 3 Runs succeeded 1 Backlog 0 Runs stopped 2" in overview
+    assert "Tasks 3 Sends queued 0 Runs succeeded 1 Backlog 0 Runs stopped 2" in overview
     assert "New 3 Duplicate 1 Refused 1" in overview
     assert "failed 1 run of refund" in overview
     assert "rejected 1 run of refund" in overview

@@ -1,5 +1,6 @@
 """`/api`, through a real sidecar and a real SDK agent."""
 
+import re
 from contextlib import closing
 from http.client import HTTPConnection
 
@@ -7,7 +8,7 @@ import httpx
 import pytest
 
 from tests.ports import free_port
-from tests.support import Sidecar, eventually, status
+from tests.support import ROOT, Sidecar, eventually, status
 
 HANDLERS = """
 from receiver import Receiver
@@ -131,7 +132,7 @@ def test_any_id_and_text_come_back_unchanged_and_another_source_is_named(api, se
         ("GET /task?task_id=x&wait=301", "", 400, "wait"),
         ("GET /task?task_id=x&wait=nan", "", 400, "wait"),
         ("GET /task?task_id=x&wait=0.01", "", 404, "no task 'x'"),
-        ("GET /send", "", 405, ""),
+        ("GET /reply", "", 405, ""),
         ("GET /nothing", "", 404, ""),
     ],
 )
@@ -142,7 +143,8 @@ def test_errors_are_problem_documents(api, request_line, body, expected_status, 
 
 def test_every_route_is_described_and_guarded_and_not_on_the_webhook(api, server):
     paths = api.get("/openapi.json").json()["paths"]
-    assert set(paths) == {f"/api/{name}" for name in ("send", "reply", "cancel", "track", "task")}
+    manual = (ROOT / "docs" / "how-to" / "use-another-language.md").read_text()
+    assert set(paths) == set(re.findall(r"`(?:GET|POST) (/api/\w+)`", manual))
     routes = [(method, path) for path, methods in paths.items() for method in methods]
     for method, path in [*routes, ("get", "/api/openapi.json")]:
         url = server.admin_url + path

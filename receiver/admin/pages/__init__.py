@@ -1,5 +1,5 @@
 """The dashboard's routes, in one module for each kind of row."""
 
-from receiver.admin.pages import overview, refused, runs, tasks
+from receiver.admin.pages import overview, refused, runs, sends, tasks
 
-ROUTES = [*overview.ROUTES, *tasks.ROUTES, *runs.ROUTES, *refused.ROUTES]
+ROUTES = [*overview.ROUTES, *sends.ROUTES, *tasks.ROUTES, *runs.ROUTES, *refused.ROUTES]

@@ -23,6 +23,7 @@ async def overview(request: AnyRequest) -> Response[str]:
         agents=await context.agent_statuses(),
         workers=context.workers and context.workers(),
         spool=context.intake.spool_status(),
+        restored=await ledger.restores.last(),
         ledger_error=ledger.health.last_error,
         push_config_command=context.push_config_command,
         sample_push=context.sample_push,

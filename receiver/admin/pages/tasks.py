@@ -13,6 +13,7 @@ from receiver.admin.requests import (
     AnyRequest,
     context_of,
     field,
+    json_response,
     number_field,
     page,
     path_number,
@@ -21,6 +22,7 @@ from receiver.admin.requests import (
 from receiver.ledger.reports.rows import TASK_PROBLEMS, TaskRow, Timeline
 from receiver.protocol.jsontext import dumps
 from receiver.protocol.model import Artifact, Message, Part, State, Task
+from receiver.results import Watched
 from receiver.settings import values
 
 _NO_TASK = "There is no such task. It may have been pruned."
@@ -63,13 +65,18 @@ async def find(request: AnyRequest) -> Redirect:
 async def task(request: AnyRequest) -> Response[str]:
     context, after = context_of(request), number_field(request.query_params, "after") or 0
     timeline = await _timeline(request, after=after, limit=PAGE_SIZE)
-    source = context.settings.sources.get(timeline.task.source)
+    row = timeline.task
+    task, source = await _assemble(request, row), context.settings.sources.get(row.source)
+    question = task.question if task and not row.continued_by else None
+    if task and question:
+        step = await context.results.current(Watched.of(task.id, task.source))
+        question = question if step.awaits_reply else None
     return await page(
         request,
         "task.html",
         timeline=timeline,
-        task=await _assemble(request, timeline.task),
-        question=None,
+        task=task,
+        question=question,
         has_agent=source and source.agent,
         after=after,
         handlers=await context.handler_statuses(),
@@ -83,18 +90,10 @@ async def reply(request: AnyRequest) -> Redirect:
     text, question = field(form, "text"), field(form, "question")
     if text is None or question is None:
         raise ValidationException("Type an answer first.")
-    sent = (
-        await context_of(request)
-        .agents()
-        .reply(
-            row.task_id or "",
-            text.replace("\r\n", "\n"),  # as it was typed, before the browser sent it
-            key=f"operator:{question}",
-            source=row.source,
-            question=question,
-        )
-    )
-    return redirect(request, f"/tasks/{row.number}", did=f"reply.{sent is not None:d}")
+    text = text.replace("\r\n", "\n")  # as it was typed, before the browser sent it
+    agents = context_of(request).agents()
+    sent = await agents.answer_by_hand(row.source, row.task_id or "", question, text)
+    return redirect(request, f"/tasks/{row.number}", did=f"reply.{sent:d}")
 
 
 @get("/tasks/{number:str}/cancel")
@@ -113,7 +112,7 @@ async def cancel(request: AnyRequest) -> Redirect:
 
 @get("/tasks/{number:str}/json")
 async def task_json(request: AnyRequest) -> Response[bytes]:
-    return _json((await _load(request)).to_dict())
+    return json_response((await _load(request)).to_dict())
 
 
 @get("/tasks/{number:str}/updates/{seq:str}")
@@ -122,7 +121,7 @@ async def update_json(request: AnyRequest) -> Response[bytes]:
     updates = (await _timeline(request, after=seq - 1, limit=1)).updates
     if not updates or updates[0].seq != seq:
         raise NotFoundException("The task has no such update. It may have been pruned.")
-    return _json(updates[0].payload)
+    return json_response(updates[0].payload)
 
 
 @get("/tasks/{number:str}/answer")
@@ -187,7 +186,3 @@ def _as_text(parts: Iterable[Part]) -> str:
 
 def _text(text: str) -> Response[bytes]:
     return Response(text.encode(errors="backslashreplace"), media_type=MediaType.TEXT)
-
-
-def _json(value: object) -> Response[bytes]:
-    return Response(dumps(value).encode(), media_type=MediaType.JSON)

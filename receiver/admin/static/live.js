@@ -200,7 +200,7 @@ function display(page, { force = false } = {}) {
   }
   if (force) pressed = null;
   const isComplete = patchById("content", force ? () => true : protect());
-  held = isComplete ? null : "Some changes wait, so that nothing moves while you aim.";
+  held = isComplete ? null : "This page has changed.";
   const target = [focused, row, focused && live].find((each) => each?.isConnected && !each.disabled);
   target?.focus({ preventScroll: true });
   document.title = page.title;

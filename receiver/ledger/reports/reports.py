@@ -6,12 +6,12 @@ Lists are paged by cursor, so that every read is short however large the ledger 
 from collections import Counter
 from collections.abc import Collection, Iterable
 from functools import partial
-from typing import TypeVar
 
 from receiver.db.database import Transaction
 from receiver.db.text import search_pattern
 from receiver.ledger.reports.refused import recording_file
 from receiver.ledger.reports.rows import (
+    END,
     TASK_PROBLEMS,
     Page,
     RefusedRow,
@@ -20,17 +20,21 @@ from receiver.ledger.reports.rows import (
     TaskRow,
     Timeline,
     Traffic,
+    numbered_page,
 )
+from receiver.ledger.reports.sends import SendReports
 from receiver.ledger.reports.timeline import read_updates
 from receiver.ledger.runs.model import RunId, RunState
+from receiver.ledger.sends.model import SendState
 from receiver.ledger.store import Store
 from receiver.protocol.digest import task_key
 
-N = TypeVar("N", TaskRow, RefusedRow)
-_END = 2**63 - 1
-
 
 class Reports(Store):
+    @property
+    def sends(self) -> SendReports:
+        return SendReports(self._db, self._clock)
+
     async def summary(self) -> Summary:
         """The ledger in figures. Its cost grows with what is unfinished, not with the history."""
         return await self._db.read(partial(_read_summary, self._clock.now()))
@@ -61,11 +65,11 @@ class Reports(Store):
             topic=topic,
             silent_since=None if silent is None else now - silent,
             now=now,
-            before=int(before or _END),
+            before=int(before or END),
             limit=limit + 1,
             **{name: int(name in problems) for name in TASK_PROBLEMS},
         )
-        return _numbered_page(rows, limit)
+        return numbered_page(rows, limit)
 
     async def find(self, task_id: str, sources: Iterable[str] | None = None) -> list[TaskRow]:
         """The tasks with this id in these sources. Without `sources`, it reads every task."""
@@ -75,7 +79,7 @@ class Reports(Store):
         return await self._tasks("report_tasks_by_key", keys=keys)
 
     async def has_source(self, source: str) -> bool:
-        """Whether a task or a refused body came from this source. It may read every task."""
+        """Whether a task, a send or a refused body has this source. It may read them all."""
         return bool(await self._db.values("report_has_source", source=source))
 
     async def timeline(
@@ -115,7 +119,7 @@ class Reports(Store):
 
         `state` may list several states other than `succeeded`, with commas between them.
         """
-        lowest, cursor = 0, RunId(task=_END, seq=0, handler="")
+        lowest, cursor = 0, RunId(task=END, seq=0, handler="")
         if task_id is not None:
             if not (tasks := await self.find(task_id, None if source is None else [source])):
                 return Page([], None)
@@ -161,14 +165,14 @@ class Reports(Store):
             RefusedRow,
             "report_refused",
             source=source,
-            before=int(before or _END),
+            before=int(before or END),
             limit=limit + 1,
         )
-        return _numbered_page(rows, limit)
+        return numbered_page(rows, limit)
 
     async def refused_file(self, number: int) -> tuple[str, bytes] | None:
         """The name and content of a payload file that replays a refused body, once it is mended."""
-        page = await self.refused(before=str(min(number + 1, _END)), limit=1)
+        page = await self.refused(before=str(min(number + 1, END)), limit=1)
         bodies = await self._db.values("report_refused_body", number=number)
         if not bodies or [row.number for row in page.items] != [number]:
             return None
@@ -207,10 +211,6 @@ class Reports(Store):
         return await self._db.read(read)
 
 
-def _numbered_page(rows: list[N], limit: int) -> Page[N]:
-    return Page(rows[:limit], str(rows[limit - 1].number) if len(rows) > limit else None)
-
-
 async def _read_summary(now: float, tx: Transaction) -> Summary:
     totals = Counter({row[0]: row[1] for row in await tx.run("report_totals")})
     runs = dict.fromkeys(map(str, RunState), 0)
@@ -222,6 +222,10 @@ async def _read_summary(now: float, tx: Transaction) -> Summary:
     runs[RunState.SUCCEEDED] = totals["runs"] - sum(runs.values())
     [(due_at, refused)] = await tx.run("report_problems", now=now)
     [(gone, overdue, unfollowed, questions)] = await tx.run("report_task_problems", now=now)
+    sends = dict.fromkeys(map(str, SendState), 0)
+    sends.update((state, count) for state, count in await tx.run("report_send_counts"))
+    sends[SendState.SENT] = totals["sends"] - sum(sends.values())
+    [queued_at] = await tx.values("report_oldest_queued")
     return Summary(
         tasks=totals["tasks"],
         updates=totals["updates"],
@@ -229,6 +233,8 @@ async def _read_summary(now: float, tx: Transaction) -> Summary:
         handlers=handlers,
         oldest_due_age=None if due_at is None else max(0.0, now - due_at),
         refused=refused,
+        sends=sends,
+        oldest_queued_age=None if queued_at is None else max(0.0, now - queued_at),
         gone=gone,
         overdue=overdue,
         unfollowed=unfollowed,

@@ -21,21 +21,22 @@ SELECT count(gone_at) AS gone,
     count(*) FILTER (WHERE overdue_at IS NOT NULL OR deadline_at < :now) AS overdue,
     count(error) AS unfollowed,
     count(*) FILTER (WHERE state IN ('input-required', 'auth-required') AND NOT EXISTS (
-        SELECT 1 FROM ledger_sends s WHERE s.task_key = t.key AND s.answer IS NOT NULL
+        SELECT 1 FROM ledger_sends s WHERE s.reply_to = t.key AND s.state = 'sent'
             AND s.question = (SELECT max(seq) FROM ledger_updates
                               WHERE task = t.number AND kind = 'status' AND stale = 0)
     )) AS questions
-FROM ledger_tasks t INDEXED BY ledger_tasks_by_age WHERE stage = 0 AND task_id IS NOT NULL;
+FROM ledger_tasks t INDEXED BY ledger_tasks_by_age
+WHERE stage = 0 AND task_id IS NOT NULL AND continued_by IS NULL;
 
 -- name: report_unfinished_task_page
 -- The numbers of a page of unfinished tasks, newest first. It reads no task that has ended.
 SELECT number FROM ledger_tasks t INDEXED BY ledger_tasks_by_age
-WHERE stage = 0 AND number < :before AND task_id IS NOT NULL
+WHERE stage = 0 AND number < :before AND task_id IS NOT NULL AND continued_by IS NULL
     AND (:gone = 0 OR gone_at IS NOT NULL)
     AND (:overdue = 0 OR overdue_at IS NOT NULL OR deadline_at < :now)
     AND (:unfollowed = 0 OR error IS NOT NULL)
     AND (:questions = 0 OR state IN ('input-required', 'auth-required') AND NOT EXISTS (
-        SELECT 1 FROM ledger_sends s WHERE s.task_key = t.key AND s.answer IS NOT NULL
+        SELECT 1 FROM ledger_sends s WHERE s.reply_to = t.key AND s.state = 'sent'
             AND s.question = (SELECT max(seq) FROM ledger_updates
                               WHERE task = t.number AND kind = 'status' AND stale = 0)
     ))
@@ -62,7 +63,8 @@ SELECT t.number, source, task_id, context_id, ref, state, pruned_at IS NOT NULL 
     created_at, heard_at, updated_at, gone_at,
     (SELECT coalesce(max(seq), 0) FROM ledger_updates WHERE task = t.number) AS updates,
     topic, account, deadline_at, overdue_at,
-    stage = 0 AND (overdue_at IS NOT NULL OR coalesce(deadline_at < :now, false)) AS overdue, error
+    stage = 0 AND (overdue_at IS NOT NULL OR coalesce(deadline_at < :now, false)) AS overdue,
+    error, continued_by
 FROM rows(:numbers, number BIGINT) n CROSS JOIN ledger_tasks t
 WHERE t.number = n.number ORDER BY t.number DESC;
 
@@ -77,7 +79,8 @@ SELECT number FROM ledger_tasks WHERE task_id = :task_id;
 -- name: report_has_source
 -- A row if anything is kept of this source.
 SELECT 1 WHERE EXISTS (SELECT 1 FROM ledger_tasks WHERE source = :source)
-    OR EXISTS (SELECT 1 FROM ledger_refused WHERE source = :source);
+    OR EXISTS (SELECT 1 FROM ledger_refused WHERE source = :source)
+    OR EXISTS (SELECT 1 FROM ledger_sends WHERE source = :source);
 
 -- name: report_updates
 -- A page of a task's updates, in arrival order.
