@@ -4,14 +4,14 @@ import asyncio
 import csv
 import io
 import re
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from typing import Any, TypedDict, Unpack
 
 from msgspec import Struct
 from msgspec.structs import astuple
 
 from receiver.agents import calls
-from receiver.errors import InvalidPayload
+from receiver.errors import InvalidPayload, NotFound
 from receiver.ledger.ledger import Ledger
 from receiver.ledger.sends.batches import BatchRow, ItemRow
 from receiver.ledger.tasks.notice import Batch
@@ -80,24 +80,30 @@ async def send_batch(
     return batch
 
 
+async def find_batch(ledger: Ledger, name: str) -> BatchRow:
+    if row := await ledger.batches.find(name):
+        return row
+    raise NotFound(f"the ledger has no batch {name!r}")
+
+
 async def get_batch(ledger: Ledger, name: str) -> Batch | None:
     row = await ledger.batches.find(name)
     return (await ledger.batches.progress(row)).batch if row else None
 
 
-async def read_results(
-    ledger: Ledger, batch: BatchRow, *, only_failed: bool = False
-) -> AsyncIterator[ItemResult]:
+async def read_results(ledger: Ledger, batch: BatchRow) -> AsyncIterator[ItemResult]:
     """In the batch's order, a few at a time."""
     after = 0
-    while items := await ledger.batches.items(
-        batch, after=after, limit=_STEP, only_failed=only_failed
-    ):
-        numbers = [item.task for item in items if item.task is not None]
-        tasks = {row.number: task for row, task in await ledger.tasks.load_many(numbers)}
-        for item in items:
-            yield _result(item, tasks.get(item.task or 0))
+    while items := await ledger.batches.items(batch, after=after, limit=_STEP):
+        for result in await results_of(ledger, items):
+            yield result
         after = items[-1].place
+
+
+async def results_of(ledger: Ledger, items: Sequence[ItemRow]) -> list[ItemResult]:
+    numbers = [item.task for item in items if item.task is not None]
+    tasks = {row.number: task for row, task in await ledger.tasks.load_many(numbers)}
+    return [_result(item, tasks.get(item.task or 0)) for item in items]
 
 
 def _result(item: ItemRow, task: Task | None) -> ItemResult:

@@ -10,13 +10,18 @@ from litestar.exceptions import HTTPException, NotFoundException, ValidationExce
 from litestar.openapi import OpenAPIConfig, ResponseSpec
 from litestar.openapi.spec import Components, SecurityScheme
 from litestar.params import FromQuery, JSONBody, QueryParameter
+from litestar.response import Stream
 from msgspec import Meta, Struct
 from msgspec.structs import asdict
 
+from receiver.admin.pages.batches import stream_results
 from receiver.admin.requests import AnyRequest, context_of
 from receiver.agents.sent import Sent
+from receiver.batches import find_batch, send_batch
+from receiver.ledger.ledger import Ledger
 from receiver.ledger.reports.rows import END, Page, SendRow
 from receiver.ledger.sends.model import SendState, send_key
+from receiver.ledger.tasks.notice import Batch
 from receiver.protocol.document import TaskDocument
 from receiver.protocol.jsontext import dumps
 from receiver.settings import DEFAULT_SOURCE
@@ -36,7 +41,6 @@ class _Body(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 class _Labelled(_Body, frozen=True, kw_only=True):
-    ref: str | None = None
     topic: str | None = None
     deadline: Annotated[float | None, Meta(description="Seconds until it is overdue.")] = None
     account: str | None = None
@@ -45,6 +49,7 @@ class _Labelled(_Body, frozen=True, kw_only=True):
 class SendRequest(_Labelled, frozen=True, kw_only=True):
     content: Content
     key: Key
+    ref: str | None = None
     context_id: str | None = None
     metadata: dict[str, Any] | None = None
     extensions: list[str] | None = None
@@ -77,6 +82,18 @@ class ResendRequest(DiscardRequest, frozen=True, kw_only=True):
 
 class TrackRequest(_Labelled, frozen=True, kw_only=True):
     task_id: Text
+    ref: str | None = None
+
+
+class BatchRequest(_Labelled, frozen=True, kw_only=True):
+    name: Text
+    items: Annotated[dict[str, Content], Meta(description="Each item's content, by its ref.")]
+
+
+class BatchDocument(Batch, frozen=True, kw_only=True):
+    """A batch's progress. `counts` has its items by state."""
+
+    open: Annotated[int, Meta(description="How many items are not settled yet.")]
 
 
 class SentDocument(Struct, frozen=True, kw_only=True):
@@ -107,7 +124,7 @@ def _problems(*statuses: int) -> dict[int, ResponseSpec]:
         400: "The request is wrong, or names a source that cannot serve it.",
         401: "admin_token is missing or wrong.",
         403: "The request came from another site, or names another host.",
-        404: "There is no such task or send.",
+        404: "There is no such task, send or batch.",
         409: "The key was used with other content, or the question or send has moved on.",
         502: "The agent refused or did not answer. It is safe to repeat the request.",
         503: "The ledger is unavailable. It is safe to repeat the request.",
@@ -239,15 +256,40 @@ async def discard(request: AnyRequest, data: JSONBody[DiscardRequest]) -> None:
     await ledger.reports.sends.change(row, ledger.sends.discard)
 
 
+@post("/batch", status_code=200, operation_id="sendBatch", responses=_problems(409))
+async def post_batch(request: AnyRequest, data: JSONBody[BatchRequest]) -> BatchDocument:
+    """Queue a send for each item: all of them or none, and once for each name."""
+    context, options = context_of(request), asdict(data)
+    name, items = options.pop("name"), options.pop("items")
+    await send_batch(context.settings, context.ledger, name, items, **options)
+    return await _batch_document(context.ledger, name)
+
+
+@get("/batch", operation_id="getBatch", responses=_problems(404))
+async def get_batch(request: AnyRequest, name: FromQuery[str]) -> BatchDocument:
+    """Get a batch's progress."""
+    return await _batch_document(context_of(request).ledger, name)
+
+
+@get("/results", operation_id="getResults", responses=_problems(404))
+async def get_results(
+    request: AnyRequest, name: FromQuery[str], csv: FromQuery[bool] = False
+) -> Stream:
+    """Get a batch's results as they stand: a JSON line or a CSV row for each item."""
+    ledger = context_of(request).ledger
+    return stream_results(ledger, await find_batch(ledger, name), csv)
+
+
 def create_router(max_body_bytes: int) -> Router:
     @get("/openapi.json", include_in_schema=False, sync_to_thread=False)
     def openapi() -> dict[str, Any]:
         return document()
 
     for_tasks = [send, reply, cancel, track, get_task]
+    for_sends = [list_sends, get_send, resend, discard, post_batch, get_batch, get_results]
     router = Router(
         "/api",
-        route_handlers=[*for_tasks, list_sends, get_send, resend, discard, openapi],
+        route_handlers=[*for_tasks, *for_sends, openapi],
         request_max_body_size=max_body_bytes,
         response_class=_JsonResponse,
     )
@@ -286,6 +328,11 @@ async def _task_or_send(
     if await context_of(request).ledger.sends.get(send_key(source, key or "")) is None:
         raise NotFoundException(f"the source {source!r} has no send {key!r}")
     return Sent(None, None, source=source, key=key)
+
+
+async def _batch_document(ledger: Ledger, name: str) -> BatchDocument:
+    progress = await ledger.batches.progress(await find_batch(ledger, name))
+    return BatchDocument(**asdict(progress.batch), open=progress.open)
 
 
 def _sent_document(sent: Sent) -> SentDocument:

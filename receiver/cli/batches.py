@@ -15,7 +15,7 @@ from receiver import batches
 from receiver.cli import output
 from receiver.cli.process import fail_if
 from receiver.cli.target import Target, with_target
-from receiver.errors import InvalidPayload, ReceiverError
+from receiver.errors import InvalidPayload
 from receiver.ledger.sends.batches import BatchProgress, BatchRow
 from receiver.protocol import jsontext
 from receiver.protocol.model import Content
@@ -91,7 +91,7 @@ async def send_file(
             **options,
         )
         if wait:
-            batch = (await _wait_for(parts, await _find(parts, name))).batch
+            batch = (await _wait_for(parts, await batches.find_batch(parts.ledger, name))).batch
     if as_json:
         output.print_json(batch)
     else:
@@ -125,12 +125,6 @@ def _counts(counts: dict[str, int]) -> str:
     return "".join(f", {count:,} {state}" for state, count in counts.items())
 
 
-async def _find(parts: Components, name: str) -> BatchRow:
-    if row := await parts.ledger.batches.find(name):
-        return row
-    raise ReceiverError(f"the ledger has no batch {name!r}")
-
-
 @click.command()
 @click.argument("name")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV in place of JSON lines.")
@@ -138,7 +132,7 @@ async def _find(parts: Components, name: str) -> BatchRow:
 async def results(target: Target, name: str, as_csv: bool) -> None:
     """Print a batch's results as they stand: one JSON line for each item, in the batch's order."""
     async with target.open() as parts:
-        items = batches.read_results(parts.ledger, await _find(parts, name))
+        items = batches.read_results(parts.ledger, await batches.find_batch(parts.ledger, name))
         if not as_csv:
             async for item in items:
                 output.print_json(item)

@@ -1,5 +1,6 @@
 """An agent on a real socket that asks questions, and turns sends away on cue."""
 
+import itertools
 import json
 import threading
 from contextlib import contextmanager
@@ -11,14 +12,17 @@ MARKUP = "<img src=x onerror=alert(1)>\x1b[2J"
 
 
 class Agent(ThreadingHTTPServer):
-    """It asks about a first message that starts with "ask" or "form", and completes any other.
+    """It asks about a message that starts with "ask" or "form", fails "fail", and completes others.
 
     While `status` is set, a message gets that HTTP status. `heard` has each message's text.
     """
 
+    request_queue_size = 100
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Calls)
         self.url = f"http://127.0.0.1:{self.server_port}/"
+        self._numbers = itertools.count(1)
         self.status, self.heard, self.tasks, self._changes = None, [], {}, 0
 
     def set_state(self, task_id, state, part=None):
@@ -36,11 +40,14 @@ class Agent(ThreadingHTTPServer):
         if method == "GetTask":
             return self.tasks[params["id"]]
         message = params["message"]
-        task_id, text = message.get("taskId", f"t{len(self.tasks) + 1}"), self.heard[-1]
+        task_id = message.get("taskId") or f"t{next(self._numbers)}"
+        text = message["parts"][0].get("text", "")
         if text.startswith("ask"):
             return self.set_state(task_id, "input-required", {"text": f"Spend $5? {MARKUP}"})
         if text.startswith("form"):
             return self.set_state(task_id, "input-required", {"data": {"approve": MARKUP}})
+        if text == "fail":
+            return self.set_state(task_id, "failed", {"text": "out of stock"})
         return self.set_state(task_id, "completed", {"text": f"Done: {text}"})
 
 

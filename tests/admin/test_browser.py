@@ -1,5 +1,6 @@
 """An operator's jobs, in a real browser."""
 
+import csv
 import itertools
 import re
 from contextlib import ExitStack
@@ -316,6 +317,25 @@ def test_cancel_asks_first_and_spares_a_task_that_has_moved_on(site, new_page, a
     )
 
 
+def test_a_batch_shows_its_progress_and_failures_and_is_downloaded(site, new_page):
+    site.call(site.admin.app.send_batch, "night", {"a": "Grüße", "=b": "fail", "c": "ask"})
+    page = new_page()
+    page.goto(f"{site.url}/batches")
+    expect(row(page, "night")).to_contain_text("0 of 3")
+    site.call(site.admin.components.agents.scheduler("default").drain)
+    expect(row(page, "night")).to_contain_text("2 of 3")
+    page.get_by_role("link", name="night").click()
+    expect(page.locator("tbody tr")).to_have_text(re.compile(r"=b\s+failed\s+t\d\s+out of stock"))
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Results as CSV").click()
+    rows = csv.DictReader(download.value.path().read_text("utf-8-sig").splitlines())
+    assert [(each["ref"], each["state"]) for each in rows] == [
+        ("a", "completed"),
+        ("'=b", "failed"),
+        ("c", "input-required"),
+    ]
+
+
 def test_keyboard_focus_outlasts_refreshes_and_actions(mounted, new_page):
     mounted.push(status("bad-0"), status("bad-1"))
     page = new_page()
@@ -450,9 +470,11 @@ def test_every_page_fits_a_phone(tmp_path, new_page, agent):
         site.push(artifact("t" * 100, "x" * 300), status("t" * 100), b"{", ref="r" * 100)
         site.call(lambda: site.admin.app.send("ask", key="a" * 200))
         site.call(site.admin.fail_to_send, agent, 504, "k" * 200)
+        site.call(site.admin.app.send_batch, "b" * 200, {"r" * 200: "x"})
         digest = send_key("default", "k" * 200)
         page = new_page(**PHONE)
         for path in (
+            *("/batches", "/batches/1"),
             *("/sends", f"/sends/{digest}", f"/sends/confirm?digest={digest}", "/tasks/2"),
             *("/runs", f"/runs?handler={name}&state=failed", "/tasks", "/tasks/1", "/handlers"),
             *("/agents", "/refused", "/runs/confirm?state=failed", "/", "/?span=7d"),

@@ -12,7 +12,7 @@ from tests.admin.client import AS_BROWSER, ORIGIN, open_admin
 from tests.support import DATA, artifact, message, snapshot, status
 
 LISTS = ["/", "/?span=24h", "/?span=7d", "/tasks", "/runs", "/handlers", "/agents", "/refused"]
-LISTS += ["/sends"]
+LISTS += ["/sends", "/batches"]
 
 
 async def test_an_empty_ledger_has_every_page(admin):
@@ -246,6 +246,7 @@ async def test_wrong_addresses_and_forms_are_refused_and_change_nothing(admin):
         "/tasks/1/artifacts/1",
         "/tasks/1/history/0",
         "/refused/9",
+        "/batches/1",
         "/static/pages.py",
         "/push",
         f"{ORIGIN}//[x",

@@ -1,5 +1,6 @@
 """Sends and open questions in the reports, the metrics and `/api`."""
 
+import json
 import re
 
 import pytest
@@ -121,3 +122,26 @@ async def test_a_program_resends_an_unsure_send_only_by_force(admin, agent):
     assert (await get(admin, "/task", key="k", wait=30))["ended"]
     assert "cannot be discarded" in (await post(admin, "/discard", 409, key="k"))["detail"]
     assert len(agent.heard) == 2
+
+
+async def test_a_program_sends_a_batch_and_reads_its_results(admin):
+    batch = {"name": "=night", "items": {"a": "Grüße", "b": [{"text": "two"}]}}
+    for _ in range(2):
+        stored = await post(admin, "/batch", **batch)
+        assert stored == {"name": "=night", "size": 2, "counts": {"queued": 2}, "open": 2}
+    await post(admin, "/batch", 409, name="=night", items={})
+    await admin.components.agents.scheduler("default").drain()
+    assert (await get(admin, "/batch", name="=night"))["open"] == 0
+    lines = (await admin.get("/api/results", params={"name": "=night"})).text.splitlines()
+    assert [json.loads(line)["text"] for line in lines] == ["Done: Grüße", "Done: two"]
+    await get(admin, "/results", 404, name="day")
+
+
+async def test_a_batchs_failed_items_are_paged(admin, agent):
+    agent.status = 422
+    await admin.app.send_batch(MARKUP, {f"item-{number}": "x" for number in range(52)})
+    await admin.components.agents.scheduler("default").drain()
+    first = await admin.page(*(await admin.page("/batches")).links("&lt;img"))
+    assert "52 of 52 Items by state 52 refused" in first.words
+    second = await admin.page(*first.links("Later"))
+    assert [len(page.links("item-")) for page in (first, second)] == [50, 2]

@@ -1,5 +1,7 @@
 """The dashboard's routes, in one module for each kind of row."""
 
-from receiver.admin.pages import overview, refused, runs, sends, tasks
+from receiver.admin.pages import batches, overview, refused, runs, sends, tasks
 
-ROUTES = [*overview.ROUTES, *sends.ROUTES, *tasks.ROUTES, *runs.ROUTES, *refused.ROUTES]
+ROUTES = [
+    route for each in (overview, sends, batches, tasks, runs, refused) for route in each.ROUTES
+]
