@@ -1,10 +1,12 @@
 """The metrics that count what this process does. No label takes a value that a sender chooses."""
 
-from collections.abc import Iterable, Iterator
-from functools import cache
-from itertools import product
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import accumulate, product
+from typing import Any
 
-from prometheus_client import Counter, Histogram, Metric
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
 
 from receiver.dispatch.attempts import Finished
 from receiver.intake.intake import Receipt
@@ -16,69 +18,83 @@ _STATUSES = (200, 202, 400, 401, 403, 404, 408, 409, 413, 415, 422, 429, 500, 50
 _OUTCOMES = ("succeeded", "retrying", "failed", "rejected", "held")
 
 
+class _Histogram:
+    def __init__(self, bounds: tuple[float, ...]) -> None:
+        self._bounds = bounds
+        self._counts = [0] * (len(bounds) + 1)
+        self._sum = 0.0
+
+    def observe(self, value: float) -> None:
+        self._counts[bisect_left(self._bounds, value)] += 1
+        self._sum += value
+
+    def add_to(self, family: HistogramMetricFamily, *labels: str) -> None:
+        names = [*map(str, self._bounds), "+Inf"]
+        buckets = list(zip(names, accumulate(self._counts), strict=True))
+        family.add_metric(labels, buckets, self._sum)
+
+
 class Counters:
-    """Counts deliveries, answers and attempts, outside prometheus-client's global registry."""
+    """Counts deliveries, answers and attempts.
+
+    They are plain numbers, which only the ledger's event loop changes. prometheus-client's own
+    would take six locks for each push.
+    """
 
     def __init__(self) -> None:
-        deliveries = Counter(
-            "receiver_deliveries",
-            "Authenticated pushes and replayed entries, without streams and polls.",
-            ["source", "result"],
-            registry=None,
-        )
-        answers = Counter(
-            "receiver_answers", "Answers to pushes, by HTTP status.", ["status"], registry=None
-        )
-        self._answer_seconds = Histogram(
-            "receiver_answer_seconds",
-            "Time from a push's arrival to its answer.",
-            buckets=_ANSWER_BUCKETS,
-            registry=None,
-        )
-        runs = Counter(
-            "receiver_runs",
-            "Finished attempts, by the state in which they left their run.",
-            ["handler", "outcome"],
-            registry=None,
-        )
-        handler_seconds = Histogram(
-            "receiver_handler_seconds",
-            "Time that an attempt took.",
-            ["handler"],
-            buckets=_HANDLER_BUCKETS,
-            registry=None,
-        )
-        self._metrics = (deliveries, answers, self._answer_seconds, runs, handler_seconds)
-        # `labels` validates and locks at each call, so each series is looked up only once.
-        self._deliveries = cache(deliveries.labels)
-        self._answers = cache(answers.labels)
-        self._runs = cache(runs.labels)
-        self._handler_seconds = cache(handler_seconds.labels)
+        self._deliveries: defaultdict[tuple[str, ...], int] = defaultdict(int)
+        self._answers = defaultdict(int, dict.fromkeys(_STATUSES, 0))
+        self._runs: defaultdict[tuple[str, ...], int] = defaultdict(int)
+        self._answer_seconds = _Histogram(_ANSWER_BUCKETS)
+        self._handler_seconds = defaultdict[str, _Histogram](lambda: _Histogram(_HANDLER_BUCKETS))
 
     def count_delivery(self, source: str, receipt: Receipt) -> None:
-        self._deliveries(source, receipt.result).inc()
+        self._deliveries[source, receipt.result] += 1
 
     def count_answer(self, status: int, seconds: float) -> None:
-        self._answers(status).inc()
+        self._answers[status] += 1
         self._answer_seconds.observe(seconds)
 
     def count_attempt(self, finished: Finished) -> None:
-        self._runs(finished.handler, finished.state).inc()
-        self._handler_seconds(finished.handler).observe(finished.seconds)
+        self._runs[finished.handler, finished.state] += 1
+        self._handler_seconds[finished.handler].observe(finished.seconds)
 
     def collect(self, sources: Iterable[str], handlers: Iterable[str]) -> Iterator[Metric]:
         """Every series so far, and a zero for each one that these sources and handlers may get.
 
         Without the zero, Prometheus's `increase()` would miss a series' first event.
         """
-        for source, result in product(sources, _RESULTS):
-            self._deliveries(source, result)
-        for status in _STATUSES:
-            self._answers(status)
-        for handler, outcome in product(handlers, _OUTCOMES):
-            self._runs(handler, outcome)
-        for metric in self._metrics:
-            for family in metric.collect():
-                # The library's switch for these extra series would also affect a host program.
-                family.samples = [s for s in family.samples if not s.name.endswith("_created")]
-                yield family
+        yield _counter(
+            "receiver_deliveries",
+            "Authenticated pushes and replayed entries, without streams and polls.",
+            ["source", "result"],
+            dict.fromkeys(product(sources, _RESULTS), 0) | self._deliveries,
+        )
+        answers = {(str(status),): count for status, count in self._answers.copy().items()}
+        yield _counter(
+            "receiver_answers", "Answers to pushes, by HTTP status.", ["status"], answers
+        )
+        family = HistogramMetricFamily(
+            "receiver_answer_seconds", "Time from a push's arrival to its answer."
+        )
+        self._answer_seconds.add_to(family)
+        yield family
+        yield _counter(
+            "receiver_runs",
+            "Finished attempts, by the state in which they left their run.",
+            ["handler", "outcome"],
+            dict.fromkeys(product(handlers, _OUTCOMES), 0) | self._runs,
+        )
+        family = HistogramMetricFamily(
+            "receiver_handler_seconds", "Time that an attempt took.", labels=["handler"]
+        )
+        for handler, histogram in self._handler_seconds.copy().items():
+            histogram.add_to(family, handler)
+        yield family
+
+
+def _counter(name: str, text: str, labels: list[str], counts: Mapping[Any, int]) -> Metric:
+    family = CounterMetricFamily(name, text, labels=labels)
+    for values, count in counts.items():
+        family.add_metric(list(map(str, values)), count)
+    return family

@@ -171,6 +171,7 @@ class Sqlite(Database):
     async def remove_deleted_bytes(self) -> None:
         await self._require_files()
         await asyncio.to_thread(sqlite_upkeep.rewrite, self.path, self._write_lock_path)
+        self._files.missing()
         self._files.has_shrunk()  # as it should have
 
     async def close(self) -> None:

@@ -88,7 +88,9 @@ class OpenFiles:
         endings = ("", "-wal", "-shm") if has_log else ("",)
         self._path = path
         self._opened = {f"{path}{ending}": os.stat(f"{path}{ending}") for ending in endings}
-        self._size = self._opened[str(path)].st_size
+        self._name = str(path)
+        self._size = self._opened[self._name].st_size
+        self._has_shrunk = False
         self._is_overwritten = False
         self._is_rescued = False
 
@@ -96,21 +98,24 @@ class OpenFiles:
         """The first of the files that is no longer under its name."""
         for name, opened in self._opened.items():
             try:
-                if not os.path.samestat(os.stat(name), opened):
-                    return name
+                found = os.stat(name)
             except OSError:
                 return name
+            if found.st_ino != opened.st_ino or found.st_dev != opened.st_dev:
+                return name
+            if name == self._name:
+                self._has_shrunk |= found.st_size < self._size
+                self._size = found.st_size
         self._is_rescued = False  # it may have been put back, and may go again
-        return str(self._path) if self._is_overwritten else None
+        return self._name if self._is_overwritten else None
 
     def has_shrunk(self) -> bool:
-        """Since the last call. Only VACUUM does that, or copying another file over this one."""
-        before = self._size
-        try:
-            self._size = self._path.stat().st_size
-        except OSError:
-            return False
-        return self._size < before
+        """Whether `missing` has seen that since the last call.
+
+        Only VACUUM does it, or copying another file over this one.
+        """
+        has_shrunk, self._has_shrunk = self._has_shrunk, False
+        return has_shrunk
 
     def verify(self, connection: sqlite3.Connection) -> None:
         """Count the file as replaced if it does not fit its write-ahead log any more."""

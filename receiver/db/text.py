@@ -31,6 +31,8 @@ def to_stored(name: str, value: Any) -> Any:
 
 def from_stored(names: Sequence[str], rows: list[Any]) -> list[Any]:
     """Rows as they were before they were stored. It changes the list."""
+    if not [value for row in rows for value in row if type(value) is str and "\\" in value]:
+        return rows
     for position, name in enumerate(names):
         if name in VERBATIM:
             continue

@@ -90,7 +90,8 @@ class Commits:
         if deliveries:
             await runs.subscribers()
             await recording.record(tx, runs)
-            runs.totals.update(recording.totals)
+            for name, value in recording.totals.items():
+                runs.totals[name] += value
 
         claim = None
         if request and request.lock_number == self._db.owner:

@@ -11,7 +11,8 @@ from receiver.errors import LedgerDamaged, LedgerUnavailable
 
 _MAX_ITEMS = 256
 _MAX_BYTES = 16 * 2**20
-# Items that are not urgent wait this long, so that they share an fsync with the next delivery.
+# Items that are not urgent wait until the writer has been idle for this long, so that they share
+# an fsync with the next delivery.
 _DELAY = 0.002
 
 # Writes items in one transaction, and returns their results. The flag says that this is the second
@@ -40,6 +41,7 @@ class Writer:
         self._user_sql_alone: deque[_Queued] = deque()
         self._wake = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
+        self._is_idle = True
         self._closing = False
         self._loop = asyncio.get_running_loop()
         self._task = self._loop.create_task(self._work(), name="receiver.writer")
@@ -53,7 +55,7 @@ class Writer:
         self._ordinary.append(_Queued(item, future, size))
         if urgent:
             self._wake.set()
-        elif self._timer is None:
+        elif self._is_idle and self._timer is None:
             self._timer = self._loop.call_later(_DELAY, self._wake.set)
         return future
 
@@ -79,6 +81,7 @@ class Writer:
         while not self._closing or self._ordinary or self._user_sql or self._user_sql_alone:
             await self._wake.wait()
             self._wake.clear()
+            self._is_idle = False
             if self._timer:
                 self._timer.cancel()
                 self._timer = None
@@ -86,12 +89,16 @@ class Writer:
                 await self._write_ordinary()
             if self._user_sql or self._user_sql_alone:
                 await self._write_user_sql()
-            has_urgent = self._ordinary and not self._timer
-            if self._closing or has_urgent or self._user_sql or self._user_sql_alone:
+            self._is_idle = True
+            if self._closing or self._user_sql or self._user_sql_alone:
                 self._wake.set()
+            elif self._ordinary and not self._wake.is_set():
+                self._timer = self._loop.call_later(_DELAY, self._wake.set)
 
     async def _write_ordinary(self) -> None:
         batch = _take(self._ordinary)
+        if self._ordinary:  # too many for one batch
+            self._wake.set()
         error = await self._write(batch)
         # Alone at once and in order, since the order of deliveries decides what is new.
         while batch and not _is_outage(error):

@@ -5,7 +5,7 @@ while no attempt is under way on its task.
 """
 
 import math
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from operator import attrgetter
 
@@ -67,11 +67,10 @@ class Plan:
         self._request = request
         self._policies = request.policies
         self._now = now
-        under_way = request.under_way.difference(ended)
-        isolated = len([attempt for attempt in under_way if attempt.isolated])
-        self.slots = request.slots - len(under_way) + isolated
-        self.isolated_slots = request.isolated_slots - isolated
-        self._running = Counter([attempt.run.handler for attempt in under_way])
+        self.slots, self.isolated_slots = request.slots, request.isolated_slots
+        self._running = dict.fromkeys(request.policies, 0)
+        for attempt in request.under_way.difference(ended):
+            self._count(attempt.run.handler, attempt.isolated)
 
     def limit(self, handler: str, running: int, next_start: float) -> None:
         """Tell what all processes together have used of a handler's concurrency and rate."""
@@ -150,10 +149,13 @@ class Plan:
         return slots > 0 and self.allowance(run.handler) > 0
 
     def _take(self, run: OpenRun) -> None:
-        self._running[run.handler] += 1
-        if run.isolated:
+        self._count(run.handler, bool(run.isolated))
+        if rate := self._policies[run.handler].rate:
+            self.next_starts[run.handler] += 1 / rate
+
+    def _count(self, handler: str, isolated: bool) -> None:
+        self._running[handler] = self._running.get(handler, 0) + 1
+        if isolated:
             self.isolated_slots -= 1
         else:
             self.slots -= 1
-        if rate := self._policies[run.handler].rate:
-            self.next_starts[run.handler] += 1 / rate

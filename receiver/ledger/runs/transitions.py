@@ -12,7 +12,7 @@ Each method notes the queues that it has touched, and `store` marks their first 
 
 import math
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Literal
 
@@ -57,7 +57,7 @@ class Transitions:
     def __init__(self, tx: Transaction, now: float, own: tuple[Policy, ...] = ()) -> None:
         self.tx = tx
         self.now = now
-        self.totals: Counter[str] = Counter()
+        self.totals: defaultdict[str, int] = defaultdict(int)
         self._own = own
         self._subscribers: Subscribers | None = None
         self._new: list[NewRun] = []

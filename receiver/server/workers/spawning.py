@@ -8,9 +8,11 @@ import socket
 import subprocess
 import sys
 from contextlib import ExitStack, suppress
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 from receiver.errors import ReceiverError
+
+End = TypeVar("End", socket.socket, BinaryIO)
 
 # The worker must find this package where the sidecar found it, installed or not.
 _ENTRY = (
@@ -32,13 +34,14 @@ def allow_many_files() -> None:
 
 
 class WorkerProcess:
-    """A worker's process, with the sidecar's ends of its two sockets and its lifeline."""
+    """A worker's process, with the sidecar's ends of its two sockets and two pipes."""
 
     def __init__(
         self,
         popen: "subprocess.Popen[bytes]",
         commands: socket.socket,
         reports: socket.socket,
+        receipts: BinaryIO,
         lifeline: BinaryIO,
     ) -> None:
         self.popen = popen
@@ -46,6 +49,7 @@ class WorkerProcess:
         # that must not discard the worker's last reports.
         self.commands = commands
         self.reports = reports
+        self.receipts = receipts
         self._lifeline = lifeline
 
     def kill(self) -> None:
@@ -54,7 +58,7 @@ class WorkerProcess:
             os.killpg(self.popen.pid, signal.SIGKILL)
 
     def close(self) -> None:
-        for end in (self.commands, self.reports, self._lifeline):
+        for end in (self.commands, self.reports, self.receipts, self._lifeline):
             end.close()
 
 
@@ -77,10 +81,11 @@ class Spawner:
         with ExitStack() as ours, ExitStack() as theirs:
             commands, their_commands = _hold(socket.socketpair(), ours, theirs)
             reports, their_reports = _hold(socket.socketpair(), ours, theirs)
-            read_end, write_end = os.pipe()
-            their_lifeline = theirs.enter_context(open(read_end, "rb"))
-            lifeline = ours.enter_context(open(write_end, "wb"))
-            descriptors = [end.fileno() for end in (their_commands, their_reports, their_lifeline)]
+            receipts, their_receipts = _hold(_pipe(), ours, theirs)
+            their_lifeline, lifeline = _hold(_pipe(), theirs, ours)
+            os.set_blocking(receipts.fileno(), False)
+            their_ends = (their_commands, their_reports, their_receipts, their_lifeline)
+            descriptors = [end.fileno() for end in their_ends]
             given = self._arguments | {"read_settings": read_settings, "descriptors": descriptors}
             options = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
             popen = subprocess.Popen(
@@ -92,10 +97,15 @@ class Spawner:
                 start_new_session=True,
             )
             ours.pop_all()
-        return WorkerProcess(popen, commands, reports, lifeline)
+        return WorkerProcess(popen, commands, reports, receipts, lifeline)
 
 
-def _hold(
-    pair: tuple[socket.socket, socket.socket], ours: ExitStack, theirs: ExitStack
-) -> tuple[socket.socket, socket.socket]:
-    return ours.enter_context(pair[0]), theirs.enter_context(pair[1])
+def _pipe() -> tuple[BinaryIO, BinaryIO]:
+    read_end, write_end = os.pipe()
+    return open(read_end, "rb", buffering=0), open(write_end, "wb", buffering=0)
+
+
+def _hold(pair: tuple[End, End], first: ExitStack, second: ExitStack) -> tuple[End, End]:
+    first.enter_context(pair[0])
+    second.enter_context(pair[1])
+    return pair

@@ -5,11 +5,15 @@
     Start                ->
                          <-    Ready        it has run `schema` and entered `lifespan`
     Execute, Execute ... ->
-                         <-    Received     sent before any of those handlers is called
+                         <-    a receipt    written before any of those handlers is called
                          <-    Finished, Finished ...
     Stop                 ->
 
 Messages travel in batches: four bytes of length, one for the format, then a msgpack array.
+
+A receipt is the id of the last attempt that may have started. If the worker dies, later ones have
+not. Receipts have a pipe of their own, which does not wake the sidecar: it reads them when it
+checks on the worker.
 """
 
 import pickle
@@ -27,6 +31,7 @@ from receiver.settings import Settings
 
 M = TypeVar("M")
 
+RECEIPT = struct.Struct("!Q")
 _HEADER = struct.Struct("!I?")  # the length, and whether the batch is pickled
 _encode_msgpack = msgspec.msgpack.Encoder(enc_hook=as_base_type).encode
 
@@ -49,7 +54,7 @@ class Cancel(_Message, frozen=True):
 
 
 class Ping(_Message, frozen=True):
-    """Answered with `Received`, unless the worker's event loop is blocked."""
+    """Answered with `Pong`, unless the worker's event loop is blocked."""
 
 
 class Stop(_Message, frozen=True):
@@ -78,10 +83,8 @@ class StartFailed(_Message, frozen=True):
     is_outage: bool  # so a later start may succeed without any change
 
 
-class Received(_Message, frozen=True):
-    """Attempts up to this id may have started. If the worker dies, later ones have not."""
-
-    last_id: int
+class Pong(_Message, frozen=True):
+    pass
 
 
 class Finished(_Message, frozen=True):
@@ -107,7 +110,7 @@ class Terminated(_Message, frozen=True):
 
 
 Command = Start | Execute | Cancel | Ping | Stop
-Report = Loaded | Ready | StartFailed | Received | Finished | Stuck | Terminated
+Report = Loaded | Ready | StartFailed | Pong | Finished | Stuck | Terminated
 
 
 def encode(batch: Sequence[Command | Report]) -> bytes:

@@ -51,9 +51,9 @@ def main(
     descriptors: list[int],
 ) -> NoReturn:
     """The entry of the process. `spawning.Spawner` gives the arguments."""
-    commands, reports, lifeline = descriptors
+    commands, reports, receipts, lifeline = descriptors
     die_with_sidecar(lifeline)
-    link = _Link(commands, reports)
+    link = _Link(commands, reports, receipts)
     sys.argv = argv
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # by line, so that a kill loses no print
@@ -97,12 +97,13 @@ def _load(link: "_Link", name: str | None, flags: dict[str, object], read: bool)
 class _Link:
     """The worker's side of the sockets. Writes block, so that no sent report dies with it."""
 
-    def __init__(self, commands: int, reports: int) -> None:
-        for descriptor in (commands, reports):
+    def __init__(self, commands: int, reports: int, receipts: int) -> None:
+        for descriptor in (commands, reports, receipts):
             os.set_inheritable(descriptor, False)
             keep_from_children(descriptor)
         self.commands = socket.socket(fileno=commands)
         self._reports = socket.socket(fileno=reports)
+        self._receipts = receipts
         self.commands.setblocking(False)
         self._reports.setblocking(True)
         self._decoder = wire.Decoder(list[wire.Command])
@@ -119,6 +120,9 @@ class _Link:
         if not self._outbox:
             asyncio.get_running_loop().call_soon(self._flush)
         self._outbox.append(report)
+
+    def confirm(self, last_id: int) -> None:
+        os.write(self._receipts, wire.RECEIPT.pack(last_id))
 
     def send_now(self, report: wire.Report) -> None:
         self._outbox.append(report)
@@ -140,7 +144,6 @@ class _Worker:
         self._orders: asyncio.Queue[wire.Start | wire.Stop] = asyncio.Queue()
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._attempts: dict[int, Attempt] = {}
-        self._last_id = 0
 
     async def serve(self, app: Receiver) -> None:
         loop = asyncio.get_running_loop()
@@ -164,21 +167,21 @@ class _Worker:
         self._link.send_now(wire.Ready(self._executor.app, tuple(self._executor.policies.values())))
 
     def _read_commands(self) -> None:
-        must_answer = False
+        last_id = None
         for command in self._link.receive():
             match command:
                 case wire.Execute(id, attempt):
-                    self._attempts[id], self._last_id, must_answer = attempt, id, True
+                    self._attempts[id], last_id = attempt, id
                     self._tasks[id] = asyncio.create_task(self._execute(id, attempt))
                 case wire.Ping():
-                    must_answer = True
+                    self._link.send_now(wire.Pong())
                 case wire.Cancel(id):
                     # Later, since a task that is cancelled before its first step runs no code.
                     asyncio.get_running_loop().call_soon(self._cancel, id)
                 case _:
                     self._orders.put_nowait(command)
-        if must_answer:  # the new tasks start only after this callback
-            self._link.send_now(wire.Received(self._last_id))
+        if last_id is not None:  # the new tasks start only after this callback
+            self._link.confirm(last_id)
 
     def _cancel(self, id: int) -> None:
         if task := self._tasks.get(id):

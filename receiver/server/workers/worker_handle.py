@@ -145,8 +145,8 @@ class WorkerHandle:
         match report:
             case wire.Finished():
                 self._finish(report.id, _result_of_report(report))
-            case wire.Received():
-                self._restart_deadlines(report.last_id)
+            case wire.Pong():
+                pass
             case wire.Stuck():
                 self._mark_stuck(report.id)
             case wire.Terminated():
@@ -155,13 +155,15 @@ class WorkerHandle:
             case _:
                 self._start_reports.put_nowait(report)
 
-    def _restart_deadlines(self, last_id: int) -> None:
+    def _read_receipts(self) -> None:
         """The time that an attempt waited for a blocked worker is not its handler's."""
-        now = self._loop.time()
-        for id in range(self._last_received + 1, last_id + 1):
-            if pending := self._pending.get(id):
-                pending.deadline = now + pending.timeout
-        self._last_received = last_id
+        if receipts := self._process.receipts.read():
+            [last_id] = wire.RECEIPT.unpack(receipts[-wire.RECEIPT.size :])
+            now = self._loop.time()
+            for id, pending in self._pending.items():
+                if self._last_received < id <= last_id:
+                    pending.deadline = now + pending.timeout
+            self._last_received = last_id
 
     def _finish(self, id: int, result: AttemptResult) -> None:
         pending = self._pending.pop(id)
@@ -176,6 +178,7 @@ class WorkerHandle:
     def _check(self) -> None:
         """A worker enforces timeouts itself, but not while its event loop is blocked."""
         self._check_timer = None
+        self._read_receipts()
         if not self._pending:
             return
         self._check_timer = self._loop.call_later(_CHECK_INTERVAL, self._check)
@@ -205,6 +208,7 @@ class WorkerHandle:
         if not self.is_retiring or self.exit_text:
             return
         if self.is_blocked:
+            self._read_receipts()
             if all(p.is_stuck or id > self._last_received for id, p in self._pending.items()):
                 self.kill()
         elif len(self._pending) == self.stuck and not self.was_told_to_end:
@@ -237,6 +241,7 @@ class WorkerHandle:
             await asyncio.wait([reader.closed], timeout=_TIME_TO_READ)
             for transport in transports:
                 transport.close()
+            self._read_receipts()
             process.close()
             self._end(exited.result())
 
