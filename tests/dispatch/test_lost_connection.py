@@ -106,3 +106,28 @@ async def test_a_replica_that_knows_of_others_stops_its_attempts_in_a_long_outag
             go.set()
             await until(lambda: other.has_runs(succeeded=1))
     assert events == ["began 1", "stopped 1", "began 2"]
+
+
+async def test_a_replica_that_stays_away_is_taken_over_and_stops_when_it_is_back(
+    postgres_url, outage, monkeypatch
+):
+    monkeypatch.setattr(recovery, "TAKEOVER", 0.1)
+    events, go, back = [], asyncio.Event(), asyncio.Event()
+    async with open_app(waiting(events, go), postgres_url) as away:
+        await away.push(status())
+        register = away.ledger.dispatchers.register
+
+        async def register_late(*arguments):
+            await back.wait()
+            await register(*arguments)
+
+        away.ledger.dispatchers.register = register_late
+        async with outage():
+            await until(lambda: away.ledger.dispatchers.is_lost)
+        async with open_app(waiting(events, go), postgres_url) as newcomer:
+            await until(lambda: "began 2" in events)
+            back.set()
+            await until(lambda: "stopped 1" in events)
+            go.set()
+            await newcomer.drain()
+    assert (away.states(), newcomer.states()) == ([], ["succeeded"])

@@ -109,6 +109,18 @@ def test_a_dead_replicas_runs_resume_on_another(replicas, postgres_url, tmp_path
     assert sorted(heir.lines("ran")[3:]) == [f"{task} 2 {heir.process.pid}" for task in "abc"]
 
 
+def test_a_restart_of_postgresql_repeats_no_handler(replicas, postgres, postgres_url, tmp_path):
+    (lone,) = replicas(1, WAITS)
+    for task in "abc":
+        lone.push(status(task))
+    eventually(lambda: len(lone.lines("ran")) == 3)
+    postgres.restart()
+    eventually(lambda: len(lone.events("dispatcher.leading")) == 2)
+    (tmp_path / "go 1").touch()
+    eventually(lambda: run_states(postgres_url) == {"succeeded": 3})
+    assert rows(postgres_url, "SELECT * FROM effects") == [(1,)] * 3
+
+
 def test_a_replica_that_lost_its_connection_cannot_commit_an_outcome(
     replicas, postgres, postgres_url, tmp_path
 ):
@@ -121,6 +133,8 @@ def test_a_replica_that_lost_its_connection_cannot_commit_an_outcome(
         "SELECT pg_terminate_backend(pid) FROM pg_stat_activity"
         " WHERE datname = current_database() AND pid <> pg_backend_pid()",
     )
+    # As if the time that it has to come back were over.
+    postgres.sql(postgres_url, "UPDATE a2a_receiver.ledger_dispatchers SET lock_number = NULL")
     (heir,) = replicas(1)
     eventually(lambda: f"t1 2 {heir.process.pid}" in heir.lines("ran"))
 

@@ -3,16 +3,20 @@
 A dispatcher shows that it is alive by a lock. On SQLite, that ends only with its process. On
 PostgreSQL it also ends with a connection, while the handlers go on. So there a dispatcher has
 `TAKEOVER` seconds to come back under a new lock, before others count its attempts as interrupted.
+Nobody waits for one that has said that it left, or whose lock file on the same machine is free.
 """
 
 import secrets
+import tempfile
 import time
 from collections.abc import Collection, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
 
 from msgspec import Struct
 
 from receiver.db.database import Database, Transaction
+from receiver.db.file_lock import FileLock
 from receiver.errors import LedgerUnavailable
 from receiver.ledger.runs.handlers import HANDLERS_LOCK, DispatcherRow, subscribe
 from receiver.ledger.runs.model import (
@@ -70,6 +74,7 @@ class Dispatchers(Store):
         self.lock_number: int | None = None  # as the ledger has it
         self._former_locks: set[int] = set()  # which the server may not have freed yet
         self._missing_since: dict[int, float] = {}  # by the lock that we first missed then
+        self._lock_file = ExitStack()
         self._checked_at: float | None = None  # by the wall clock
 
     @property
@@ -80,6 +85,12 @@ class Dispatchers(Store):
     async def register(self, policies: Sequence[Policy], in_process: bool, app: str | None) -> None:
         """Store this process's lock and handlers. With `app`, they become that app's too."""
         lock_number = await self._db.register_owner()
+        if self._db.shared and self.lock_number is None:
+            with suppress(OSError):  # without the file, a successor only waits longer
+                self._lock_file.close()
+                path = _lock_path(self.owner)
+                self._lock_file.enter_context(closing(FileLock(path))).acquire()
+                self._lock_file.callback(path.unlink, missing_ok=True)
 
         async def work(tx: Transaction) -> list[str]:
             await tx.lock([HANDLERS_LOCK])
@@ -102,8 +113,8 @@ class Dispatchers(Store):
 
     async def leave(self) -> None:
         """Say that no handler of this process is running any more, so that nobody waits for it."""
-        if self._db.shared and self.lock_number is not None and not self.is_lost:
-            with suppress(LedgerUnavailable):
+        with self._lock_file, suppress(LedgerUnavailable):
+            if self._db.shared and self.lock_number is not None and not self.is_lost:
                 await self._db.write(lambda tx: tx.run("end_dispatcher", owner=self.owner))
 
     async def review(self) -> Review:
@@ -119,6 +130,9 @@ class Dispatchers(Store):
         now, patience = time.monotonic(), TAKEOVER if self._db.shared else 0
         self._missing_since = {lock: self._missing_since.get(lock, now) for lock in locks - live}
         awaited = {lock for lock, since in self._missing_since.items() if now - since < patience}
+        awaited -= {
+            row.lock_number for row in rows if row.lock_number in awaited and _has_died(row)
+        }
         by_owner = {row.owner: row for row in rows}
         ours = by_owner.pop(self.owner, None)
         others = {key: row for key, row in by_owner.items() if row.lock_number in live | awaited}
@@ -177,12 +191,28 @@ class Dispatchers(Store):
 
         for outcome in await self._db.write(work):
             log.warning("run.interrupted", run=str(outcome.attempt.run), state=outcome.state.value)
+        if dead and self._db.shared and _has_died(dead):
+            with suppress(OSError):
+                _lock_path(owner).unlink()
 
     async def _follow_clock(self) -> None:
         # At the first review too, since the clock may have gone back before this start.
         if self._checked_at is None or self._clock.now() < self._checked_at:
             await self._db.write(lambda tx: follow_clock_back(tx, self._clock.now()))
         self._checked_at = self._clock.now()
+
+
+def _lock_path(owner: int) -> Path:
+    return Path(tempfile.gettempdir(), f"a2a-receiver-{owner}.lock")
+
+
+def _has_died(row: DispatcherRow) -> bool:
+    """Whether this dispatcher ran on this machine, and its process has certainly ended."""
+    with suppress(OSError):
+        if (path := _lock_path(row.owner)).exists():
+            with closing(FileLock(path)) as lock:
+                return lock.acquire(shared=True)
+    return False
 
 
 async def _attempts(tx: Transaction, owner: int, policies: Sequence[Policy] = ()) -> list[Attempt]:
