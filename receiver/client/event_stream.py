@@ -13,7 +13,7 @@ from httpx_sse import EventSource, ServerSentEvent
 from receiver.util.bounded_read import TooLarge
 
 _UP_TO_LAST_BLANK_LINE = re.compile(rb".*(?:\n\r?\n|\r\r)", re.DOTALL)
-_KEEP_ALIVES = ("ping", "keepalive", "keep-alive", "heartbeat")
+KEEP_ALIVES = ("ping", "keepalive", "keep-alive", "heartbeat")
 _OVERLAP = len("data:")  # bytes kept from the last piece, for what is split between two
 
 
@@ -39,7 +39,7 @@ async def read_events(
 
 
 def _has_content(event: ServerSentEvent) -> bool:
-    return event.event.lower() not in _KEEP_ALIVES and event.data.strip() not in ("", "[DONE]")
+    return event.event.lower() not in KEEP_ALIVES and event.data.strip() not in ("", "[DONE]")
 
 
 async def _bounded(

@@ -3,12 +3,14 @@
 import asyncio
 import re
 import zlib
+from codecs import BOM_UTF8
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from typing import Any
 from urllib.parse import parse_qsl
 
+from receiver.client.event_stream import KEEP_ALIVES
 from receiver.errors import InvalidPayload
 from receiver.protocol import jsontext
 from receiver.protocol.model import Json
@@ -25,8 +27,7 @@ Headers = list[tuple[bytes, bytes]]
 MAX_BODY_BYTES = 16 * 2**20
 UNCOMPRESSED = {b"accept-encoding": b"identity"}
 _MAX_DEPTH = 500
-_LINE_END = re.compile(rb"\r\n|\r|\n")
-_KEEP_ALIVES = (b"ping", b"keepalive", b"keep-alive", b"heartbeat")
+_END_OF_EVENT = re.compile(rb"(?>\r\n|\r|\n){2}")
 
 
 def header(message: Scope | Event, name: bytes) -> str:
@@ -59,12 +60,12 @@ async def read_json(scope: Scope, receive: Receive, events: list[Event]) -> Json
     """
     size, begin = 0, b""
     while True:
-        piece = events[-1].get("body", b"")
-        if not begin and (begin := piece.lstrip(b"\xef\xbb\xbf \t\r\n")[:1]) not in b"{":
+        chunk = events[-1].get("body", b"")
+        if not begin and (begin := chunk.lstrip(BOM_UTF8 + b" \t\r\n")[:1]) not in b"{":
             is_gzip = header(scope, b"content-encoding").lower() == "gzip"
             if not (is_gzip or "json" in header(scope, b"content-type")):
                 return None
-        if (size := size + len(piece)) > MAX_BODY_BYTES:
+        if (size := size + len(chunk)) > MAX_BODY_BYTES:
             raise TooLarge(MAX_BODY_BYTES)
         if not events[-1].get("more_body"):
             break
@@ -90,25 +91,25 @@ def replaying(events: list[Event], then: Receive) -> Receive:
     return receive
 
 
-def request_body(body: bytes) -> list[Event]:
-    return [{"type": "http.request", "body": body, "more_body": False}]
+def receiving(body: bytes) -> Receive:
+    """The `receive` of a caller that sends this body, and stays."""
+    return replaying([{"type": "http.request", "body": body}], asyncio.Future[Event])
 
 
-async def never() -> Event:
-    """The `receive` of a caller that stays."""
-    return await asyncio.Future[Event]()
+def start_of(status: int, *, streams: bool = False) -> Event:
+    content_type = b"text/event-stream" if streams else b"application/json"
+    headers = [(b"content-type", content_type), (b"cache-control", b"no-store")]
+    return {"type": "http.response.start", "status": status, "headers": headers}
+
+
+def piece(body: bytes, *, more: bool = True) -> Event:
+    return {"type": "http.response.body", "body": body, "more_body": more}
 
 
 async def respond(send: Send, start: Event, body: bytes) -> None:
     length = {b"content-length": b"%d" % len(body)}
-    start = with_headers(start, length, [b"content-encoding", b"transfer-encoding"])
-    await send(start | {"type": "http.response.start"})
-    await send({"type": "http.response.body", "body": body})
-
-
-def start_of(status: int, content_type: bytes = b"application/json") -> Event:
-    headers = [(b"content-type", content_type), (b"cache-control", b"no-store")]
-    return {"type": "http.response.start", "status": status, "headers": headers}
+    await send(with_headers(start, length, [b"content-encoding", b"transfer-encoding"]))
+    await send(piece(body, more=False))
 
 
 class Answer:
@@ -120,9 +121,7 @@ class Answer:
         self.is_complete = False
         self.body = bytearray()  # of a stream, the data of its first event
         self._inflater: zlib._Decompress | None = None
-        self._line = bytearray()
-        self._event_name = b""
-        self._after_cr = False
+        self._unfinished = bytearray()  # the start of an event
 
     @property
     def status(self) -> int:
@@ -144,28 +143,40 @@ class Answer:
             if header(event, b"content-encoding").lower() in ("gzip", "deflate"):
                 self._inflater = zlib.decompressobj(wbits=32 + zlib.MAX_WBITS)
         elif event["type"] == "http.response.body" and not self.is_complete:
-            piece = event.get("body", b"")
+            chunk = event.get("body", b"")
             with suppress(zlib.error):
-                piece = self._inflater.decompress(piece) if self._inflater else piece
+                chunk = self._inflater.decompress(chunk) if self._inflater else chunk
             if not self.is_stream:
-                self.body += piece
+                self.body += chunk
                 self.is_complete = not event.get("more_body")
-            elif piece:
-                self._read_lines(piece)
+                return
+            self._unfinished += chunk
+            if b"\n" in chunk or b"\r" in chunk:
+                *events, rest = _END_OF_EVENT.split(self._unfinished)
+                self._unfinished = bytearray(rest)
+                self.body += next(filter(None, map(_data_of, events)), b"")
+                self.is_complete = bool(self.body)
 
-    def _read_lines(self, piece: bytes) -> None:
-        *ends, rest = _LINE_END.split(piece.removeprefix(b"\n") if self._after_cr else piece)
-        self._after_cr = piece.endswith(b"\r")
-        for end in ends:
-            line, self._line = bytes(self._line + end), bytearray()
-            name, _, value = line.removeprefix(b"\xef\xbb\xbf").partition(b":")
-            if name == b"data":
-                self.body += value + b"\n"
-            elif name == b"event":
-                self._event_name = value.strip().lower()
-            elif not line:
-                if self.body.strip() and self._event_name not in _KEEP_ALIVES:
-                    self.is_complete = True
-                    return
-                self.body, self._event_name = bytearray(), b""
-        self._line += rest
+
+def _data_of(event: bytes) -> bytes:
+    """Empty for a keep-alive."""
+    fields = [line.partition(b":") for line in event.removeprefix(BOM_UTF8).splitlines()]
+    kind = b"".join(value for name, _, value in fields if name == b"event")
+    data = b"\n".join(value for name, _, value in fields if name == b"data")
+    return b"" if kind.decode("latin-1").strip().lower() in KEEP_ALIVES else data.strip()
+
+
+class Refused(Exception):
+    """Ends a request with the guard's words, or with the agent's answer to its credentials."""
+
+    def __init__(self, status: int, reason: str | Answer) -> None:
+        self._status, self._reason = status, reason
+
+    async def respond(self, send: Send, envelope: Json | None = None) -> None:
+        if isinstance(self._reason, Answer):
+            return await respond(send, self._reason.start, bytes(self._reason.body))
+        # A2A has no codes for the guard's errors, so the code repeats the HTTP status.
+        error = {"error": {"code": self._status, "message": self._reason}}
+        body = jsontext.dumps((envelope or {}) | error)
+        retry = {b"retry-after": b"1"} if self._status in (409, 503) else {}
+        await respond(send, with_headers(start_of(self._status), retry), body.encode())

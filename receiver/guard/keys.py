@@ -4,19 +4,22 @@ import asyncio
 import secrets
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from receiver.db.database import Database, Schema
 from receiver.db.opening import open_database
 from receiver.errors import LedgerUnavailable
 from receiver.logs import log
-from receiver.settings.values import is_postgres
 from receiver.util.clock import Clock
 
 SCHEMA = Schema("a2a_guard", 0x41324147, Path(__file__).with_name("migrations"))  # "A2AG"
+# On PostgreSQL, an owner's lock also ends with its connection, while its agent works on. It has
+# this many seconds to come back under a new lock, before it counts as dead.
+TAKEOVER = 10.0
+_LONGEST_CALL = 86400.0  # `keep` counts from the answer, so a call's key gets this much more
 _UPKEEP_INTERVAL = 0.5
 _PRUNE_INTERVAL = 60.0
 _PRUNED_AT_ONCE = 1000
@@ -59,13 +62,13 @@ class Keys:
 
     def __init__(self, location: str, keep: float) -> None:
         self.clock = Clock()
-        self.is_shared = is_postgres(location)
         self._location = location
         self._keep = keep
         self._opening: asyncio.Task[Database] | None = None
         self._upkeep: asyncio.Task[None] | None = None
-        self._calling: dict[int, Try] = {}  # this process's tries, by attempt
+        self._calling: dict[int, str] = {}  # the keys of this process's tries, by attempt
         self._unsaved: dict[Try, Outcome] = {}
+        self._missing_since: dict[tuple[int, int], float] = {}  # by our owner and the missing one
 
     async def open(self) -> Database:
         opening = self._opening = self._opening or asyncio.create_task(self._open())
@@ -78,35 +81,39 @@ class Keys:
             self._upkeep.cancel()
             await asyncio.wait([self._upkeep])
 
-    async def find(self, key: str) -> Try | None:
+    async def find(self, key: str, if_dead: State) -> Try | None:
+        """The try that holds the key. If its process died while calling, its state is `if_dead`."""
         rows = await (await self.open()).fetch(Try, "guard_key", key=key, now=self.clock.now())
+        if rows and rows[0].state == "calling" and await self._is_dead(rows[0]):
+            return replace(rows[0], state=if_dead)
         return rows[0] if rows else None
 
-    async def is_alive(self, held: Try) -> bool:
-        """Whether a process is still waiting for the agent's answer to this try."""
+    async def _is_dead(self, held: Try) -> bool:
         database = await self.open()
-        return held.attempt in self._calling or bool(await database.live_owners([held.owner]))
+        if held.attempt in self._calling or await database.live_owners([held.owner]):
+            return False
+        # An outage gives us a new owner too, so the time starts again when the database is back.
+        owners, now = (await database.register_owner(), held.owner), self.clock.now()
+        return not database.shared or now - self._missing_since.setdefault(owners, now) >= TAKEOVER
 
     async def is_claimed(self, task_id: str, held: Try) -> bool:
         """Whether another key leads to this task."""
         database = await self.open()
         return bool(await database.values("guard_other_key", task_id=task_id, key=held.key))
 
-    async def give_up(self, held: Try, state: State) -> None:
-        """End a try whose owner has died, unless the owner has come back or recorded it since."""
-        names = {"key": held.key, "owner": held.owner, "state": state}
-        await (await self.open()).write(lambda tx: tx.change("guard_give_up", **names))
-
     async def take(self, digests: Digests, *, replaces: Try | None) -> Try | None:
         """Start a try, which the caller must `settle`. None if another request was quicker."""
-        database, now = await self.open(), self.clock.now()
-        names: dict[str, Any] = {name: getattr(digests, name) for name in Digests.__struct_fields__}
-        names |= {"attempt": secrets.randbits(62), "owner": await database.register_owner()}
-        mine = self._calling[names["attempt"]] = Try(**names, taken_at=now)
-        names |= {"now": now, "expires_at": now + self._keep}
-        names["replaces"] = replaces and replaces.attempt
+        owner, now = await (await self.open()).register_owner(), self.clock.now()
+        mine = Try(**asdict(digests), attempt=secrets.randbits(62), owner=owner, taken_at=now)
+        self._calling[mine.attempt] = mine.key
         try:
-            if await database.write(lambda tx: tx.change("guard_take", **names)):
+            if await self._change(
+                "guard_take",
+                **asdict(mine),
+                expires_at=now + self._keep + _LONGEST_CALL,
+                old_attempt=replaces and replaces.attempt,
+                old_owner=replaces and replaces.owner,
+            ):
                 return mine
         except BaseException:
             self._unsaved[mine] = Outcome("refused")  # it may have been committed
@@ -117,25 +124,20 @@ class Keys:
     async def settle(self, held: Try, outcome: Outcome) -> None:
         """Record how a try ended. If the database is down, that is done once it is back."""
         try:
-            await self._save(await self.open(), held, outcome)
+            await self._save(held, outcome)
         except BaseException as error:
             self._unsaved[held] = outcome
             if not isinstance(error, LedgerUnavailable):
                 raise
 
-    async def _save(self, database: Database, held: Try, outcome: Outcome) -> None:
-        await database.write(
-            lambda tx: tx.change(
-                "guard_release" if outcome.state == "refused" else "guard_settle",
-                key=held.key,
-                attempt=held.attempt,
-                state=outcome.state,
-                task_id=outcome.task_id,
-                answer=outcome.answer,
-                expires_at=self.clock.now() + self._keep,
-            )
-        )
+    async def _save(self, held: Try, outcome: Outcome) -> None:
+        statement = "guard_release" if outcome.state == "refused" else "guard_settle"
+        names = asdict(outcome) | {"expires_at": self.clock.now() + self._keep}
+        await self._change(statement, key=held.key, attempt=held.attempt, **names)
         self._calling.pop(held.attempt, None)
+
+    async def _change(self, statement: str, **names: object) -> int:
+        return await (await self.open()).write(lambda tx: tx.change(statement, **names))
 
     async def _open(self) -> Database:
         try:
@@ -154,7 +156,7 @@ class Keys:
                 await asyncio.sleep(_UPKEEP_INTERVAL)
                 try:
                     await self._catch_up(database)
-                    if self.clock.now() >= prune_at and await self._prune(database):
+                    if self.clock.now() >= prune_at and await self._prune():
                         prune_at = self.clock.now() + min(self._keep, _PRUNE_INTERVAL)
                 except LedgerUnavailable:
                     continue
@@ -169,20 +171,14 @@ class Keys:
     async def _catch_up(self, database: Database) -> None:
         """After an outage, store what was learnt during it, and show that our calls are alive."""
         for held, outcome in list(self._unsaved.items()):
-            await self._save(database, held, outcome)
+            await self._save(held, outcome)
             del self._unsaved[held]
-        if self._calling:
-            owner = await database.register_owner()
-            if stale := [each for each in self._calling.values() if each.owner != owner]:
-                tries = [(each.key, each.attempt) for each in stale]
-                await database.write(
-                    lambda tx: tx.change("guard_reclaim", owner=owner, tries=tries)
-                )
-                for each in stale:
-                    if each.attempt in self._calling:
-                        self._calling[each.attempt] = replace(each, owner=owner)
+        # Not only after a known loss: it takes a statement to notice that a connection is dead.
+        if database.shared and self._calling:
+            tries = [(key, attempt) for attempt, key in self._calling.items()]
+            await self._change("guard_reclaim", owner=await database.register_owner(), tries=tries)
 
-    async def _prune(self, database: Database) -> bool:
+    async def _prune(self) -> bool:
         """Returns whether no expired key is left."""
-        names = {"now": self.clock.now(), "most": _PRUNED_AT_ONCE}
-        return await database.write(lambda tx: tx.change("guard_prune", **names)) < _PRUNED_AT_ONCE
+        pruned = await self._change("guard_prune", now=self.clock.now(), most=_PRUNED_AT_ONCE)
+        return pruned < _PRUNED_AT_ONCE

@@ -11,24 +11,11 @@ from typing import Any, ClassVar
 
 from receiver.client.caller import caller_of, credentials_of
 from receiver.errors import LedgerUnavailable, SetupError
-from receiver.guard import card
-from receiver.guard.asgi import (
-    UNCOMPRESSED,
-    Answer,
-    App,
-    Event,
-    Receive,
-    Scope,
-    Send,
-    headers_and_query,
-    read_json,
-    replaying,
-    respond,
-    with_headers,
-)
+from receiver.guard import asgi, card
+from receiver.guard.asgi import Answer, App, Event, Receive, Refused, Scope, Send, replaying
 from receiver.guard.keys import Digests, Keys, Outcome, State, Try
-from receiver.guard.repeats import Reads, Refused, TurnedAway
-from receiver.guard.sends import Form, SendRequest, outcome_of, read_send, refuse
+from receiver.guard.repeats import Reads, answer_with_message, answer_with_task
+from receiver.guard.sends import SendRequest, read_send
 from receiver.logs import log
 from receiver.protocol import jsontext
 from receiver.protocol.digest import digest
@@ -41,6 +28,7 @@ _MAX_ACCEPTED = 10_000
 _MAY_MATTER = re.compile(rb"essage|Card|\\u|\x1f")
 
 _OTHER_CONTENT = "This key was used before, with other content. Use a new key."
+_NO_STORE = "The guard cannot reach its keys."
 _NOT_YET = "The first try with this key has no task yet. Repeat the send later."
 _UNKNOWN = (
     "The answer to the first try with this key was lost, and the agent lists no task for it. Its "
@@ -85,7 +73,7 @@ class Guard:
             await self._lifespan(scope, receive, send)
         elif scope["type"] == "http" and scope["method"] == "POST":
             await self._post(scope, receive, send)
-        elif scope.get("method") == "GET" and scope["path"].endswith(card.CARD_PATHS):
+        elif scope.get("method") == "GET" and scope["path"].endswith(card.PATHS):
             await self._card(scope, receive, send)
         else:
             await self.app(scope, receive, send)
@@ -128,14 +116,14 @@ class Guard:
             await answer.add(event)
 
         # A file's path in place of its content would hide the card.
-        inner: Scope = with_headers(scope, UNCOMPRESSED, conditions) | {"extensions": {}}
+        inner: Scope = asgi.with_headers(scope, asgi.UNCOMPRESSED, conditions) | {"extensions": {}}
         await self.app(inner, receive, hold)
         document = answer.document()
         is_rpc = scope["method"] == "POST" and isinstance(document, dict)
         found = document.get("result") if is_rpc else document
         if changed := card.guarded(found, self._keep, lambda url: self._public_url(scope, url)):
             body = jsontext.dumps(document | {"result": changed} if is_rpc else changed).encode()
-            return await respond(send, with_headers(answer.start, {}, [b"etag"]), body)
+            return await asgi.respond(send, asgi.with_headers(answer.start, {}, [b"etag"]), body)
         for event in events:
             await send(event)
 
@@ -146,12 +134,12 @@ class Guard:
         if is_whole and not _MAY_MATTER.search(first.get("body", b"")):
             return await self.app(scope, replaying(events, receive), send)
         try:
-            document = await read_json(scope, receive, events)
+            document = await asgi.read_json(scope, receive, events)
         except TooLarge as error:
-            return await refuse(send, Form(), 413, f"The guard refuses this request: {error}.")
+            return await Refused(413, f"The guard refuses this request: {error}.").respond(send)
         if document and (request := read_send(scope, document)):
             await self._guard(request, events, receive, send)
-        elif document and document.get("method") in card.CARD_METHODS:
+        elif document and document.get("method") in card.METHODS:
             await self._card(scope, replaying(events, receive), send)
         else:
             await self.app(scope, replaying(events, receive), send)
@@ -162,12 +150,10 @@ class Guard:
         try:
             mine = await self._take_or_answer(request, receive, send)
         except Refused as refused:
-            return await refuse(send, request.form, refused.status, refused.words)
-        except TurnedAway as refusal:
-            return await respond(send, refusal.answer.start, bytes(refusal.answer.body))
+            return await refused.respond(send, request.envelope)
         except (LedgerUnavailable, SetupError) as error:
             log.warning("guard.store_unavailable", error=str(error))
-            return await refuse(send, request.form, 503, "The guard cannot reach its keys.")
+            return await Refused(503, _NO_STORE).respond(send, request.envelope)
         if mine:
             first = _FirstTry(self._keys, mine, request, receive, send)
             task = asyncio.create_task(first.run(self.app, body, self._IF_LOST))
@@ -189,22 +175,13 @@ class Guard:
         digests = await self._identify(request, reads)
         while True:
             held = await self._wait_for_first_try(digests, reads)
-            if held and held.content != digests.content:
-                is_own = held.credentials == digests.credentials
-                if held.task_id and not is_own:
-                    await reads.task(held.task_id)  # only whoever may see the task learns of it
-                elif held.state == "calling" and not is_own:
-                    raise Refused(409, _NOT_YET)  # the agent may yet turn the first one away
-                raise Refused(422, _OTHER_CONTENT)
             if held and held.answer:
                 if held.credentials != digests.credentials:
                     raise Refused(409, _OTHER_CREDENTIALS)
-                await reads.answer_with_message(held.answer, send)
+                await answer_with_message(request, held.answer, send)
                 return None
-            if held and held.state == "calling":
-                raise Refused(409, _NOT_YET)
             if held and (task_id := held.task_id or await self._find_task(held, request, reads)):
-                await reads.answer_with_task(await reads.task(task_id), receive, send)
+                await answer_with_task(request, reads, task_id, receive, send)
                 return None
             if held and held.state == "unknown":
                 log.warning("guard.outcome_unknown", key=held.key)
@@ -222,33 +199,29 @@ class Guard:
         return None
 
     async def _wait_for_first_try(self, digests: Digests, reads: Reads) -> Try | None:
-        """The try that holds the key, once it has ended or after a short wait."""
-        give_up_at, pause = time.monotonic() + SHORT_WAIT, 0.005
-        is_checked = was_alive = False
-        while held := await self._keys.find(digests.key):
-            is_own = held.credentials == digests.credentials
-            # For a plain repeat, the fetch of its task is the check.
-            if not is_checked and not (held.task_id and held.content == digests.content):
+        """The try that holds the key, once it has ended. Raises for other content, or if late."""
+        give_up_at, pause, is_checked = time.monotonic() + SHORT_WAIT, 0.005, False
+        while held := await self._keys.find(digests.key, self._IF_LOST):
+            is_own, has_ended = held.credentials == digests.credentials, held.state != "calling"
+            if held.task_id and held.content == digests.content:
+                break  # the fetch of the task checks the credentials
+            if not is_checked:
                 await reads.check_credentials(strictly=not is_own)
                 is_checked = True
-                continue
-            if held.state != "calling":
+            # Until it has ended, the agent may yet turn away a try with other credentials.
+            if held.content != digests.content and (has_ended or is_own):
+                raise Refused(422, _OTHER_CONTENT)
+            if has_ended:
                 break
-            is_alive, is_late = await self._keys.is_alive(held), time.monotonic() >= give_up_at
-            was_alive |= is_alive
-            # A replica that has only lost its connection gets the length of the wait to come back.
-            if not is_alive and (not self._keys.is_shared or (is_late and not was_alive)):
-                await self._keys.give_up(held, self._IF_LOST)
-                continue
-            if is_late or (is_own and held.content != digests.content):
-                break
+            if time.monotonic() >= give_up_at:
+                raise Refused(409, _NOT_YET)
             await asyncio.sleep(pause := min(2 * pause, 0.2))
         return held
 
     async def _identify(self, request: SendRequest, reads: Reads) -> Digests:
         """Anyone can write a JWT with any subject. It may touch keys once the agent accepts it."""
         scope = request.scope
-        named = headers_and_query(scope)
+        named = asgi.headers_and_query(scope)
         credentials = credentials_of(named)
         caller = self._caller(scope) if self._caller else caller_of(named)
         caller = caller.decode("latin-1") if isinstance(caller, bytes) else caller
@@ -290,7 +263,7 @@ class _FirstTry:
         if not self._answer.is_complete:
             await self._answer.add(event)
             if self._answer.is_complete:
-                await self._keys.settle(self._mine, outcome_of(self._request.form, self._answer))
+                await self._keys.settle(self._mine, self._request.outcome_of(self._answer))
                 self._answer.body.clear()
                 self.is_settled.set()
             elif not self._answer.is_stream:

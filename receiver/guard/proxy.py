@@ -8,9 +8,8 @@ from urllib.parse import unquote
 
 import httpx
 
-from receiver.guard.asgi import Event, Receive, Scope, Send, header, with_headers
+from receiver.guard.asgi import Event, Receive, Refused, Scope, Send, header, piece, with_headers
 from receiver.guard.middleware import Guard
-from receiver.guard.sends import Form, refuse
 from receiver.logs import log
 
 _HOP_BY_HOP = (
@@ -54,7 +53,7 @@ class Proxy(Guard):
         """Put the path below the agent's own, unless it is there already, as the card's are."""
         path = scope["raw_path"].decode("latin-1")
         if not path.startswith("/") or ".." in scope["path"].replace("\\", "/").split("/"):
-            return await refuse(send, Form(), 400, "The path must begin with /, and have no '..'.")
+            return await Refused(400, "The path must begin with /, and have no '..'.").respond(send)
         if not f"{path}/".startswith(f"{self._prefix}/"):
             path = self._agent.raw_path.decode() if path == "/" else self._prefix + path
         # The guard must not see a credential that the agent will not. `_forward` reads the framing.
@@ -116,8 +115,8 @@ class Proxy(Guard):
         except httpx.TransportError as error:
             log.warning("guard.agent_unreachable", error=type(error).__name__)
             if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
-                return await refuse(send, Form(), 503, "The guard cannot reach the agent.")
-            return await refuse(send, Form(), 502, "The agent broke off without an answer.")
+                return await Refused(503, "The guard cannot reach the agent.").respond(send)
+            return await Refused(502, "The agent broke off without an answer.").respond(send)
         start = {"status": response.status_code, "headers": response.headers.raw}
         # A caller that followed a redirect to the agent's own address would pass the guard by.
         location, moved = header(start, b"location"), {}
@@ -125,9 +124,9 @@ class Proxy(Guard):
             moved[b"location"] = self._public_url(scope, location).encode("latin-1")
         try:
             await send(_end_to_end(start, moved, b"date") | {"type": "http.response.start"})
-            async for piece in response.aiter_raw():
-                await send({"type": "http.response.body", "body": piece, "more_body": True})
-            await send({"type": "http.response.body", "body": b""})
+            async for chunk in response.aiter_raw():
+                await send(piece(chunk))
+            await send(piece(b"", more=False))
         except httpx.TransportError as error:
             # The answer stays unfinished, so the server breaks the caller's connection too.
             log.warning("guard.agent_unreachable", error=type(error).__name__)

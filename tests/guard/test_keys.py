@@ -7,7 +7,7 @@ from unittest import mock
 import httpx
 import pytest
 
-from receiver.guard import middleware
+from receiver.guard import keys, middleware
 from tests.guard.support import DIALECTS, MODES, Caller, process, task_id
 from tests.ports import free_port
 from tests.support import until
@@ -18,7 +18,9 @@ def command(at, port, ledger):
     return process("receiver", *args, port=port)
 
 
-async def test_fifty_copies_race_across_two_processes_and_one_of_them_dies(guarded, ledger_url):
+async def test_fifty_copies_race_across_two_processes_and_one_of_them_dies(
+    guarded, ledger_url, short_wait, monkeypatch
+):
     at, ports = await guarded(ledger_url, proxy=True), [free_port(), free_port()]
     async with AsyncExitStack() as stack:
         doomed, other = [
@@ -46,15 +48,14 @@ async def test_fifty_copies_race_across_two_processes_and_one_of_them_dies(guard
             assert answer.status_code == 409
             return "may be going on" in answer.text
 
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(middleware, "SHORT_WAIT", 0.05)
-            await until(is_unknown)
-        at.agent.gate.set()
-
         async def is_found():
-            return (await callers[1].say("silent", "m2")).status_code == 200
+            return (await at.caller.say("silent", "m2")).status_code == 200
 
+        monkeypatch.setattr(keys, "TAKEOVER", 0)
+        await until(is_unknown)
+        at.agent.gate.set()
         await until(is_found)
+        assert task_id(await callers[1].say("silent", "m2"))
         assert at.agent.heard == ["one", "silent"]
         other.terminate()
         await until(lambda: other.poll() is not None)
@@ -63,6 +64,7 @@ async def test_fifty_copies_race_across_two_processes_and_one_of_them_dies(guard
 
 async def test_a_send_whose_middleware_died_is_tried_anew(stored, ledger_url, short_wait):
     async def is_answered():
+        stored.guard._keys.clock.advance(keys.TAKEOVER)
         return (await stored.caller.say("silent")).status_code == 200
 
     port = free_port()
@@ -108,10 +110,10 @@ async def test_an_outage_refuses_sends_and_forgets_no_call(
         return answer.status_code == 200 and task_id(answer) == task
 
     await until(has_its_task)
-    [mine] = one.guard._keys._calling.values()
+    [key] = one.guard._keys._calling.values()
 
     async def is_reclaimed():
-        return (await two.guard._keys.find(mine.key)).owner != first_owner
+        return (await two.guard._keys.find(key, "failed")).owner != first_owner
 
     await until(is_reclaimed)
     monkeypatch.setattr(middleware, "SHORT_WAIT", 0.05)
@@ -122,28 +124,55 @@ async def test_an_outage_refuses_sends_and_forgets_no_call(
     assert one.agent.heard == two.agent.heard == ["silent"]
 
 
+async def test_a_replica_that_lost_its_connection_has_time_to_come_back(
+    guarded, postgres_url, short_wait, monkeypatch
+):
+    one, two = await guarded(postgres_url), await guarded(postgres_url)
+    two.agent.gate.set()
+    first = asyncio.create_task(one.caller.say("silent"))
+    await until(lambda: one.agent.heard)
+    database = await one.guard._keys.open()
+    with mock.patch.object(one.guard._keys, "_catch_up"):
+        owner = database.owner
+        await database._writer.close()
+
+        async def is_missing():
+            return not await database.live_owners([owner])
+
+        await until(is_missing)
+        for seconds in (0, keys.TAKEOVER / 2):
+            two.guard._keys.clock.advance(seconds)
+            assert (await two.caller.say("silent")).status_code == 409
+    await one.guard._keys._catch_up(database)
+    two.guard._keys.clock.advance(keys.TAKEOVER)
+    assert (await two.caller.say("silent")).status_code == 409
+    one.agent.gate.set()
+    assert task_id(await first)
+    assert two.agent.heard == []
+
+
 async def test_keys_last_for_keep_and_are_then_deleted(guarded, ledger_url, short_wait):
     at = await guarded(ledger_url, keep="1h")
-    keys = at.guard._keys
+    store = at.guard._keys
     first = task_id(await at.caller.say("one"))
-    with mock.patch.object(keys, "find", wraps=keys.find) as find:
+    with mock.patch.object(store, "find", wraps=store.find) as find:
         await at.caller.say("chat", "m2")
-    [chat] = find.call_args.args
+    [chat, _] = find.call_args.args
 
     async def is_deleted():
         return not await database.read(lambda tx: tx.run("guard_key", key=chat, now=0.0))
 
-    database, calling = await keys.open(), asyncio.create_task(at.caller.say("silent", "m3"))
+    database, calling = await store.open(), asyncio.create_task(at.caller.say("silent", "m3"))
     await until(lambda: "silent" in at.agent.heard)
-    keys.clock.advance(3500)
+    store.clock.advance(3500)
     assert task_id(await at.caller.say("one")) == first
-    assert await keys._prune(database)
+    assert await store._prune()
     assert not await is_deleted()
 
-    keys.clock.advance(101)
+    store.clock.advance(101)
     assert task_id(await at.caller.say("other")) != first
     assert (await at.caller.say("silent", "m3")).status_code == 409
     at.agent.gate.set()
     await calling
-    assert await keys.find(chat) is None
+    assert await store.find(chat, "failed") is None
     await until(is_deleted)

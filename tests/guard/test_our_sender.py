@@ -94,7 +94,7 @@ async def test_a_send_whose_answer_is_lost_runs_once_and_ends_sent(
 async def test_the_guards_refusals_are_read_as_nothing_started(
     guarded, tmp_path, path, monkeypatch
 ):
-    async def down(key):
+    async def down(*key):
         raise LedgerUnavailable("down")
 
     async def refusal(text):

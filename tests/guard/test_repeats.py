@@ -250,7 +250,7 @@ async def test_the_sdks_client_reports_the_guards_errors_by_their_status(
             with pytest.raises(A2AClientError, match=f"HTTP Error:? {status}"):
                 await sdk_send(at, dialect, mode, text, "m1")
 
-    async def down(key):
+    async def down(*key):
         raise LedgerUnavailable("down")
 
     at = await guarded()

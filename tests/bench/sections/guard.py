@@ -14,7 +14,7 @@ from contextlib import closing
 from unittest import mock
 
 from receiver.guard import Guard
-from receiver.guard.asgi import Answer, never, replaying, request_body
+from receiver.guard.asgi import Answer, receiving
 from tests.bench import report
 from tests.bench.processes import require
 from tests.guard.agent import Agent
@@ -101,7 +101,7 @@ async def _medians(apps, calls, body_for):
 async def _call(app, document):
     headers = [(b"content-type", b"application/json"), (b"a2a-version", b"1.0")]
     scope = {"type": "http", "method": "POST", "path": "/", "query_string": b"", "headers": headers}
-    answer, receive = Answer(), replaying(request_body(json.dumps(document).encode()), never)
+    answer, receive = Answer(), receiving(json.dumps(document).encode())
     started_at = time.perf_counter()
     await app(scope, receive, answer.add)
     seconds = time.perf_counter() - started_at
