@@ -14,6 +14,7 @@ from receiver.cli.target import Target, json_option, with_target
 from receiver.db.database import LEDGER
 from receiver.db.sqlite_upkeep import back_up
 from receiver.errors import LedgerDamaged, SetupError
+from receiver.intake import spool_file
 from receiver.settings import Settings, token_path
 from receiver.settings.values import is_postgres
 
@@ -134,6 +135,11 @@ async def migrate(target: Target, url: str, as_json: bool) -> None:
         raise SetupError("migrate reads a SQLite ledger. Name its file with --ledger")
     if not is_postgres(url):
         raise SetupError("--to must be a postgresql:// URL")
+    if spool_file.has_entries(spool := str(target.settings.spool_path)):
+        raise SetupError(
+            f"pushes wait in {spool}, and would be left behind. Run `receiver serve` until "
+            "`receiver status` shows none, and then migrate"
+        )
 
     from receiver.db.copy_to_postgres import migrate as copy
 

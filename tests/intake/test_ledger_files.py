@@ -134,3 +134,8 @@ def test_only_the_address_names_a_ledger(monkeypatch, url, env, is_same):
         monkeypatch.setenv(name, value)
     path = Settings(ledger=url).spool_path
     assert (path == usual, path.parent) == (is_same, Path())
+
+
+async def test_migrate_does_not_leave_spooled_pushes_behind(postgres_url, project):
+    await leave_spooled(status(), ledger="receiver.db")
+    assert "receiver.db.spool" in project.run("migrate", "--to", postgres_url, code=2).stderr
