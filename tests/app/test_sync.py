@@ -48,7 +48,8 @@ def run_program(text, *arguments):
         text=True,
         timeout=100,
     )
-    assert (done.returncode, done.stderr) == (0, "")
+    complaints = [line for line in done.stderr.splitlines() if "[info " not in line]
+    assert (done.returncode, complaints) == (0, [])
     return done.stdout.splitlines()
 
 
@@ -193,3 +194,47 @@ def test_a_program_may_fork_and_end_at_any_time(ledger_url):
     *before, while_in_use, after, late = run_program(FORKING, ledger_url)
     assert (before, after, late) == (["True"] * 3, "True", "working")
     assert ("True" if "://" in ledger_url else "method 'spawn'") in while_in_use
+
+
+INTERRUPTED = """
+import atexit, contextlib, json, os, signal, sqlite3, threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+atexit.register(lambda: print(state_in_ledger()))  # before the import, so that it runs last
+from receiver import Receiver
+
+def state_in_ledger():
+    with contextlib.closing(sqlite3.connect("receiver.db")) as ledger:
+        return ledger.execute("select state from ledger_sends").fetchone()[0]
+
+class Agent(BaseHTTPRequestHandler):
+    def do_POST(self):
+        call = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        os.kill(os.getpid(), signal.SIGINT)
+        is_exiting.wait()
+        task = {"id": "t1", "contextId": "c1", "status": {"state": "TASK_STATE_WORKING"}}
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps({"id": call["id"], "result": {"task": task}}).encode())
+
+    def do_GET(self):
+        self.send_error(404)
+
+    def log_message(self, *_):
+        pass
+
+is_exiting, agent = threading.Event(), HTTPServer(("127.0.0.1", 0), Agent)
+threading.Thread(target=agent.serve_forever, daemon=True).start()
+atexit.register(is_exiting.set)
+with open("receiver.toml", "w") as file:
+    file.write(f'[sources.default]\\nagent = "http://127.0.0.1:{agent.server_port}"')
+signal.signal(signal.SIGINT, signal.default_int_handler)
+try:
+    Receiver().sync.send("Hello", key="k")
+except KeyboardInterrupt:
+    print(state_in_ledger())
+"""
+
+
+def test_a_send_that_ctrl_c_interrupts_gets_its_answer_before_the_exit():
+    assert run_program(INTERRUPTED) == ["sending", "sent"]

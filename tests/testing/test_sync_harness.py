@@ -101,7 +101,8 @@ def test_calls_go_to_the_harness_although_the_apps_own_ledger_is_open(app):
     assert asyncio.run(app.get_tasks()) == []
 
 
-def test_a_harness_outlasts_the_event_loop_that_opened_it(app, tmp_path):
+def test_a_harness_outlasts_the_event_loop_that_opened_it(app, tmp_path, monkeypatch):
+    monkeypatch.setattr("receiver.dispatch.dispatcher.LOCK_TIMEOUT", 0.05)  # for its last scan
     harness = async_to_sync(Harness(app).__aenter__)()
     async_to_sync(app.send)("one", key="1")
     app.sync.send("two", key="2")
