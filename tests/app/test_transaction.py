@@ -114,6 +114,15 @@ async def test_it_takes_text_json_and_jsonb_from_a_role_with_two_grants(shop, po
     assert shop.stored() == [("literal", "queued"), ("json", "queued"), ("jsonb", "queued")]
 
 
+async def test_the_function_scans_no_table_although_it_was_empty_at_first(shop):
+    shop.connection.execute("vacuum analyze")
+    with shop.connection.transaction():
+        query = "select sum(seq_scan) from pg_stat_xact_user_tables"
+        before = shop.connection.execute(query).fetchone()
+        shop.enqueue(content="Hi", key="k")
+        assert shop.connection.execute(query).fetchone() == before
+
+
 async def test_a_malformed_document_fails_in_the_callers_transaction(shop):
     good = {"content": "Hi", "key": "k"}
     for document, cause in [

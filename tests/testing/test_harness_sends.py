@@ -69,3 +69,15 @@ async def test_a_lost_answer_is_reported_and_not_sent_again(app, failures):
         await app.enqueue("Fine", key="fine")
         await harness.drain()
     assert [call.text for call in harness.sent] == ["Lost", "Lost too", "Fine"]
+
+
+def test_a_batch_is_done_once_its_items_have_ended_or_failed(app):
+    done = []
+    app.on_batch_done(name="report")(lambda batch: done.append(batch.counts))
+    with Harness(app) as harness:
+        harness.refuse_next_send()
+        app.sync.send_batch("scores", {"a": "One", "b": "Two"})
+        harness.sync.drain()
+        assert done == []
+        harness.sync.push(status_update("completed", task_id=harness.sent[0].task_id))
+        assert done == [app.sync.get_batch("scores").counts] == [{"completed": 1, "refused": 1}]

@@ -4,6 +4,7 @@
 CREATE FUNCTION try_enqueue(document text, trace text) RETURNS boolean
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp SET standard_conforming_strings = on
+SET enable_seqscan = off SET jit = off  -- a session keeps the plan that it made for an empty table
 AS $$
 DECLARE
     types CONSTANT jsonb := '{
@@ -22,9 +23,10 @@ BEGIN
         problem := 'the document is larger than 64 MB. Send a large file by its URL';
     ELSE
         -- jsonb holds no NUL and no lone surrogate, so its texts get the form of db/text.py.
+        -- The pattern leaves a pair of surrogates alone, and doubles a lone one's backslash.
         body := regexp_replace(
-            replace(document, '\\', '\u005c'),
-            '\\u(0000|005c|d[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..\\u)d[c-f]..)', '\\\\u\1', 'gi'
+            replace(replace(replace(document, '\\', '\u005c'), '\u005c', '\\u005c'), '\u0000', '\\u0000'),
+            '(\\ud[89ab]..\\ud[c-f]..)|(\\)(ud[89a-f]..)', '\1\2\2\3', 'gi'
         );
         IF jsonb_typeof(body) IS DISTINCT FROM 'object' THEN
             problem := 'the document must be a JSON object, such as {"content": "Hi", "key": "k"}';

@@ -70,15 +70,17 @@ class EnqueuedRows:
             taken = set(await tx.values("take_enqueued", numbers=numbers))
             found = await _set_apart(tx, [each for each in checked if each.row.number in taken])
             await queue_sends(tx, [each.send for each in found], now)
-            good = [(each.send.key, each.row) for each in found if each.error is None]
-            hashes = [(key, row.enqueued_key, row.enqueued_content) for key, row in good]
-            await tx.run("mark_enqueued", sends=hashes)
-            times = [(key, row.enqueued_at) for key, row in good]
-            await tx.run("doubt_enqueued", sends=times, error=RESTORED, now=now)
+            good = {each.send.key: each.row for each in found if each.error is None}
+            hashes = [(key, row.enqueued_key, row.enqueued_content) for key, row in good.items()]
+            await tx.run("mark_enqueued", sends=hashes, keys=list(good))
+            (restored_at,) = await tx.values("last_restore")
             for each in found:
-                key = each.send.key
-                if each.error and await tx.change("refuse_enqueued", key=key, error=each.error):
-                    await self._outbox.report_in(tx, key, to_handlers=True)
+                key, at = each.send.key, each.row.enqueued_at
+                if each.error:
+                    if await tx.change("refuse_enqueued", key=key, error=each.error):
+                        await self._outbox.report_in(tx, key, to_handlers=True)
+                elif at < (restored_at or 0):
+                    await tx.run("doubt_enqueued", key=key, enqueued_at=at, error=RESTORED, now=now)
 
         await self._db.write(work)
 

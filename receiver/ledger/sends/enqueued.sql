@@ -21,21 +21,23 @@ WHERE before < :size ORDER BY number;
 
 -- name: take_enqueued [postgresql]
 -- Returns those that no other process has taken.
-DELETE FROM ledger_enqueued WHERE number IN (SELECT n.number FROM rows(:numbers, number BIGINT) n)
+DELETE FROM ledger_enqueued
+WHERE number = ANY (ARRAY(SELECT n.number FROM rows(:numbers, number BIGINT) n))
 RETURNING number;
 
 -- name: mark_enqueued [postgresql]
--- Give sends the hashes of their documents.
-UPDATE ledger_sends s SET enqueued_key = e.enqueued_key, enqueued_content = e.enqueued_content
-FROM rows(:sends, key TEXT, enqueued_key TEXT, enqueued_content TEXT) e WHERE s.key = e.key;
+-- Give sends the hashes of their documents. The array keeps the plan on the index of the keys.
+UPDATE ledger_sends
+SET enqueued_key = e.enqueued_key, enqueued_content = e.enqueued_content
+FROM rows(:sends, send TEXT, enqueued_key TEXT, enqueued_content TEXT) e
+WHERE key = e.send AND key = ANY (ARRAY(SELECT k.key FROM rows(:keys, key TEXT) k));
 
 -- name: doubt_enqueued [postgresql]
--- Queued: unsure, if its row was in a backup that has been restored, as `doubt_restored_sends`.
-UPDATE ledger_sends s
+-- Queued: unsure, since its row was in a backup that has been restored. See `doubt_restored_sends`.
+UPDATE ledger_sends
 SET state = 'unsure', unsure_at = coalesce(unsure_at, :now), error = :error,
-    tried_at = coalesce(tried_at, e.enqueued_at), follow = coalesce(follow, 'push'), restored = 1
-FROM rows(:sends, key TEXT, enqueued_at DOUBLE PRECISION) e, ledger_mark m
-WHERE s.key = e.key AND s.state = 'queued' AND e.enqueued_at < m.restored_at;
+    tried_at = coalesce(tried_at, :enqueued_at), follow = coalesce(follow, 'push'), restored = 1
+WHERE key = :key AND state = 'queued';
 
 -- name: refuse_enqueued [postgresql]
 -- Queued: refused, for what was found wrong with its document.
