@@ -43,7 +43,7 @@ fuzz: .venv/.test
 	$(BIN)/python -m tests.fuzz $(or $(ARGS),100000)
 
 crash: .venv/.test
-	$(BIN)/python -m tests.crash $(or $(ARGS),1000)
+	$(BIN)/python -m tests.crash $(ARGS)
 
 interop: .venv/.test
 	$(BIN)/python -m tests.interop $(ARGS)

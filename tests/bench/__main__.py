@@ -23,13 +23,14 @@ from tests.bench.sections.million import million
 from tests.bench.sections.peers import rate, single
 from tests.bench.sections.replay import replay
 from tests.bench.sections.replicas import replicas
+from tests.bench.sections.sends import batch, sends
 from tests.bench.sections.workers import busy, latency, released
 
 SECTIONS = {
     section.__name__: section
     for group in (
         (rate, released, single, busy, latency),
-        (send, streams, restart, guard),
+        (send, sends, batch, streams, restart, guard),
         (million, chunks, snapshots, cache, idle, footprint, replay, replicas),
     )
     for section in group

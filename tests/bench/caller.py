@@ -8,9 +8,12 @@ import json
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 from receiver import Receiver
+from receiver.ledger.sends.tokens import add_token
 from tests.bench.tally import count
+from tests.bench.workload import completed_task
 
 app = Receiver()
 
@@ -46,6 +49,91 @@ async def send(*numbers):
     print(json.dumps(began_at))
 
 
+async def flood(way, first, end):
+    """Call `enqueue` or `send` 64 at a time. Prints when that began, and its CPU time."""
+
+    async def call(number):
+        await getattr(app, way)(f"work {number}", key=str(number))
+
+    async with app.running(dispatch=False):
+        await _time_calls(call, first, end, 64)
+
+
+async def bare(url, first, end, at_once):
+    """Like `flood`, with nothing but httpx. The answers are handled in this process."""
+    import httpx
+
+    async def call(number):
+        parts = [{"text": f"work {number}"}]
+        params = {"message": {"messageId": str(number), "role": "ROLE_USER", "parts": parts}}
+        body = {"jsonrpc": "2.0", "id": number, "method": "SendMessage", "params": params}
+        answer = await client.post(url, json=body, headers={"A2A-Version": "1.0"})
+        count(answer.json()["result"]["task"]["artifacts"][0]["parts"][0]["text"])
+
+    async with httpx.AsyncClient(trust_env=False) as client:
+        await _time_calls(call, first, end, int(at_once))
+
+
+async def _time_calls(call, first, end, at_once):
+    numbers = iter(range(int(first), int(end)))
+
+    async def call_some():
+        for number in numbers:
+            await call(number)
+
+    await call(next(numbers))  # It warms up, and is not counted.
+    began_at, cpu = time.monotonic(), time.process_time()
+    await asyncio.gather(*(call_some() for _ in range(at_once)))
+    print(json.dumps([began_at, time.process_time() - cpu]))
+
+
+async def commits(number):
+    """Print the write transactions of a lone `send`, once the agent is known."""
+    async with app._open(app._settings(), dispatch=False) as parts:
+        await app.send(f"work {number}", key="first")
+        with mock.patch.object(parts.ledger.db, "write", wraps=parts.ledger.db.write) as write:
+            await app.send(f"work {number}", key="second")
+            await asyncio.sleep(0.5)  # for any write that it has left to the background
+    print(write.call_count)
+
+
+async def batch(size):
+    """Store the batch "all". Prints its seconds, and those of its longest write."""
+    items, writes = {str(number): f"work {number}" for number in range(int(size))}, []
+    async with app._open(app._settings(), dispatch=False) as parts:
+
+        async def timed(work, write=parts.ledger.db.write):
+            began_at = time.monotonic()
+            result = await write(work)
+            writes.append(time.monotonic() - began_at)
+            return result
+
+        began_at = time.monotonic()
+        with mock.patch.object(parts.ledger.db, "write", timed):
+            await app.send_batch("all", items)
+        print(json.dumps([time.monotonic() - began_at, max(writes)]))
+
+
+async def complete():
+    """Record an answer to each queued send, which is much quicker than making the calls."""
+    async with app._open(app._settings(), dispatch=False) as parts:
+        ledger = parts.ledger
+        while sends := await ledger.sends.next_queued("default", "", 1000):
+
+            async def add_tokens(tx, sends=sends):
+                for send in sends:
+                    await add_token(tx, send.key, "default", send.labels, 0, send=send.key)
+
+            await ledger.db.write(add_tokens)
+            tasks = {s.key: json.dumps({"task": completed_task(int(s.ref))}) for s in sends}
+            await asyncio.gather(
+                *(
+                    parts.intake.receive(task.encode(), source="default", token=token)
+                    for token, task in tasks.items()
+                )
+            )
+
+
 async def official(url, *numbers):
     """Stream each task to its end with the official SDK's client."""
     from a2a.client import create_client  # not in the other programs' memory or start-up time
@@ -66,5 +154,4 @@ async def official(url, *numbers):
 
 
 if __name__ == "__main__":
-    program = {each.__name__: each for each in (wait, hold, send, official)}[sys.argv[1]]
-    asyncio.run(program(*sys.argv[2:]))
+    asyncio.run(globals()[sys.argv[1]](*sys.argv[2:]))

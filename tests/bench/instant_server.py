@@ -1,11 +1,17 @@
-"""A server with no framework that answers at once, to show how fast the client can go."""
+"""A server with no framework that answers at once: `python -m tests.bench.instant_server PORT`.
+
+It accepts any push, to show how fast the load client can go. It is also an agent without a card,
+which answers "work N" with a completed task.
+"""
 
 import asyncio
+import json
 import sys
 
 import uvloop
 
 from tests.bench.client import message_size
+from tests.bench.workload import completed_task
 
 
 class InstantAnswers(asyncio.Protocol):
@@ -16,8 +22,21 @@ class InstantAnswers(asyncio.Protocol):
     def data_received(self, data):
         self._buffer += data
         if self._buffer.startswith(b"GET") or message_size(self._buffer) is not None:
-            self._buffer = b""
-            self._transport.write(b"HTTP/1.1 202 Accepted\r\ncontent-length: 2\r\n\r\n{}")
+            request, self._buffer = self._buffer, b""
+            self._transport.write(_answer(request))
+
+
+def _answer(request):
+    if request.startswith(b"GET"):
+        return b"HTTP/1.1 404 Not Found\r\ncontent-length: 0\r\n\r\n"
+    if request.startswith(b"POST /push"):
+        return b"HTTP/1.1 202 Accepted\r\ncontent-length: 2\r\n\r\n{}"
+    call = json.loads(request.partition(b"\r\n\r\n")[2])
+    message = call["params"]["message"]
+    task = completed_task(int(message["parts"][0]["text"].split()[1])) | {"history": [message]}
+    body = json.dumps({"jsonrpc": "2.0", "id": call["id"], "result": {"task": task}}).encode()
+    head = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
+    return head % len(body) + body
 
 
 async def serve(port):

@@ -92,8 +92,11 @@ class Process:
             for times in (each.cpu_times() for each in self.family())
         )
 
+    def is_running(self):
+        return self._child.poll() is None
+
     def require_alive(self):
-        if self._child.poll() is not None:
+        if not self.is_running():
             raise self.failure(f"ended with code {self._child.returncode}")
 
     def failure(self, what):
@@ -156,8 +159,19 @@ def agent(folder, *capabilities):
     port = free_port()
     with server(folder, port, "-m", "tests.bench.agent", port, *capabilities) as process:
         process.url = f"http://127.0.0.1:{port}/"
-        (folder / "receiver.toml").write_text(f'[sources.default]\nagent = "{process.url}"\n')
+        name_agent(folder, process)
         yield process
+
+
+def name_agent(folder, process):
+    """Make a server the agent of the default source in `folder`."""
+    url = f"http://127.0.0.1:{process.port}/"
+    (folder / "receiver.toml").write_text(f'[sources.default]\nagent = "{url}"\n')
+
+
+def counts(agent):
+    """The calls that the benchmark's agent has had, its open streams, and its tasks."""
+    return json.loads(request(agent.port, "/counts")[1])
 
 
 def caller(folder, *arguments):

@@ -97,5 +97,15 @@ def chunk_text(number):
     return f"{number:07} and so on, "
 
 
+def completed_task(number):
+    """A new task, whose answer is `chunk_text(number)`."""
+    return {
+        "id": new_id(),
+        "contextId": new_id(),
+        "status": {"state": "TASK_STATE_COMPLETED", "timestamp": datetime.now(UTC).isoformat()},
+        "artifacts": [{"artifactId": "answer", "parts": [{"text": chunk_text(number)}]}],
+    }
+
+
 def _encode(value):
     return json.dumps(value, separators=(",", ":")).encode()

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.crash import WEIGHTS, crash
+from tests.crash.pushes import WEIGHTS, crash
 from tests.postgres import Cluster, find_programs
 from tests.server.audit import run_states
 from tests.server.watching import PRELUDE, is_alive, outcomes

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from tests.crash import WITNESS
+from tests.crash.pushes import WITNESS
 from tests.postgres import Cluster, find_programs
 from tests.server.audit import audit, notes, recorded, rows, run_states, settled
 from tests.server.load import Load

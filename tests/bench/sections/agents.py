@@ -64,14 +64,14 @@ def streams(plan):
         with processes.caller(folder, "hold", numbers[0], numbers[-1] + 1) as caller:
             caller.finish()
         deadline = time.monotonic() + trial.MAX_SILENCE
-        while (open_streams := _counts(agent)["streams"]) != len(numbers):
+        while (open_streams := processes.counts(agent)["streams"]) != len(numbers):
             if time.monotonic() > deadline:
                 raise server.failure(f"has {open_streams} streams for {len(numbers)} tasks")
             time.sleep(0.2)
         finished_at = time.monotonic()
         processes.request(agent.port, "/finish", "POST")
         trial.wait_for_runs([server], len(numbers))
-        require("Tasks that the agent started", _counts(agent)["started"], len(numbers))
+        require("Tasks that the agent started", processes.counts(agent)["started"], len(numbers))
     runs, peak = server.tally.runs(), server.peak_megabytes
     trial.require_each_once(runs, [[number] for number in numbers])
     report.table(
@@ -97,7 +97,8 @@ def restart(plan):
     original = plan.folder()
     _write_ledger(original, tasks.values(), released)
     for number in ended:
-        tasks[number] |= _ending(number)
+        ending = workload.completed_task(number)
+        tasks[number] |= {name: ending[name] for name in ("status", "artifacts")}
 
     rows, cpu = [], []
     with processes.agent(original, "push") as agent:
@@ -107,14 +108,16 @@ def restart(plan):
             for name in ("receiver.db", "receiver.toml"):
                 shutil.copy(original / name, folder)
             processes.command(folder, "status", **code)  # Migrating is no part of a usual start.
-            calls_before = _counts(agent)["calls"]
+            calls_before = processes.counts(agent)["calls"]
             # The routine questions that follow a minute later are no part of the start either.
             settings = code | {"RECEIVER_RECONCILE_AFTER": "1h"}
             with processes.sidecar(folder, "completing", **settings) as server:
                 _wait_until_quiet(agent, server, len(ended))
                 cpu.append(server.cpu_seconds())
             trial.require_each_once(server.tally.runs(), [[number] for number in ended])
-            rows.append([title, f"{_counts(agent)['calls'] - calls_before:,}", f"{cpu[-1]:.1f} s"])
+            rows.append(
+                [title, f"{processes.counts(agent)['calls'] - calls_before:,}", f"{cpu[-1]:.1f} s"]
+            )
     ratio = cpu[1] / cpu[0]
     report.table(
         [f"{len(tasks):,} open tasks", "Calls to the agent", "CPU", "Ratio"],
@@ -125,13 +128,6 @@ def restart(plan):
 def _working_task(since):
     status = {"state": "TASK_STATE_WORKING", "timestamp": since.isoformat()}
     return {"id": workload.new_id(), "contextId": workload.new_id(), "status": status}
-
-
-def _ending(number):
-    return {
-        "status": {"state": "TASK_STATE_COMPLETED", "timestamp": datetime.now(UTC).isoformat()},
-        "artifacts": [{"artifactId": "answer", "parts": [{"text": workload.chunk_text(number)}]}],
-    }
 
 
 def _write_ledger(folder, tasks, released):
@@ -158,10 +154,6 @@ def _wait_until_quiet(agent, server, endings):
             raise server.failure(f"found {len(server.tally)} of {endings} endings")
         if time.monotonic() - started_at > TIMEOUT:
             raise WorkNotDone(f"The sidecar still calls the agent after {TIMEOUT} s.")
-        if (latest := _counts(agent)["calls"]) != calls:
+        if (latest := processes.counts(agent)["calls"]) != calls:
             calls, called_at = latest, time.monotonic()
         time.sleep(0.2)
-
-
-def _counts(agent):
-    return json.loads(processes.request(agent.port, "/counts")[1])

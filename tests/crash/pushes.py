@@ -1,23 +1,15 @@
-"""Inflict random faults on a sidecar under load, then audit: python -m tests.crash FAULTS [SEED].
-
-Half of the faults are on a SQLite ledger, and half on PostgreSQL.
-"""
+"""Random faults of a sidecar and its database, while pushes arrive."""
 
 import asyncio
 import fcntl
 import os
 import random
 import signal
-import sys
-import tempfile
-import time
 from collections import Counter
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 
-from tests.postgres import Cluster, find_programs
 from tests.server.audit import audit, recorded, settled
 from tests.server.forked import Forked
 from tests.server.load import Load
@@ -121,7 +113,7 @@ class Faults:
         assert code == expected_code, self._sidecar.output[-2000:]
 
 
-async def crash(folder, faults, seed, cluster=None, progress=lambda done: None):
+async def crash(folder, faults, seed, cluster=None):
     """Inflict `faults`, a list of names. The ledger is in `cluster`, or else SQLite."""
     ledger = cluster.create_database() if cluster else folder / "receiver.db"
     sidecar = Forked(folder, None, toml="", ledger=ledger, **WITNESS)
@@ -130,10 +122,9 @@ async def crash(folder, faults, seed, cluster=None, progress=lambda done: None):
     try:
         async with load.running():
             sidecar.start(wait=False)
-            for done, name in enumerate(faults, 1):
+            for name in faults:
                 await inflict.wait_until_busy()
                 await getattr(inflict, name)()
-                progress(done)
             await inflict.wait_until_busy()
         await recorded(ledger, load)
         await settled(ledger, 60 + len(faults))
@@ -147,41 +138,3 @@ async def crash(folder, faults, seed, cluster=None, progress=lambda done: None):
 def _processes_in(folder):
     here = str(folder.resolve())
     return [each for each in psutil.process_iter(["cwd"]) if each.info["cwd"] == here]
-
-
-async def _run(label, count, seed, cluster=None):
-    faults = random.Random(seed).choices(list(WEIGHTS), list(WEIGHTS.values()), k=count)
-    started = time.monotonic()
-
-    def progress(done):
-        if done % 50 == 0:
-            print(f"{label}: {done} faults, {time.monotonic() - started:.0f} s", file=sys.stderr)
-
-    with tempfile.TemporaryDirectory(prefix="receiver-crash-") as folder:
-        result = await crash(Path(folder), faults, seed, cluster, progress)
-    return result + Counter(seconds=round(time.monotonic() - started))
-
-
-async def _run_both(faults, seed, cluster):
-    """Side by side, since each spends most of its time waiting for a process to start."""
-    return await asyncio.gather(
-        _run("SQLite", faults - faults // 2, seed),
-        _run("PostgreSQL", faults // 2, seed + 1, cluster),
-    )
-
-
-def main(faults=1000, seed=None):
-    seed = random.randrange(10**6) if seed is None else seed
-    if (programs := find_programs()) is None:
-        sys.exit("PostgreSQL's server programs (initdb) are not installed")
-    print(f"seed {seed}", file=sys.stderr)
-    with Cluster(programs) as cluster:
-        on_sqlite, on_postgres = asyncio.run(_run_both(faults, seed, cluster))
-    print(f"{'':34}{'SQLite':>12}{'PostgreSQL':>12}")
-    for name in dict.fromkeys([*WEIGHTS, *on_sqlite, *on_postgres]):
-        print(f"{name.replace('_', ' '):34}{on_sqlite[name]:>12,}{on_postgres[name]:>12,}")
-    print("Nothing was lost, repeated or out of order, and no process was left behind.")
-
-
-if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
