@@ -1,15 +1,9 @@
-"""An agent on a2a-sdk 1.x, with both bindings and both versions, and a door that tests control.
-
-`python -m tests.guard.agent PORT LEDGER` serves it inside the middleware, and prints each text
-that its executor is given.
-"""
+"""An agent on a2a-sdk 1.x, with both bindings and both versions, and a door that tests control."""
 
 import asyncio
 import json
-import sys
 
 import jwt
-import uvicorn
 from a2a.auth.user import User
 from a2a.helpers import new_task_from_user_message, new_text_message, new_text_part
 from a2a.server.agent_execution import AgentExecutor
@@ -22,8 +16,6 @@ from a2a.utils.errors import InvalidParamsError
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-
-from receiver.guard import Guard
 
 SECRET = "the issuer's secret, of 32 bytes or more"
 
@@ -49,14 +41,13 @@ class Contexts(DefaultServerCallContextBuilder):
 class Agent(AgentExecutor):
     """The first word of a message chooses what it does."""
 
-    def __init__(self, url, heard=None):
+    def __init__(self, url):
         self.heard = []  # the texts that the executor was given
         self.requests = []  # (verb, scope)
         self.gate = asyncio.Event()
         self.faults = {}  # verb: statuses to answer with in turn. 502 and 504 come after the work
         self.lists = True
         self.bad_token_status = 401
-        self._on_heard = heard or self.heard.append
         interfaces = [
             AgentInterface(url=url + path, protocol_binding=binding, protocol_version="1.0")
             for path, binding in (("/", "JSONRPC"), ("/rest", "HTTP+JSON"))
@@ -84,7 +75,7 @@ class Agent(AgentExecutor):
         )
 
     async def execute(self, context, event_queue):
-        self._on_heard(text := context.get_user_input())
+        self.heard.append(text := context.get_user_input())
         play = text.split(" ")[0]
         updater = TaskUpdater(event_queue, context.task_id, context.context_id)
         if play == "chat":
@@ -153,9 +144,3 @@ def _verb(request, body):
     if name == "ListTasks" or name.endswith("/tasks"):
         return "list"
     return "get" if "task" in name.lower() else "other"
-
-
-if __name__ == "__main__":
-    port, ledger = int(sys.argv[1]), sys.argv[2]
-    agent = Agent(f"http://127.0.0.1:{port}", lambda text: print(text, flush=True))
-    uvicorn.run(Guard(agent, ledger=ledger), port=port, log_level="warning")

@@ -1,4 +1,5 @@
 import asyncio
+import math
 from contextlib import AsyncExitStack
 from types import SimpleNamespace
 
@@ -8,6 +9,13 @@ from receiver.guard import Guard, middleware
 from receiver.guard.proxy import Proxy
 from tests.guard.agent import Agent
 from tests.guard.support import Caller, listener, serving
+
+
+@pytest.fixture(autouse=True)
+def no_certificates(monkeypatch, tmp_path):
+    """Loading them takes longer than most of these tests, and none uses TLS."""
+    monkeypatch.delenv("SSL_CERT_FILE", raising=False)
+    monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))
 
 
 @pytest.fixture
@@ -55,7 +63,23 @@ async def both(request, guarded):
     return await guarded(proxy=request.param == "proxy")
 
 
+@pytest.fixture(scope="session")
+def shared_database(postgres):
+    return postgres.create_database()
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def store_url(request, tmp_path):
+    if request.param == "sqlite":
+        return str(tmp_path / "guard.db")
+    if not (cluster := request.getfixturevalue("postgres")).running:
+        cluster.start()
+    return request.getfixturevalue("shared_database")
+
+
 @pytest.fixture
-async def stored(guarded, ledger_url):
-    """The middleware on each database."""
-    return await guarded(ledger_url)
+async def stored(guarded, store_url):
+    """The middleware on each database. Emptying one is much quicker than creating one."""
+    at = await guarded(store_url)
+    await at.guard._keys._change("guard_prune", now=math.inf, most=10**6)
+    return at

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import os
+import signal
 import socket
 import subprocess
 import sys
@@ -12,6 +14,7 @@ import httpx
 import uvicorn
 
 from receiver.protocol.decode import decode_value
+from tests.server.forked import _Child
 from tests.support import ROOT, environment, until
 
 DIALECTS = ("rpc 1.0", "rest 1.0", "rpc 0.3", "rest 0.3")
@@ -49,24 +52,39 @@ async def serving(app, sock, lifespan="on"):
         await server.lifespan.shutdown()
 
 
-@asynccontextmanager
-async def process(*args, port, cwd=ROOT):
-    """`python -m ARGS`, once it listens."""
-
+async def _listening(child, port):
     def listens():
         assert child.poll() is None
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", port)) == 0
 
-    command = [sys.executable, "-m", *map(str, args)]
+    await until(listens, timeout=120)
+    return child
+
+
+@asynccontextmanager
+async def process(*args, port, cwd=ROOT):
+    """`python -m ARGS`, once it listens."""
+    words = [sys.executable, "-m", *map(str, args)]
     with subprocess.Popen(
-        command, cwd=cwd, env=environment(), stdout=subprocess.PIPE, text=True
+        words, cwd=cwd, env=environment(), stdout=subprocess.PIPE, text=True
     ) as child:
         try:
-            await until(listens, timeout=120)
-            yield child
+            yield await _listening(child, port)
         finally:
             child.kill()
+
+
+@asynccontextmanager
+async def command(agent, port, folder, *options):
+    """`receiver guard` in a forked process, once it listens."""
+    args = ["guard", "--agent", agent, "--port", port, *options]
+    child = _Child(folder, environment(), [os.devnull, *[folder / "output"] * 2], args)
+    try:
+        yield await _listening(child, port)
+    finally:
+        child.send_signal(signal.SIGKILL)
+        child.wait(60)
 
 
 def request(text, key="m1", dialect="rpc 1.0", mode="blocking", headers=(), options=(), **fields):

@@ -1,6 +1,7 @@
 """The store of keys: several processes, their deaths, outages, and expiry."""
 
 import asyncio
+import signal
 from contextlib import AsyncExitStack
 from unittest import mock
 
@@ -8,24 +9,18 @@ import httpx
 import pytest
 
 from receiver.guard import keys, middleware
-from tests.guard.support import DIALECTS, MODES, Caller, process, task_id
+from tests.guard.support import DIALECTS, MODES, Caller, command, process, task_id
 from tests.ports import free_port
 from tests.support import until
 
 
-def command(at, port, ledger):
-    args = ("guard", "--agent", at.agent_url, "--port", port, "--ledger", ledger)
-    return process("receiver", *args, port=port)
-
-
 async def test_fifty_copies_race_across_two_processes_and_one_of_them_dies(
-    guarded, ledger_url, short_wait, monkeypatch
+    guarded, ledger_url, tmp_path, short_wait, monkeypatch
 ):
     at, ports = await guarded(ledger_url, proxy=True), [free_port(), free_port()]
     async with AsyncExitStack() as stack:
-        doomed, other = [
-            await stack.enter_async_context(command(at, port, ledger_url)) for port in ports
-        ]
+        commands = [command(at.agent_url, port, tmp_path, "--ledger", ledger_url) for port in ports]
+        doomed, other = await asyncio.gather(*map(stack.enter_async_context, commands))
         callers = [await stack.enter_async_context(Caller(f"http://127.0.0.1:{p}")) for p in ports]
 
         async def copy(number):
@@ -39,7 +34,7 @@ async def test_fifty_copies_race_across_two_processes_and_one_of_them_dies(
 
         lost = asyncio.create_task(callers[0].say("silent", "m2"))
         await until(lambda: "silent" in at.agent.heard)
-        doomed.kill()
+        doomed.send_signal(signal.SIGKILL)
         with pytest.raises(httpx.TransportError):
             await lost
 
@@ -57,19 +52,19 @@ async def test_fifty_copies_race_across_two_processes_and_one_of_them_dies(
         await until(is_found)
         assert task_id(await callers[1].say("silent", "m2"))
         assert at.agent.heard == ["one", "silent"]
-        other.terminate()
+        other.send_signal(signal.SIGTERM)
         await until(lambda: other.poll() is not None)
         assert other.returncode == 0
 
 
-async def test_a_send_whose_middleware_died_is_tried_anew(stored, ledger_url, short_wait):
+async def test_a_send_whose_middleware_died_is_tried_anew(stored, store_url, short_wait):
     async def is_answered():
         stored.guard._keys.clock.advance(keys.TAKEOVER)
         return (await stored.caller.say("silent")).status_code == 200
 
     port = free_port()
     async with (
-        process("tests.guard.agent", port, ledger_url, port=port) as replica,
+        process("tests.guard.replica", port, store_url, port=port) as replica,
         Caller(f"http://127.0.0.1:{port}") as caller,
     ):
         assert task_id(await caller.say("one", "m0"))
@@ -125,7 +120,7 @@ async def test_an_outage_refuses_sends_and_forgets_no_call(
 
 
 async def test_a_replica_that_lost_its_connection_has_time_to_come_back(
-    guarded, postgres_url, short_wait, monkeypatch
+    guarded, postgres_url, short_wait
 ):
     one, two = await guarded(postgres_url), await guarded(postgres_url)
     two.agent.gate.set()

@@ -12,7 +12,7 @@ from starlette.routing import Mount
 
 from receiver.cli.guard import guard
 from receiver.guard.proxy import Proxy
-from tests.guard.support import DIALECTS, Caller, listener, process, request, serving, task_id
+from tests.guard.support import DIALECTS, Caller, command, listener, request, serving, task_id
 from tests.ports import free_port
 
 CARD = "/.well-known/agent-card.json"
@@ -150,9 +150,8 @@ async def test_the_command_ends_a_quiet_stream_when_its_caller_leaves(guarded, t
         return app
 
     at, port = await guarded(proxy=True, wrap=watched), free_port()
-    command = ("receiver", "guard", "--agent", at.agent_url, "--port", port)
     async with (
-        process(*command, port=port, cwd=tmp_path),
+        command(at.agent_url, port, tmp_path),
         Caller(f"http://127.0.0.1:{port}") as caller,
     ):
         async with caller.stream(**request("wait", mode="streamed")) as stream:
