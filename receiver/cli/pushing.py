@@ -6,8 +6,8 @@ from contextlib import suppress
 import httpx
 
 from receiver.errors import ReceiverError, SetupError
-from receiver.replay.entries import FileEntry
 from receiver.replay.feed import objection
+from receiver.replay.files import FileEntry
 from receiver.settings import (
     DEFAULT_SOURCE,
     Settings,

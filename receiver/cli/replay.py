@@ -17,8 +17,7 @@ from receiver.cli.process import fail_if
 from receiver.cli.target import Target, json_option, with_target
 from receiver.errors import ReceiverError
 from receiver.replay import feed as feeding
-from receiver.replay.entries import FileEntry
-from receiver.replay.files import STANDARD_INPUT, find_files, read_paths
+from receiver.replay.files import STANDARD_INPUT, FileEntry, find_files, read_paths
 
 _LONG_INPUT = 200_000  # bytes: about 500 deliveries
 

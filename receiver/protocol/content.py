@@ -33,8 +33,7 @@ class Part(Struct, frozen=True, kw_only=True, repr_omit_defaults=True):
         if isinstance(file, str | os.PathLike):
             with open(file, "rb") as opened:
                 return cls.from_file(opened)
-        raw = file.read() if hasattr(file, "read") else None
-        if not isinstance(raw, bytes):
+        if not (hasattr(file, "read") and isinstance(file.read(0), bytes)):
             raise InvalidPayload(
                 'from_file takes a path or a file opened with "rb". For bytes, use Part(raw=...)'
             )
@@ -43,7 +42,7 @@ class Part(Struct, frozen=True, kw_only=True, repr_omit_defaults=True):
         media_type, compression = mimetypes.guess_type(f"./{name}")
         if compression or not media_type:
             media_type = "application/octet-stream"
-        return cls(raw=raw, filename=name or None, media_type=media_type)
+        return cls(raw=file.read(), filename=name or None, media_type=media_type)
 
     def to_dict(self) -> Json:
         """The part as A2A 1.0 JSON."""

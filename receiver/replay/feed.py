@@ -10,7 +10,7 @@ from receiver.errors import SetupError
 from receiver.intake.intake import Intake, Receipt
 from receiver.intake.push import sender_keys
 from receiver.ledger.tasks.labels import TaskLabels
-from receiver.replay.entries import FileEntry
+from receiver.replay.files import FileEntry
 from receiver.settings import DEFAULT_SOURCE, Settings
 
 _BATCH_ENTRIES = 256

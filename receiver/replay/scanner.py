@@ -13,9 +13,7 @@ from msgspec import Struct
 # Where an object begins within other text. `{name}` and `{}` are not taken for one.
 _OBJECT_START = r"""\{[ \t]*(?:["'\\]|$)"""
 _NEXT_OBJECT = re.compile(_OBJECT_START, re.MULTILINE)
-_TAG = re.compile(
-    rf"\{{[\w .:-]+\}}.*?(?={_OBJECT_START})", re.MULTILINE
-)  # as in "{main} got {..."
+_TAG = re.compile(rf"\{{[\w .:-]+\}}.*?(?={_OBJECT_START})", re.MULTILINE)  # "{main} got {..."
 _ARRAY_START = re.compile(r"\[[\[ \t]*(?:[{\]]|$)", re.MULTILINE)
 _QUOTED_KEY = re.compile(r'\{\s*"')
 _BETWEEN = re.compile(r"[\s,\ufeff]*")

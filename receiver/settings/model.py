@@ -85,11 +85,9 @@ class Source(_Table, frozen=True, kw_only=True):
     jwt: Jwt | None = None
     expected_only: Flag = False
     rate_limit: Count | None = None
-    repeated_chunks: Annotated[Literal["keep", "collapse"], values.one_of("keep", "collapse")] = (
-        "keep"
-    )
+    repeated_chunks: Literal["keep", "collapse"] = "keep"
     agent: Url | None = None
-    agent_protocol: Annotated[Literal["1.0", "0.3"], values.one_of("1.0", "0.3")] | None = None
+    agent_protocol: Literal["1.0", "0.3"] | None = None
     # A value "file:PATH" is kept, with an absolute path, and is read when a call is made.
     agent_headers: Annotated[
         dict[str, str], values.header_or_file, Mark.SECRET, Mark.FROM_FILE
@@ -101,12 +99,10 @@ class Source(_Table, frozen=True, kw_only=True):
     agent_cert: File | None = None
     agent_key: File | None = None
     agent_ca: File | None = None
-    updates: Annotated[
-        Literal["auto", "push", "stream", "poll"], values.one_of("auto", "push", "stream", "poll")
-    ] = "auto"
+    updates: Literal["auto", "push", "stream", "poll"] = "auto"
     max_tasks: Count | None = None
     send_rate: Rate | None = None
-    if_unsure: Annotated[Literal["hold", "resend"], values.one_of("hold", "resend")] = "hold"
+    if_unsure: Literal["hold", "resend"] = "hold"
 
 
 class Forward(_Table, frozen=True, kw_only=True):

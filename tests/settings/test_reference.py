@@ -6,7 +6,7 @@ import pytest
 from msgspec import NODEFAULT, structs
 
 from receiver.settings import Forward, Jwt, OAuth, Settings, Source
-from receiver.settings.tables import TableReader
+from receiver.settings.loading import TableReader
 from tests.support import ROOT
 
 TABLES = {

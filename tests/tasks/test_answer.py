@@ -300,6 +300,6 @@ def test_a_part_from_a_file(tmp_path):
     unknown = "application/octet-stream"
     assert Part.from_file(io.BytesIO(b"")) == Part(raw=b"", media_type=unknown)
     assert Part.from_file(path.rename(tmp_path / "a.csv.gz")).media_type == unknown
-    for wrong in (io.StringIO("text"), b"content"):
+    for wrong in (io.StringIO("text"), io.TextIOWrapper(io.BytesIO(b"\xff"), "utf-8"), b"content"):
         with pytest.raises(InvalidPayload, match='opened with "rb"'):
             Part.from_file(wrong)
