@@ -87,7 +87,9 @@ def forked_cli(*args, cwd, env=None, input=None, timeout=120):
 
 def _main(folder, env, streams, args):
     from receiver.cli import main
+    from receiver.server.workers import supervisor
 
+    supervisor._SPARE_IDLE = 0.5  # which a test would otherwise have to wait for
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(env)

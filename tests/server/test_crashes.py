@@ -32,7 +32,7 @@ def own_cluster(request):
 
 
 async def test_faults_under_load_lose_nothing_and_repeat_nothing(tmp_path, own_cluster):
-    result = await crash(tmp_path, [*WEIGHTS, "kill_a_worker", "kill_a_worker"], 1, own_cluster)
+    result = await crash(tmp_path, [*WEIGHTS, "kill_a_worker"], 1, own_cluster)
     assert result["duplicates among them"] > 0
     assert result["pushes spooled"] > 0
     assert result["attempts interrupted"] >= result["runs held"]

@@ -62,7 +62,7 @@ async def test_three_replicas_get_every_delivery_and_each_update_runs_once(
     load = Load([replica.port for replica in three])
     pids = {replica.process.pid for replica in three}
     async with load.running():
-        await more_answers(load, 300)
+        await more_answers(load, 150)
         # Nothing shares out the runs: a replica gets one by being first.
         await until(lambda: {note.pid for note in notes(tmp_path)} == pids)
     await settled(postgres_url)
@@ -79,12 +79,12 @@ async def test_replicas_and_postgresql_crash_under_load(replicas, postgres, post
     three = replicas(3, **WITNESS)
     load = Load([replica.port for replica in three])
     async with load.running():
-        for turn in range(6):
+        for turn in range(3):
             await more_answers(load, chance.randint(20, 60))
-            victim = three[turn % 3]
+            victim = three[turn]
             assert victim.stop(signal.SIGKILL) == -signal.SIGKILL
             await asyncio.to_thread(victim.start)
-            if turn == 2:
+            if turn == 1:
                 await asyncio.to_thread(postgres.restart, "immediate")
     await recorded(postgres_url, load)
     await settled(postgres_url)

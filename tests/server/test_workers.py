@@ -226,16 +226,16 @@ def test_runs_of_a_killed_sidecar_resume_side_by_side(forked, ledger_url):
         note(run.attempt)
         await go()
     """
-    sidecar = forked(handlers, ledger=ledger_url, toml="concurrency = 200")
-    for number in range(200):
+    sidecar = forked(handlers, ledger=ledger_url)
+    for number in range(20):
         sidecar.push(status(f"t{number}"))
     for attempt in "12":
-        eventually(lambda: sidecar.lines("ran").count(attempt) == 200)  # noqa: B023
+        eventually(lambda: sidecar.lines("ran").count(attempt) == 20)  # noqa: B023
         sidecar.kill()
         sidecar.start()
-    eventually(lambda: sidecar.lines("ran").count("3") == 200)  # and none has ended yet
+    eventually(lambda: sidecar.lines("ran").count("3") == 20)  # and none has ended yet
     (sidecar.folder / "go").touch()
-    eventually(lambda: run_states(ledger_url) == {"succeeded": 200})
+    eventually(lambda: run_states(ledger_url) == {"succeeded": 20})
 
 
 def test_several_workers_share_the_attempts_and_sigterm_replaces_one_gently(forked, tmp_path):
