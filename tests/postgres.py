@@ -19,13 +19,19 @@ def find_programs():
     return found[-1].parent if found else None
 
 
+def _place(fsync):
+    """Memory, where there is plenty and the disk does not matter. Each database takes 8 MB."""
+    has_room = os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > 8 * 2**30
+    return "/dev/shm" if has_room and not fsync else None
+
+
 class Cluster:
     """Without `fsync`, it still survives a crash of its processes, and recovers much sooner."""
 
     def __init__(self, programs, *, fsync=True):
         self._fsync = "on" if fsync else "off"
         self._programs = programs
-        self.folder = Path(tempfile.mkdtemp(prefix="receiver-postgres-"))
+        self.folder = Path(tempfile.mkdtemp(prefix="receiver-postgres-", dir=_place(fsync)))
         self._data = self.folder / "data"
         self._numbers = itertools.count(1)
         self._as_user = {}
