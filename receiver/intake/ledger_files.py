@@ -9,6 +9,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from receiver.errors import LedgerUnavailable
 from receiver.intake import spool_file
 from receiver.intake.push import Push
 from receiver.intake.spool import Spool
@@ -31,7 +32,8 @@ async def claim_files(ledger: Ledger, settings: Settings, spool: Spool, *, may_w
     name = settings.ledger_name if on_postgres else os.path.abspath(settings.ledger)
     names = await lookups.names()
     if may_write and name not in names:
-        await lookups.add_name(name)
+        with suppress(LedgerUnavailable):  # a program that only reads may be on a standby
+            await lookups.add_name(name)
     former = sorted(names - {name}, reverse=True)  # so the shared name comes last
     if settings.spool:  # which other ledgers may be given too
         spool.owners = (name, *former)

@@ -3,7 +3,6 @@
 import asyncio
 import threading
 from contextlib import asynccontextmanager
-from functools import partial
 
 import anyio
 import pytest
@@ -95,9 +94,7 @@ async def test_the_servers_idle_session_timeout_interrupts_no_run(postgres, post
         await until(control.is_closed)
 
 
-async def test_a_plain_handler_does_not_overlap_itself_after_lost_connections(
-    postgres, postgres_url
-):
+async def test_a_plain_handler_runs_once_through_lost_connections(postgres, postgres_url):
     app, go, events = Receiver(), threading.Event(), []
 
     @app.on_status()
@@ -106,21 +103,18 @@ async def test_a_plain_handler_does_not_overlap_itself_after_lost_connections(
         go.wait(60)
         events.append("end")
 
-    async def is_at(attempt):
-        return [each.attempt for each in (await r.ledger.reports.runs()).items] == [attempt]
-
     async with open_app(app, postgres_url) as r:
         try:
             await r.push(status())
             await until(lambda: events)
-            for attempt in (2, 3):
+            for _ in range(2):
+                owner = await until(lambda: r.ledger.db.owner)
                 postgres.sql(postgres_url, _END_THE_WRITER)
-                await until(partial(is_at, attempt))
-            await r.push(status())  # by its answer, the last attempt has had its chance to start
+                await until(lambda owner=owner: r.ledger.db.owner not in (None, owner))
         finally:
             go.set()
-        await r.drain()
-    assert events == ["start", "end"] * 2
+        await until(lambda: r.has_runs(succeeded=1))
+    assert events == ["start", "end"]
 
 
 async def test_a_database_that_cannot_hold_every_text_is_refused(postgres, postgres_url):

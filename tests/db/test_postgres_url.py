@@ -179,9 +179,10 @@ async def test_a_revoked_certificate_is_refused(ask, tmp_path, parameter):
         ("port=99999", "port"),
         ("port=1,2", "lists of one length"),
         ("service=missing", "service 'missing'"),
-        ("no_such_parameter=1", "no_such_parameter"),
-        ("dbname=missing", "does not exist"),
-        ("user=plus&password=hunter2", "password authentication failed"),
+        # Without TLS, which asyncpg would still be shutting down when the test ends.
+        ("sslmode=disable&no_such_parameter=1", "no_such_parameter"),
+        ("sslmode=disable&dbname=missing", "does not exist"),
+        ("sslmode=disable&user=plus&password=hunter2", "password authentication failed"),
         ("password=hunter2%", "malformed"),
         ("password=1&hunter2", "malformed"),
     ],

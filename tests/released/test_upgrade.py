@@ -123,3 +123,4 @@ def test_a_restored_backup_holds_at_most_once_runs_and_says_so(tmp_path, agent):
         assert len(sidecar.events("ledger.restored")) == 1
     states = {run["task_id"]: run["state"] for run in project.json("runs", "--handler", "charge")}
     assert (states["half-done"], states["new"]) == ("held", "succeeded")
+    assert project.json("status")["restored"]["at"]
