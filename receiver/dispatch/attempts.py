@@ -59,6 +59,8 @@ class Attempts:
         self._context = contextvars.copy_context()  # with what the app's `lifespan` has set
 
     def start(self, attempt: Attempt, policy: Policy) -> None:
+        if self._closed:  # a commit has outlasted the stop
+            return
         self.unreported.add(attempt)
         self._executing[attempt] = asyncio.create_task(
             self._run(attempt, policy), name="receiver.attempt", context=self._context.copy()

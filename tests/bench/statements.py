@@ -4,6 +4,8 @@ import asyncio
 from contextlib import ExitStack
 from unittest.mock import patch
 
+from structlog.testing import capture_logs
+
 from receiver import Receiver
 from receiver.db.sqlite_transaction import SqliteTransaction
 from receiver.settings import Settings
@@ -23,6 +25,7 @@ async def of_lone_pushes(ledger):
         return noted
 
     with ExitStack() as stack:
+        stack.enter_context(capture_logs())
         # Periodic work belongs to no push.
         stack.enter_context(patch("receiver.dispatch.dispatcher._REVIEW_INTERVAL", 3600))
         stack.enter_context(patch("receiver.db.sqlite_wakeups.RECHECK_INTERVAL", 3600))

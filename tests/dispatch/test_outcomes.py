@@ -1,6 +1,7 @@
 """Each run state, and what a redelivery and an operator do to it."""
 
 import asyncio
+import re
 import time
 from decimal import Decimal
 
@@ -12,7 +13,7 @@ from receiver.ledger.runs.model import retry_delay
 from receiver.ledger.runs.transitions import hold_after_restore
 from tests.bench import statements
 from tests.opened import open_app
-from tests.support import status, until
+from tests.support import ROOT, status, until
 
 
 def raising(*errors, **options):
@@ -275,3 +276,9 @@ async def test_a_lone_push_and_its_outcome_take_at_most_ten_statements(tmp_path)
     for names in await statements.of_lone_pushes(tmp_path / "a.db"):
         assert "finish_attempts" in names
         assert len(names) <= 10, names
+
+
+def test_one_file_changes_runs():
+    changes = re.compile(r"(INSERT INTO|UPDATE|DELETE FROM)\s+ledger_runs\b")
+    files = [*(ROOT / "receiver").rglob("*.sql"), *(ROOT / "receiver").rglob("*.py")]
+    assert [path.name for path in files if changes.search(path.read_text())] == ["transitions.sql"]

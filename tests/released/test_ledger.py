@@ -5,8 +5,9 @@ import json
 
 import pytest
 
-from receiver import AgentError, KeyConflict
+from receiver import AgentError, KeyConflict, Receiver
 from receiver.db.database import LEDGER
+from tests.opened import open_app
 from tests.released.project import LATEST, differences, push, send, summary, wait_for_runs
 from tests.support import snapshot, status
 
@@ -152,3 +153,12 @@ async def test_a_refused_send_is_repeated_and_gets_runs_for_the_stored_handlers(
     [call] = project.agent.sends
     assert call["message"]["messageId"] == expected["sent"]["refused message id"]
     assert [run["handler"] for run in project.json("runs", "--task", "refused")] == ["every"]
+
+
+async def test_stored_handlers_stay_subscribed_when_another_app_starts_first(project):
+    audit = Receiver(name="audit")
+    audit.on_status("working", name="audit")(lambda: None)
+    async with open_app(audit, str(project.ledger)) as r:
+        await r.handle(status("new"))
+    runs = project.json("runs", "--task", "new")
+    assert sorted(run["handler"] for run in runs) == ["ended", "every"]

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from receiver.db.database import Row, Transaction
 from receiver.ledger.counts import count
+from receiver.ledger.runs.transitions import delete_runs
 from receiver.ledger.store import Store
 from receiver.logs import log
 from receiver.settings import Settings
@@ -105,9 +106,9 @@ async def delete_payloads(tx: Transaction, tasks: Sequence[int], now: float) -> 
     """
     totals = Counter(
         updates=-await tx.change("prune_updates", tasks=tasks),
-        runs=-await tx.change("prune_runs", tasks=tasks),
+        runs=-await delete_runs(tx, tasks),
     )
-    for statement in ("prune_details", "prune_failures", "mark_pruned"):
+    for statement in ("prune_details", "mark_pruned"):
         await tx.run(statement, tasks=tasks, now=now)
     return totals
 

@@ -23,18 +23,9 @@ WHERE t.number = n.number AND t.heard_at < :before AND NOT EXISTS (
 -- Payloads.
 DELETE FROM ledger_updates WHERE task IN (SELECT n.task FROM rows(:tasks, task BIGINT) n);
 
--- name: prune_runs
--- Runs, unless they are running.
-DELETE FROM ledger_runs
-WHERE task IN (SELECT n.task FROM rows(:tasks, task BIGINT) n) AND state <> 'running';
-
 -- name: prune_details
 -- History and metadata.
 DELETE FROM ledger_details WHERE task IN (SELECT n.task FROM rows(:tasks, task BIGINT) n);
-
--- name: prune_failures
--- Tracebacks.
-DELETE FROM ledger_failures WHERE task IN (SELECT n.task FROM rows(:tasks, task BIGINT) n);
 
 -- name: mark_pruned
 -- Only what recognises duplicates is left of these tasks. pruned_at changes even if the clock has
