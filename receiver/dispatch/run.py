@@ -1,6 +1,7 @@
 """What a handler knows of its own run."""
 
 import asyncio
+import os
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from functools import cached_property, partial
@@ -34,7 +35,7 @@ class Run:
     def __init__(self, attempt: Attempt, sending: Sending) -> None:
         self._attempt = attempt
         self._sending = sending
-        self._loop = asyncio.get_running_loop()
+        self._loop, self._pid = asyncio.get_running_loop(), os.getpid()
         self._writes: list[Write] | None = []
         self._sends = 0
 
@@ -56,6 +57,8 @@ class Run:
     @property
     def sync(self) -> "SyncRun":
         """For a plain handler: `run.sync.reply(...)`, without `await`."""
+        if os.getpid() != self._pid:
+            raise ReceiverError("a run belongs to its handler's process: here, use app.sync.reply")
         return SyncRun(self, "run", partial(asyncio.run_coroutine_threadsafe, loop=self._loop))
 
     def write_on_success(self, sql: str, params: Sequence[Any] | Mapping[str, Any] = ()) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from receiver.dispatch.django import with_django_connections
 from receiver.dispatch.registry import Handler
 
 # An exception is passed as a value, since an asyncio future cannot hold a `StopIteration`.
@@ -39,7 +40,9 @@ class CallingThread:
             if inspect.isawaitable(returned):  # an async function behind a plain decorator
                 await returned
 
-        return handler if handler.is_async else replace(handler, function=call, is_async=True)
+        if handler.is_async:
+            return with_django_connections(handler)
+        return replace(handler, function=call, is_async=True)
 
     def run_handlers_until(self, call: Future[Any]) -> None:
         call.add_done_callback(lambda _: self._wake())

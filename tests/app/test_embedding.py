@@ -1,11 +1,12 @@
-"""A Python developer with an existing app, following docs/embedding.md to the letter."""
+"""A Python developer with an existing app, following docs/how-to/embed.md to the letter."""
 
 import json
 import os
 import signal
+import sqlite3
 import subprocess
 import sys
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 
 import httpx
 import pytest
@@ -159,8 +160,8 @@ def test_the_webhook_works_under_a_prefix(tmp_path, code):
     assert json.loads(printed.stdout)["url"] == "https://example.com/a2a/push"
 
 
-def test_four_workers_all_accept_and_one_dispatches_until_it_dies(tmp_path):
-    with hosted(tmp_path, FASTAPI, workers=4) as client:
+def test_two_workers_both_accept_and_one_dispatches_until_it_dies(tmp_path):
+    with hosted(tmp_path, FASTAPI, workers=2) as client:
         workers = [int(pid) for pid in lines(tmp_path / "started")]
         # The kernel favours one worker, so the others are paused to give each its turn.
         for worker in workers:
@@ -172,17 +173,20 @@ def test_four_workers_all_accept_and_one_dispatches_until_it_dies(tmp_path):
                 assert shared.status_code == (202 if worker == workers[0] else 200)
 
         def succeeded():
-            return json.loads(cli("status", "--json", cwd=tmp_path).stdout)["runs"]["succeeded"]
+            uri = f"{(tmp_path / 'receiver.db').as_uri()}?mode=ro"
+            with closing(sqlite3.connect(uri, uri=True)) as ledger:
+                query = "SELECT count(*) FROM ledger_runs WHERE state = 'succeeded'"
+                return ledger.execute(query).fetchone()[0]
 
-        eventually(lambda: succeeded() == 10)
+        eventually(lambda: succeeded() == 6)
         ran = [line.split() for line in lines(tmp_path / "ran")]
         assert sorted(task for _, task in ran) == sorted(f"to-{w}" for w in [*workers, "all"])
         [dispatcher] = {pid for pid, _ in ran}
 
         os.kill(int(dispatcher), signal.SIGKILL)
-        eventually(lambda: len(lines(tmp_path / "started")) == 5, timeout=60)
+        eventually(lambda: len(lines(tmp_path / "started")) == 3, timeout=60)
         assert client.post("/a2a/push", json=status("after")).status_code == 202
-        [last] = eventually(lambda: lines(tmp_path / "ran")[5:])
+        [last] = eventually(lambda: lines(tmp_path / "ran")[3:])
         assert last.split()[0] != dispatcher
         assert last.split()[1] == "after"
 

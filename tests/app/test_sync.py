@@ -128,6 +128,16 @@ async def test_a_plain_handler_replies_through_its_run(app):
     assert (replied, [call.text for call in harness.sent]) == ([True], ["5"])
 
 
+async def test_a_forked_child_is_told_that_the_run_is_not_its_own(app, monkeypatch):
+    runs = []
+    app.on_status(name="keep")(lambda run: runs.append(run))
+    async with Harness(app) as harness:
+        await harness.push(status_update("input-required"))
+    with monkeypatch.context() as patch, pytest.raises(ReceiverError, match=r"app\.sync\.reply"):
+        patch.setattr("os.getpid", lambda: 0)
+        runs[0].sync.reply("5")
+
+
 @pytest.mark.parametrize("is_async", [False, True])
 @pytest.mark.parametrize("name", ["app.send", "app.cancel", "run.reply"])
 async def test_an_attempt_that_does_not_await_a_call_fails(app, is_async, name):

@@ -1,5 +1,6 @@
 """Spans, with the real OpenTelemetry SDK, its OTLP exporter and a collector on loopback."""
 
+import socket
 import subprocess
 import sys
 import threading
@@ -69,6 +70,11 @@ def collector():
         thread.join()
 
 
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 def attempts(collector):
     return eventually(
         lambda: (found := [s for s in collector.spans if s.name == "handle work"])[1:] and found
@@ -94,7 +100,7 @@ def test_one_trace_leads_from_the_caller_of_send_to_the_handler(sidecar, collect
         try:
             toml = f'sources.default.agent = "http://127.0.0.1:{port}"'
             served = sidecar(HANDLERS, toml=toml, env=collector.env)
-            eventually(lambda: served.cli("agents").returncode == 0, timeout=60)
+            eventually(lambda: is_listening(int(port)), timeout=60)
             env = environment(served.env | {"OTEL_EXPORTER_OTLP_ENDPOINT": None})
             trace_id = subprocess.check_output(
                 [sys.executable, "-c", CALLER], cwd=tmp_path, env=env, text=True
