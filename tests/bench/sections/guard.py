@@ -48,12 +48,14 @@ async def _measure(plan):
     await full._open()
 
     database = await empty._keys.open()
-    with mock.patch.object(database, "write", wraps=database.write) as write:
+    with (
+        mock.patch.object(database, "write", wraps=database.write) as write,
+        mock.patch.object(empty._keys, "_prune"),  # once a minute, however many sends there are
+    ):
         sent = [_new_send() for _ in range(calls)]
         for body in sent:
             _, answer = await _call(empty, body)
-    # Pruning writes once a minute, however many sends there are.
-    commits = sum("_prune" not in repr(call) for call in write.call_args_list) / calls
+    commits = write.call_count / calls
     get = {"jsonrpc": "2.0", "id": 1, "method": "GetTask"}
     get["params"] = {"id": answer["result"]["task"]["id"]}
 
