@@ -6,6 +6,7 @@ from typing import Any
 from receiver.agents.calls import task_labels
 from receiver.errors import InvalidPayload, SetupError
 from receiver.intake.intake import Receipt
+from receiver.intake.ledger_files import share_token
 from receiver.ledger.ledger import Ledger
 from receiver.protocol.digest import digest
 from receiver.protocol.model import Json
@@ -51,6 +52,7 @@ async def push_config(
             raise SetupError(f"the source {source} has expected_only: ask for a one-task token")
         if shared := source_tokens(settings, source):
             config["token"] = shared[0]
+            await share_token(ledger, settings, source)
     return with_authentication(config, settings, source, protocol) if protocol else config
 
 

@@ -160,6 +160,6 @@ def _carry_token(settings: Settings, url: str) -> None:
     if not new.exists():
         new.touch(mode=0o600)
         shutil.copyfile(old, new)
-        output.note(f"Copied the generated token to {new}. Every replica needs it.")
+        output.note(f"Copied the generated token to {new}.")
     elif new.read_bytes() != old.read_bytes():
         output.note(f"Warning: {new} differs from {old}. Agents that hold the latter will get 401.")

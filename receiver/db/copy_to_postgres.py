@@ -23,7 +23,7 @@ _NO_HURRY = 24 * 3600  # seconds
 _BOOKKEEPING = {
     f"ledger_{name}"
     for name in ("agents", "apps", "counts", "dispatchers", "handlers", "names", "retention")
-}
+} | {"ledger_generated_tokens"}
 
 
 async def migrate(source_path: Path, url: str) -> dict[str, int]:

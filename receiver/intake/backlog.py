@@ -11,7 +11,7 @@ from receiver.errors import LedgerUnavailable
 from receiver.intake.push import Push
 from receiver.intake.spool import Spool
 from receiver.intake.spool_file import SpoolError
-from receiver.ledger.deliveries.entries import Entry, Invalid
+from receiver.ledger.deliveries.entries import Entry
 from receiver.ledger.upkeep.health import Health
 from receiver.logs import log
 
@@ -20,9 +20,6 @@ T = TypeVar("T")
 _POLL_INTERVAL = 0.5
 _LONGEST_PAUSE = 8.0  # between tries at pushes that keep failing, as on a damaged page
 _SECONDS_BETWEEN_ERROR_LOGS = 60.0
-
-
-Newer = Entry | Invalid | None  # a trusted delivery that waits behind a task's spooled pushes
 
 
 class AwaitingSend(LedgerUnavailable):
@@ -37,7 +34,10 @@ class Backlog:
     """
 
     def __init__(
-        self, spool: Spool, health: Health, record: Callable[[Push, Newer], Awaitable[object]]
+        self,
+        spool: Spool,
+        health: Health,
+        record: Callable[[Push, Entry | None], Awaitable[object]],
     ) -> None:
         self._spool = spool
         self._health = health
@@ -68,13 +68,16 @@ class Backlog:
         task.add_done_callback(leave)
         return task
 
-    async def record_task(self, task_key: str, newer: Newer = None) -> None:
-        """Record all of a task's spooled pushes, or raise `LedgerUnavailable`. Use `in_line`."""
+    async def record_task(self, task_key: str, newer: Entry | None = None) -> None:
+        """Record all of a task's spooled pushes, or raise `LedgerUnavailable`. Use `in_line`.
+
+        `newer` is a delivery of the task, from a sender that is known, which waits behind them.
+        """
         try:
             while self._spool.has_entries() and (pushes := await self._spool.pushes(task_key)):
                 await self._record_in_order(pushes, newer)
         except SpoolError as error:
-            # Newer updates go on, since a broken spool must not close the webhook as well.
+            # Entry | None updates go on, since a broken spool must not close the webhook as well.
             self._log_error(error)
         except LedgerUnavailable:
             raise
@@ -105,7 +108,7 @@ class Backlog:
         if self._last_in_line:
             await asyncio.wait(self._last_in_line.values())
 
-    async def _record_in_order(self, pushes: list[Push], newer: Newer) -> None:
+    async def _record_in_order(self, pushes: list[Push], newer: Entry | None) -> None:
         recorded = []
         try:
             for push in pushes:

@@ -3,34 +3,36 @@
 import asyncio
 import itertools
 import secrets
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 
 from msgspec.structs import replace
 
-from receiver.dedupe.keys import identify, sender_key_digest
+from receiver.dedupe.keys import Versions, identify, sender_key_digest
 from receiver.errors import InvalidPayload, LedgerUnavailable
 from receiver.intake.backlog import AwaitingSend, Backlog
 from receiver.intake.ledger_files import claim_files
 from receiver.intake.pending import PendingPushes
-from receiver.intake.push import Push, Sender, UnknownToken, WrongTask
+from receiver.intake.push import Push, UnknownToken, WrongTask
 from receiver.intake.spool import Spool, SpoolStatus
-from receiver.ledger.deliveries.entries import Entry, Invalid, Receipt, Rules
+from receiver.ledger.deliveries.entries import Entry, Receipt, Rules
 from receiver.ledger.deliveries.lookups import Lookups
 from receiver.ledger.ledger import Ledger
 from receiver.ledger.tasks.labels import NO_LABELS, TaskLabels
 from receiver.logs import log
 from receiver.protocol.decode import decode
-from receiver.protocol.events import Event
+from receiver.protocol.events import Event, MessageEvent
+from receiver.protocol.model import Message
 from receiver.settings import Settings, Source
 
 __all__ = ["Intake", "Receipt", "SpoolStatus"]
 
-_NO_TASK = ""  # stands for the task key of a body that is not an update
+# What an entry has in place of an update, if its body is none.
+_NO_EVENT = MessageEvent(task_id=None, context_id=None, message=Message(id="", role="agent"))
+_NO_VERSIONS = Versions(task="", content="")
 _REMOVED_SOURCE = Source()  # a spooled push may outlive its source's settings
 _CLOCK_SKEW = 60.0  # seconds by which the clock of a process that sends may be ahead of ours
-_OUR_OWN_CODE = Sender()  # the sender of whatever does not come through the webhook
 
 
 class Intake:
@@ -46,7 +48,7 @@ class Intake:
         self._push_ids = map(f"d{secrets.token_hex(8)}{{:x}}".format, itertools.count())
         self._spool = Spool(settings.spool_path, settings.max_spool_bytes)
         self._backlog = Backlog(self._spool, ledger.health, self._record_spooled)
-        self._pending = PendingPushes(self._spool, self._backlog)
+        self._pending = PendingPushes(self._spool, self._backlog, self._record_push)
         self.reconfigure(settings)
 
     async def open(self, *, may_write: bool) -> None:
@@ -69,64 +71,49 @@ class Intake:
 
     def receive(
         self,
-        content: bytes | Event,
+        content: Push | bytes | Event,
         *,
         source: str,
         labels: TaskLabels = NO_LABELS,
         token: str | None = None,
         sender_key: str | None = None,
         former_sender_key: str | None = None,
-        sender: Sender | None = None,
         replay: str | None = None,
         as_of: int | None = None,
         streamed: bool = False,
     ) -> asyncio.Future[Receipt]:
-        """Queue a body, or an agent's decoded answer. The future resolves once it is on disk.
+        """Queue a push, a body or an agent's answer. The future resolves once it is on disk.
 
-        `token` is the hash of a one-task token. The last four say how the delivery came:
+        Nobody may ever repeat a `Push`, so it is spooled if the ledger cannot commit. If that
+        fails too, the future raises `NotSpooled`. The options are for other deliveries:
 
-        - `sender`: to the webhook. Nobody may ever repeat it, so it is spooled if the ledger
-          cannot commit. If that fails too, the future raises `NotSpooled`.
-        - `replay`: from a file, as part of the replay with this name.
-        - `as_of`: as the answer to a call, made when the task had so many updates.
-        - `streamed`: as an event of the agent's stream.
+        - `token`: the hash of a one-task token.
+        - `replay`: it is from a file, as part of the replay with this name.
+        - `as_of`: it is the answer to a call, made when the task had so many updates.
+        - `streamed`: it is an event of the agent's stream.
         """
-        if sender is None:
-            self._settings.source(source)
-        shown = sender or _OUR_OWN_CODE
-        is_body = isinstance(content, bytes)
+        if isinstance(content, Push):
+            content.id, content.received_at = next(self._push_ids), self._ledger.clock.now()
+            entry = self._decode(content, content.body, _labels(content))
+            if content.claimed_task not in (None, entry.event.task_id) and not entry.invalid:
+                raise WrongTask("The JWT's taskId names another task than the body does.")
+            content.claimed_task = None  # so that no claim reaches the spool
+            return self._pending.add(content, entry)
+
+        self._settings.source(source)
         push = Push(
-            id=next(self._push_ids) if sender else "",
-            source=source,
-            body=content if isinstance(content, bytes) else b"",
-            sender_key=sender_key,
-            former_sender_key=former_sender_key,
-            token=token or shown.token,
-            unchecked_tokens=shown.unchecked_tokens,
-            needs_token=shown.needs_token,
-            needs_known_task=shown.needs_known_task,
-            received_at=self._ledger.clock.now(),
-            traceparent=labels.traceparent,
+            source=source, token=token, sender_key=sender_key, former_sender_key=former_sender_key
         )
-        item = self._decode(push, content, labels, replay, as_of, streamed)
-        task_key = item.versions.task if isinstance(item, Entry) else _NO_TASK
-        submit = partial(self._record if is_body else self._ledger.record, item)
-        if sender:
-            if sender.claims and isinstance(item, Entry):
-                _check_claimed_task(sender.claims.get("taskId"), item.event)
-            if push.unchecked_tokens or push.needs_known_task:
-                return self._pending.add(
-                    push, task_key, partial(self._check_and_record, push, item)
-                )
-            return self._pending.add(push, task_key, submit, item)
-        if self._backlog.is_clear(task_key):
-            return submit()
+        entry = self._decode(push, content, labels, replay, as_of, streamed)
+        record = self._record if isinstance(content, bytes) else self._ledger.record
+        if self._backlog.is_clear(entry.versions.task):
+            return record(entry)
 
         async def record_after_spooled() -> Receipt:
-            await self._backlog.record_task(task_key, item)
-            return await submit()
+            await self._backlog.record_task(entry.versions.task, entry)
+            return await record(entry)
 
-        return asyncio.shield(self._backlog.in_line(task_key, record_after_spooled))
+        return asyncio.shield(self._backlog.in_line(entry.versions.task, record_after_spooled))
 
     async def record_spooled(self, task_key: str) -> None:
         """Record the pushes of this task that wait in the spool."""
@@ -157,21 +144,26 @@ class Intake:
         replay: str | None = None,
         as_of: int | None = None,
         streamed: bool = False,
-    ) -> Entry | Invalid:
+    ) -> Entry:
         settings, source = self._settings, push.source
+        event: Event
+        body, invalid = b"", None
         if isinstance(content, bytes):
+            body = content
             try:
-                content = decode(
-                    content, max_depth=settings.max_depth, max_id_length=settings.max_id_length
+                event = decode(
+                    body, max_depth=settings.max_depth, max_id_length=settings.max_id_length
                 )
             except InvalidPayload as error:
-                return self._invalid(push, str(error), replay)
+                event, invalid = _NO_EVENT, str(error)
+        else:
+            event = content
         of_source = settings.sources.get(source, _REMOVED_SOURCE)
-        versions = identify(source, content)
+        versions = _NO_VERSIONS if invalid else identify(source, event)
         key, former_key = push.sender_key, push.former_sender_key
         return Entry(
             source=source,
-            event=content,
+            event=event,
             versions=versions,
             sender_key=key,
             replay=replay,
@@ -180,34 +172,23 @@ class Intake:
             streamed=streamed,
             # Any other push is known again by its content.
             arrival=push.id if push.id and versions.unversioned else None,
-            body=push.body,
+            body=body,
             token=push.token,
             labels=labels,
             key_digest=key and sender_key_digest(source, key),
             former_key_digest=former_key and sender_key_digest(source, former_key),
             has_agent=of_source.agent is not None,
             rules=self._rules,
+            invalid=invalid,
         )
 
-    def _invalid(self, push: Push, reason: str, replay: str | None = None) -> Invalid:
-        return Invalid(
-            source=push.source,
-            body=push.body,
-            sender_key=push.sender_key,
-            token=push.token,
-            replay=replay,
-            reason=reason,
-            rules=self._rules,
-        )
-
-    async def _record_spooled(self, push: Push, newer: Entry | Invalid | None) -> None:
-        """`newer` is a trusted delivery of the same task, which waits behind this one."""
-        labels = TaskLabels(traceparent=push.traceparent)
-        if push.needs_known_task and isinstance(newer, Entry):
+    async def _record_spooled(self, push: Push, newer: Entry | None) -> None:
+        labels = _labels(push)
+        if push.needs_known_task and newer and not newer.invalid:  # which shows whose task it is
             push = replace(push, needs_known_task=False, token=newer.token)
             labels = newer.labels.filled_from(labels)
         try:
-            await self._check_and_record(push, self._decode(push, push.body, labels))
+            await self._record_push(push, self._decode(push, push.body, labels))
         except (UnknownToken, WrongTask) as error:
             log.warning("spool.dropped", source=push.source, reason=str(error))
         except LedgerUnavailable:
@@ -215,18 +196,24 @@ class Intake:
         except Exception as error:
             # Kept as a refused body, where it can be replayed and does not block its task.
             reason = f"the spooled push could not be recorded ({type(error).__name__})"
-            await self._record(self._invalid(push, reason))
+            empty = self._decode(push, b"", labels)
+            await self._record(replace(empty, body=push.body, invalid=reason))
 
-    async def _check_and_record(self, push: Push, item: Entry | Invalid) -> Receipt:
+    def _record_push(self, push: Push, entry: Entry) -> Awaitable[Receipt]:
+        return self._look_up_and_record(push, entry) if push.needs_lookup else self._record(entry)
+
+    async def _look_up_and_record(self, push: Push, entry: Entry) -> Receipt:
         """Record a push if the ledger shows what its headers could not."""
+        is_admitted = not push.needs_token
         for token in push.unchecked_tokens:
             if await self._ledger.tokens.known_hash(push.source, token):
-                return await self._record(replace(item, token=token))
-        if push.needs_token:
+                return await self._record(replace(entry, token=token))
+            is_admitted = is_admitted or await self._lookups.is_generated(token)
+        if not is_admitted:
             raise UnknownToken("The token is not one of this source's.")
-        if push.needs_known_task and isinstance(item, Entry):
-            await self._require_known_task(push, item.versions.task)
-        return await self._record(item)
+        if push.needs_known_task and not entry.invalid:
+            await self._require_known_task(push, entry.versions.task)
+        return await self._record(entry)
 
     async def _require_known_task(self, push: Push, task_key: str) -> None:
         patience = self._settings.send_timeout
@@ -239,13 +226,13 @@ class Intake:
         if is_sending and waited < patience:
             raise AwaitingSend("its task is unknown, and a send has yet to be answered")
         raise WrongTask(
-            "A JWT without an audience is accepted only for a task that this receiver has sent "
-            "or tracks. For any other, send a token too."
+            "This source has set no audience, so a JWT is enough only for a task that this "
+            "receiver has sent or tracks. For any other, send a token too."
         )
 
-    def _record(self, item: Entry | Invalid) -> asyncio.Future[Receipt]:
-        commit = self._ledger.record(item)
-        commit.add_done_callback(partial(self._report, item.source))
+    def _record(self, entry: Entry) -> asyncio.Future[Receipt]:
+        commit = self._ledger.record(entry)
+        commit.add_done_callback(partial(self._report, entry.source))
         return commit
 
     def _report(self, source: str, commit: asyncio.Future[Receipt]) -> None:
@@ -269,6 +256,5 @@ class Intake:
             observer(source, receipt)
 
 
-def _check_claimed_task(claimed: object, event: Event) -> None:
-    if claimed not in (None, event.task_id):
-        raise WrongTask("The JWT's taskId names another task than the body does.")
+def _labels(push: Push) -> TaskLabels:
+    return TaskLabels(traceparent=push.traceparent) if push.traceparent else NO_LABELS

@@ -1,7 +1,8 @@
 """Keeping a spool and a generated token with the ledger that they belong to.
 
 A PostgreSQL ledger's files are named after its address, which can change. So the ledger remembers
-its names, and takes over the files that it had under an earlier one.
+its names, and takes over the files that it had under an earlier one. It also knows the hash of
+each replica's generated token, so that all replicas accept it.
 """
 
 import asyncio
@@ -15,8 +16,15 @@ from receiver.intake.push import Push
 from receiver.intake.spool import Spool
 from receiver.ledger.deliveries.lookups import Lookups
 from receiver.ledger.ledger import Ledger
+from receiver.ledger.sends.tokens import token_hash
 from receiver.logs import log
-from receiver.settings import Settings
+from receiver.settings import (
+    DEFAULT_SOURCE,
+    Settings,
+    has_generated_token,
+    source_tokens,
+    token_path,
+)
 from receiver.settings.token_file import take_over_token
 from receiver.settings.values import is_postgres
 
@@ -41,6 +49,8 @@ async def claim_files(ledger: Ledger, settings: Settings, spool: Spool, *, may_w
         return
     former = [each for each in former if not os.path.isabs(each)]  # from before a `migrate`
     take_over_token(settings, former)
+    if may_write and os.access(token_path(settings), os.R_OK):
+        await share_token(ledger, settings)
     if settings.spool:
         return
     try:
@@ -56,6 +66,19 @@ async def claim_files(ledger: Ledger, settings: Settings, spool: Spool, *, may_w
             reason="version 0.2 left pushes of another ledger here. Serve that ledger from this "
             "folder, or give it this file as its `spool`",
         )
+
+
+def shares_token(settings: Settings, source: str) -> bool:
+    """Whether the source has a generated token, which may differ from one machine to the next."""
+    return is_postgres(settings.ledger) and has_generated_token(settings, source)
+
+
+async def share_token(ledger: Ledger, settings: Settings, source: str = DEFAULT_SOURCE) -> None:
+    """Have every replica accept this folder's generated token. Call it before that is given out."""
+    if shares_token(settings, source):
+        hashed, lookups = token_hash(*source_tokens(settings, source)), Lookups(ledger.db)
+        if not await lookups.is_generated(hashed):
+            await lookups.add_generated(hashed)
 
 
 async def _rename_spool(spool: Spool, former: list[str], may_write: bool) -> None:

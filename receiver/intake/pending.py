@@ -11,14 +11,12 @@ from receiver.intake.backlog import Backlog
 from receiver.intake.push import Push
 from receiver.intake.spool import Spool, settle
 from receiver.intake.spool_file import SpoolFull
-from receiver.ledger.deliveries.entries import Entry, Invalid, Receipt
+from receiver.ledger.deliveries.entries import Entry, Receipt
 from receiver.logs import log
 
 # Senders give up after 5 s. A push that is not committed by this time is spooled and answered.
 COMMIT_TIMEOUT = 3.5
 _STALL = 0.5  # a timer that is this late shows a blocked event loop
-
-Submit = Callable[[], Awaitable[Receipt]]
 
 
 class NotSpooled(LedgerUnavailable):
@@ -31,37 +29,37 @@ class NotSpooled(LedgerUnavailable):
 
 
 class _Pending(Struct):
+    """A request that has yet to be answered."""
+
     push: Push
-    task_key: str
+    entry: Entry
     answer: asyncio.Future[Receipt]
     deadline: float
     commit: asyncio.Future[Receipt] | None = None  # once the ledger has it
 
 
 class PendingPushes:
-    def __init__(self, spool: Spool, backlog: Backlog) -> None:
+    def __init__(
+        self, spool: Spool, backlog: Backlog, record: Callable[[Push, Entry], Awaitable[Receipt]]
+    ) -> None:
         self._spool = spool
         self._backlog = backlog
+        self._record = record
         self._loop = asyncio.get_running_loop()
         self._pending: dict[str, _Pending] = {}  # by id, oldest first
         self._timer: asyncio.TimerHandle | None = None  # one serves them all
 
-    def add(
-        self, push: Push, task_key: str, submit: Submit, trusted: Entry | Invalid | None = None
-    ) -> asyncio.Future[Receipt]:
-        """Commit a push through `submit`, or spool it. Cancelling the future stops neither.
-
-        `trusted` is the decoded push, unless `submit` has yet to check its sender.
-        """
-        loop = self._loop
-        pending = _Pending(push, task_key, loop.create_future(), loop.time() + COMMIT_TIMEOUT)
+    def add(self, push: Push, entry: Entry) -> asyncio.Future[Receipt]:
+        """Record a push, or spool it. Cancelling the future stops neither."""
+        loop, task_key = self._loop, entry.versions.task
+        pending = _Pending(push, entry, loop.create_future(), loop.time() + COMMIT_TIMEOUT)
         self._pending[push.id] = pending
         if self._timer is None:
             self._timer = loop.call_later(COMMIT_TIMEOUT, self._spool_overdue)
-        if trusted is not None and self._backlog.is_clear(task_key):
-            self._submit(pending, submit)
+        if not push.needs_lookup and self._backlog.is_clear(task_key):
+            self._submit(pending)
         else:
-            self._backlog.in_line(task_key, partial(self._after_spooled, pending, submit, trusted))
+            self._backlog.in_line(task_key, partial(self._after_spooled, pending))
         return pending.answer
 
     async def close(self) -> None:
@@ -71,23 +69,23 @@ class PendingPushes:
         if self._timer:
             self._timer.cancel()
 
-    def _submit(self, pending: _Pending, submit: Submit) -> None:
+    def _submit(self, pending: _Pending) -> None:
         try:
-            pending.commit = asyncio.ensure_future(submit())
+            pending.commit = asyncio.ensure_future(self._record(pending.push, pending.entry))
         except LedgerUnavailable as error:
             self._finish(pending, error)
         else:
             pending.commit.add_done_callback(partial(self._on_commit, pending))
 
-    async def _after_spooled(
-        self, pending: _Pending, submit: Submit, trusted: Entry | Invalid | None
-    ) -> None:
+    async def _after_spooled(self, pending: _Pending) -> None:
+        push, entry = pending.push, pending.entry
         try:
-            if pending.push.id in self._pending:
-                await self._backlog.record_task(pending.task_key, trusted)
+            if push.id in self._pending:
+                trusted = None if push.needs_lookup else entry
+                await self._backlog.record_task(entry.versions.task, trusted)
             # If it ran out of time meanwhile, it is in the spool and is recorded from there.
-            if pending.push.id in self._pending:
-                self._submit(pending, submit)
+            if push.id in self._pending:
+                self._submit(pending)
         except Exception as error:
             self._finish(pending, error)
         if pending.commit:
@@ -101,7 +99,7 @@ class PendingPushes:
         if self._pending.pop(pending.push.id, None) is None:
             return
         if isinstance(result, LedgerUnavailable):
-            spooling = self._spool.add(pending.push, pending.task_key)
+            spooling = self._spool.add(pending.push, pending.entry.versions.task)
             spooling.add_done_callback(partial(self._on_spooled, pending, str(result)))
         else:
             settle(pending.answer, result)

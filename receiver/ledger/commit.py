@@ -8,7 +8,7 @@ from receiver.db.database import Database, Transaction
 from receiver.errors import LedgerUnavailable
 from receiver.ledger.counts import count
 from receiver.ledger.deliveries.batch import Recording
-from receiver.ledger.deliveries.entries import Entry, Invalid, Receipt
+from receiver.ledger.deliveries.entries import Entry, Receipt
 from receiver.ledger.runs import claiming
 from receiver.ledger.runs.handlers import Subscriptions
 from receiver.ledger.runs.model import RUNS_TOPIC, Attempt, Outcome
@@ -18,7 +18,7 @@ from receiver.ledger.tasks.notice import Notice
 from receiver.ledger.writer import Writer
 from receiver.util.clock import Clock
 
-_Item = Entry | Invalid | Outcome | None  # None asks for a scan
+_Item = Entry | Outcome | None  # None asks for a scan
 _Result = Receipt | bool | Claim | None
 
 
@@ -80,7 +80,7 @@ class Commits:
         """Returns the items' results, the attempts that have ended, and those that start."""
         now = self._clock.now()
         outcomes = [item for item in items if isinstance(item, Outcome)]
-        deliveries = [item for item in items if isinstance(item, Entry | Invalid)]
+        deliveries = [item for item in items if isinstance(item, Entry)]
         recording = Recording(deliveries, now)
         await tx.lock(recording.locks() | {outcome.attempt.task_key for outcome in outcomes})
 

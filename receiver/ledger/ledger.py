@@ -8,7 +8,7 @@ from receiver.db.database import Database
 from receiver.db.opening import open_database
 from receiver.errors import SetupError, StatementFailed
 from receiver.ledger.commit import Commits
-from receiver.ledger.deliveries.entries import Entry, Invalid, Receipt
+from receiver.ledger.deliveries.entries import Entry, Receipt
 from receiver.ledger.reports.export import Export
 from receiver.ledger.reports.refused import Refused
 from receiver.ledger.reports.reports import Reports
@@ -61,7 +61,7 @@ class Ledger:
         self.batches = Batches(db, clock, self.commits.notify)
         self.tokens = Tokens(db, clock)
 
-    def record(self, delivery: Entry | Invalid) -> asyncio.Future[Receipt]:
+    def record(self, delivery: Entry) -> asyncio.Future[Receipt]:
         """Queue a delivery. The future resolves once it is on disk."""
         return self.commits.writer.submit(delivery, size=len(delivery.body))
 

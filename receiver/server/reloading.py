@@ -10,8 +10,9 @@ from msgspec.structs import replace
 
 from receiver.admin.context import Reload
 from receiver.errors import ReceiverError, SetupError
+from receiver.ledger.ledger import Ledger
 from receiver.logs import log
-from receiver.server.checks import check_credentials, check_settings
+from receiver.server.checks import check_settings, prepare_credentials
 from receiver.server.http.ports import Ports
 from receiver.server.workers.supervisor import Supervisor
 from receiver.server.workers.worker_handle import WorkerHandle
@@ -37,13 +38,18 @@ class Reloader:
     """The old workers serve until the new ones are ready. If those fail, nothing changes."""
 
     def __init__(
-        self, supervisor: Supervisor, ports: Ports, apply: Callable[[Settings], Awaitable[None]]
+        self,
+        supervisor: Supervisor,
+        ports: Ports,
+        ledger: Ledger,
+        apply: Callable[[Settings], Awaitable[None]],
     ) -> None:
         """`apply` gives new settings to the rest of the sidecar."""
         self.last: Reload | None = None
         self._supervisor = supervisor
         self._configured = ports.configured
         self._fixed = {name: getattr(ports.settings, name) for name in _NEED_RESTART}
+        self._ledger = ledger
         self._apply = apply
         self._tls = ports.tls
 
@@ -98,7 +104,7 @@ class Reloader:
         try:
             settings = self._keep_fixed((await first.loaded()).read_settings())
             check_settings(settings)
-            check_credentials(settings)
+            await prepare_credentials(settings, self._ledger)
             return await self._supervisor.start_all(first, settings), settings
         except BaseException:
             self._supervisor.retire(first)

@@ -16,7 +16,7 @@ from receiver.app import Receiver
 from receiver.dispatch.executor import Executor
 from receiver.errors import ReceiverError, SetupError
 from receiver.logs import log
-from receiver.server.checks import check_credentials
+from receiver.server.checks import prepare_credentials
 from receiver.server.http.listener import Certificate, listening
 from receiver.server.http.ports import Ports, open_ports
 from receiver.server.reloading import Reloader, watching_files
@@ -132,7 +132,7 @@ class Sidecar:
                     context = components.admin_context()
                     self._announce(context, configured, supervisor.policies)
 
-            reloader = Reloader(supervisor, ports, apply)
+            reloader = Reloader(supervisor, ports, components.ledger, apply)
 
             def status() -> WorkersStatus:
                 return supervisor.status(reloader.last)
@@ -155,7 +155,7 @@ class Sidecar:
     ) -> AsyncIterator[None]:
         """Dispatch and listen. On leaving, close `handlers` while the webhook is still open."""
         settings = ports.settings
-        check_credentials(settings)
+        await prepare_credentials(settings, components.ledger)
         # This stores the handlers in the ledger, so it comes before the first push.
         dispatcher = await handlers.enter_async_context(
             dispatching(components, executor, background=True)

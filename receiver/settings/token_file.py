@@ -1,6 +1,7 @@
 """The default source's generated token."""
 
 import os
+import re
 import secrets
 import tempfile
 from contextlib import suppress
@@ -10,6 +11,9 @@ from receiver.errors import SetupError
 from receiver.settings import values
 from receiver.settings.file_errors import file_error
 from receiver.settings.model import DEFAULT_SOURCE, Settings
+
+_BYTES = 24
+looks_generated = re.compile(f"[0-9a-f]{{{2 * _BYTES}}}").fullmatch
 
 
 def source_tokens(settings: Settings, source: str) -> tuple[str, ...]:
@@ -43,7 +47,7 @@ def take_over_token(settings: Settings, former_names: list[str]) -> None:
 def _kept_token(path: Path, former: Path | None = None) -> str:
     try:
         if not path.exists():
-            _create(path, _kept_token(former) if former else secrets.token_hex(24))
+            _create(path, _kept_token(former) if former else secrets.token_hex(_BYTES))
         return values.header_value(path.read_text("utf-8-sig"))
     except OSError as error:
         raise file_error(

@@ -2,32 +2,45 @@
 
 import asyncio
 import base64
+import hmac
+import time
+from collections.abc import Iterable
 from contextlib import suppress
-from hmac import compare_digest
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from receiver.errors import LedgerUnavailable
-from receiver.intake.push import Sender
-from receiver.ledger.sends.tokens import Tokens, is_one_task, token_hash
+from receiver.intake.ledger_files import shares_token
+from receiver.intake.push import Push
+from receiver.ledger.deliveries.lookups import Lookups
+from receiver.ledger.ledger import Ledger
+from receiver.ledger.sends.tokens import is_one_task, token_hash
 from receiver.settings import Settings, source_tokens
+from receiver.settings.token_file import looks_generated
+from receiver.settings.values import signing_key
 from receiver.webhook.responses import Headers, HttpError
-from receiver.webhook.signatures import Signatures
 
 if TYPE_CHECKING:
     from receiver.webhook.jwts import JwtVerifier
 
 _LOOKUP_TIMEOUT = 1.0  # leaves time to spool the push before its sender gives up
 _TOKENS_REMEMBERED = 20_000
+_SIGNATURE_HEADERS = (b"webhook-id", b"webhook-timestamp", b"webhook-signature")
 
+Claims = dict[str, Any]  # of a JWT
 # The first of some hashes that is known, if any; and those that could not be checked.
 Lookup = tuple[str | None, tuple[str, ...]]
 
 
-class OneTaskTokens:
-    """Looks tokens up in the ledger, and remembers recent ones for when the ledger is down."""
+class LedgerTokens:
+    """Looks up one-task tokens, and the generated tokens of other replicas.
 
-    def __init__(self, tokens: Tokens) -> None:
-        self._tokens = tokens
+    It remembers recent ones for when the ledger is down.
+    """
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.generated: set[str] = set()  # the hashes of those that were found
+        self._tokens = ledger.tokens
+        self._lookups = Lookups(ledger.db)
         self._recent: dict[tuple[str, str], None] = {}  # source and hash, oldest first
         self._overdue: asyncio.Task[Lookup] | None = None  # while it lasts, no other is started
 
@@ -46,6 +59,9 @@ class OneTaskTokens:
             for hashed in hashes:
                 if await self._tokens.known_hash(source, hashed):
                     self._remember(source, hashed)
+                    return hashed, ()
+                if await self._lookups.is_generated(hashed):
+                    self.generated.add(hashed)
                     return hashed, ()
         except LedgerUnavailable:
             return self._recall(source, hashes)
@@ -68,30 +84,38 @@ class Credentials:
         self,
         settings: Settings,
         name: str,
-        one_task_tokens: OneTaskTokens,
+        ledger_tokens: LedgerTokens,
         previous: "Credentials | None",
     ) -> None:
         source = settings.source(name)
         self._name = name
-        self._one_task_tokens = one_task_tokens
+        self._ledger_tokens = ledger_tokens
+        self._shares_token = False
         self._tokens: list[bytes] = []
         self._requires_token = False
-        self._signatures: Signatures | None = None
+        self._needs_known_task = False
+        self.signatures: Signatures | None = None
         self._jwts: JwtVerifier | None = None
         if settings.no_auth:
             return
 
         settings.require_secrets(f"sources.{name}.signing_secrets")
         self._tokens = [token.encode() for token in source_tokens(settings, name)]
+        self._shares_token = shares_token(settings, name)
         # A source with nothing set is not open: it takes one-task tokens.
         other_method = source.signing_secrets or source.jwt
         self._requires_token = bool(self._tokens or source.expected_only or not other_method)
         if source.signing_secrets:
             tolerance = settings.signature_tolerance
-            self._signatures = Signatures(source.signing_secrets, tolerance=tolerance)
+            self.signatures = Signatures(source.signing_secrets, tolerance=tolerance)
         if source.jwt:
             from receiver.webhook import jwts  # PyJWT and httpx are slow to import
 
+            # Any customer of an agent can make it sign a push to our URL, and name that URL as
+            # its audience. Only an audience that was agreed on says whose task it is.
+            self._needs_known_task = not (
+                source.jwt.audience or self._requires_token or self.signatures
+            )
             self._jwts = jwts.JwtVerifier(
                 name,
                 source.jwt,
@@ -100,54 +124,54 @@ class Credentials:
                 previous=previous._jwts if previous else None,
             )
 
-    @property
-    def verifies_signatures(self) -> bool:
-        return self._signatures is not None
-
-    async def check_headers(self, headers: Headers) -> Sender:
-        """Decide all that can be decided before the body is read."""
+    async def check_headers(self, headers: Headers) -> tuple[Push, Claims | None]:
+        """Decide all that can be decided before the body is read. The push has no body yet."""
         offered = _offered_tokens(headers)
         matches = False
         hashes = []
         for token in offered:
             for expected in self._tokens:
-                matches |= compare_digest(token.encode(), expected)
+                matches |= hmac.compare_digest(token.encode(), expected)
             if is_one_task(token):
                 hashes.append(token_hash(token))
-        # Looked up even where none is required, since a one-task token carries the task's labels.
-        one_task, unchecked = (
-            await self._one_task_tokens.find(self._name, hashes) if hashes else (None, ())
-        )
-        needs_token = self._requires_token and not (matches or one_task)
-        if needs_token and not unchecked:
+        if self._shares_token and not matches:
+            generated = [token_hash(token) for token in offered if looks_generated(token)]
+            matches = any(each in self._ledger_tokens.generated for each in generated)
+            if not matches:
+                hashes += generated
+        push = Push(source=self._name)
+        if hashes:  # even where none is required, since a one-task token carries the task's labels
+            found, push.unchecked_tokens = await self._ledger_tokens.find(self._name, hashes)
+            if found in self._ledger_tokens.generated:
+                matches = True
+            else:
+                push.token = found
+        push.needs_token = self._requires_token and not (matches or push.token)
+        if push.needs_token and not push.unchecked_tokens:
             raise HttpError(401, self._why_refused(offered))
 
-        if self._signatures:
-            self._signatures.check_headers(headers)
-        claims = None
-        if self._jwts:
-            scheme, credential = _authorization(headers)
-            claims = await self._jwts.claims(credential if scheme == "bearer" else "")
-        # Any customer of an agent can make it sign a push, so that says nothing of whose it is.
-        names_us = claims is None or bool(claims.get("aud"))
-        has_other = self._requires_token or one_task or self._signatures
-        needs_known_task = not (names_us or has_other)
-        signature_only = self._signatures and not (self._requires_token or claims)
-        return Sender(
-            token=one_task,
-            unchecked_tokens=unchecked,
-            needs_token=needs_token,
-            needs_known_task=needs_known_task,
-            claims=claims,
-            verified=not (needs_token or needs_known_task or signature_only),
-        )
+        if self.signatures:
+            self.signatures.check_headers(headers)
+        if not self._jwts:
+            return push, None
+        scheme, credential = _authorization(headers)
+        claims = await self._jwts.claims(credential if scheme == "bearer" else "")
+        push.needs_known_task = self._needs_known_task and not push.token
+        if (task := claims.get("taskId")) is not None:
+            push.claimed_task = str(task)
+        return push, claims
 
-    def check_body(self, sender: Sender, headers: Headers, body: bytes) -> None:
+    def is_verified(self, push: Push) -> bool:
+        """Whether its headers alone show who sent it. A signature needs the body too."""
+        signature_only = self.signatures and not (self._requires_token or self._jwts)
+        return not (push.needs_token or push.needs_known_task or signature_only)
+
+    def check_body(self, claims: Claims | None, headers: Headers, body: bytes) -> None:
         """Check the signatures of the body as it was sent, before it is decompressed."""
-        if self._signatures:
-            self._signatures.check_body(headers, body)
-        if self._jwts and sender.claims:
-            self._jwts.check_body(sender.claims, body)
+        if self.signatures:
+            self.signatures.check_body(headers, body)
+        if self._jwts and claims:
+            self._jwts.check_body(claims, body)
 
     def _why_refused(self, offered: list[str]) -> str:
         if not offered:
@@ -155,6 +179,37 @@ class Credentials:
         if not self._tokens:
             return "This source accepts only the one-task tokens that were made for it."
         return "The token is not one of this source's."
+
+
+class Signatures:
+    """Standard Webhooks `v1` signatures: HMAC-SHA256 over "id.timestamp.body"."""
+
+    def __init__(self, secrets: Iterable[str], *, tolerance: float) -> None:
+        self._keys = [signing_key(secret) for secret in secrets]
+        self._tolerance = tolerance
+
+    def check_headers(self, headers: Headers) -> None:
+        for name in _SIGNATURE_HEADERS:
+            if not headers.get(name):
+                raise HttpError(
+                    401, f"This source signs its pushes, and {name.decode()} is missing."
+                )
+        timestamp = headers[b"webhook-timestamp"]
+        if not timestamp.isdigit() or abs(time.time() - float(timestamp)) > self._tolerance:
+            raise HttpError(
+                401, f"webhook-timestamp must be Unix seconds within {self._tolerance:g} s of now."
+            )
+
+    def check_body(self, headers: Headers, body: bytes) -> None:
+        prefix = b"%s.%s." % (headers[b"webhook-id"], headers[b"webhook-timestamp"])
+        offered = headers[b"webhook-signature"].split()
+        for key in self._keys:
+            mac = hmac.new(key, prefix, "sha256")
+            mac.update(body)
+            expected = b"v1," + base64.b64encode(mac.digest())
+            if any(hmac.compare_digest(expected, signature) for signature in offered):
+                return
+        raise HttpError(401, "No v1 signature in webhook-signature matches the body.")
 
 
 def _authorization(headers: Headers) -> tuple[str, str]:

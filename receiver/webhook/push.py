@@ -5,21 +5,18 @@ An agent waits for the answer before it goes on, so this is raw ASGI without a f
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 
 import msgspec
-from msgspec import Struct
 
 from receiver.intake.intake import Intake, Receipt
 from receiver.intake.pending import NotSpooled
-from receiver.intake.push import Sender, UnknownToken, WrongTask, sender_keys
+from receiver.intake.push import Push, UnknownToken, WrongTask, sender_keys
 from receiver.ledger.ledger import Ledger
-from receiver.ledger.tasks.labels import NO_LABELS, TaskLabels
 from receiver.logs import log
 from receiver.settings import Settings
 from receiver.util import tracing
-from receiver.webhook.auth import Credentials, OneTaskTokens
+from receiver.webhook.auth import Credentials, LedgerTokens
 from receiver.webhook.bodies import BodyReader
 from receiver.webhook.limits import Rate, log_denial
 from receiver.webhook.responses import (
@@ -41,12 +38,6 @@ AnswerObserver = Callable[[int, float], None]  # gets an answer's status, and th
 _encode = msgspec.json.Encoder().encode
 
 
-class _Source(Struct, frozen=True):
-    name: str
-    credentials: Credentials
-    rate: Rate
-
-
 class PushRoute:
     def __init__(
         self,
@@ -59,8 +50,8 @@ class PushRoute:
         self.stopping = False  # set it to make /readyz fail, while pushes are still accepted
         self._intake = intake
         self._observers = observers
-        self._one_task_tokens = OneTaskTokens(ledger.tokens)
-        self._sources: dict[str, _Source] = {}
+        self._ledger_tokens = LedgerTokens(ledger)
+        self._sources: dict[str, tuple[Credentials, Rate]] = {}
         self._bodies = BodyReader(settings)
         self._keys_in_flight: dict[tuple[str, str], asyncio.Future[Receipt]] = {}
         self.reconfigure(settings)
@@ -69,13 +60,10 @@ class PushRoute:
         """Use these settings from the next request on. If it raises, nothing has changed."""
         sources = {}
         for name, source in settings.sources.items():
-            previous = self._sources[name].credentials if name in self._sources else None
+            previous = self._sources[name][0] if name in self._sources else None
             limit = source.rate_limit or settings.rate_limit
-            sources[name] = _Source(
-                name=name,
-                credentials=Credentials(settings, name, self._one_task_tokens, previous),
-                rate=Rate(limit, burst=limit),
-            )
+            credentials = Credentials(settings, name, self._ledger_tokens, previous)
+            sources[name] = credentials, Rate(limit, burst=limit)
         self._sources = sources
         self.settings = self._bodies.settings = settings
 
@@ -99,52 +87,39 @@ class PushRoute:
         return response
 
     async def _deliver(self, name: str, scope: Scope, receive: Receive) -> Receipt:
-        if (source := self._sources.get(name)) is None:
+        if name not in self._sources:
             raise HttpError(404, NO_SUCH_SOURCE)
+        credentials, rate = self._sources[name]
         headers: Headers = dict(scope["headers"])
-        sender = await source.credentials.check_headers(headers)
-        body = await self._bodies.read(scope, receive, headers, verified=sender.verified)
+        push, claims = await credentials.check_headers(headers)
+        verified = credentials.is_verified(push)
+        body = await self._bodies.read(scope, receive, headers, verified=verified)
         try:
-            source.credentials.check_body(sender, headers, body)
+            credentials.check_body(claims, headers, body)
             # Counted only now, so that strangers cannot use up a source's rate.
-            if not sender.needs_token and not source.rate.allows():
+            if not push.needs_token and not rate.allows():
                 raise HttpError(429, "This source is over its rate of deliveries a second.")
-            body = self._bodies.decompress(body, headers, verified=not sender.needs_token)
+            push.body = body = self._bodies.decompress(body, headers, verified=not push.needs_token)
+            if b"idempotency-key" in headers or b"webhook-id" in headers:
+                texts = _texts(headers, ("idempotency-key", "webhook-id"))
+                signed = credentials.signatures is not None
+                push.sender_key, push.former_sender_key = sender_keys(texts, signed=signed)
             parent = None
             if b"traceparent" in headers or b"baggage" in headers:
                 parent = tracing.context(_texts(headers, tracing.HEADERS))
             with tracing.span("delivery", "SERVER", parent, source=name):
-                receipt = await self._commit(source, sender, headers, body)
+                push.traceparent = tracing.context()
+                if push.sender_key is None or push.is_unchecked:
+                    receipt = await self._intake.receive(push, source=name)
+                else:
+                    receipt = await self._after_same_key(push, (name, push.sender_key))
                 if receipt.reason:
                     tracing.mark_failed(receipt.result)
                 return receipt
         finally:
             self._bodies.release(body)
 
-    def _commit(
-        self, source: _Source, sender: Sender, headers: Headers, body: bytes
-    ) -> Awaitable[Receipt]:
-        key = former_key = None
-        if b"idempotency-key" in headers or b"webhook-id" in headers:
-            texts = _texts(headers, ("idempotency-key", "webhook-id"))
-            key, former_key = sender_keys(texts, signed=source.credentials.verifies_signatures)
-        traceparent = tracing.context()
-        submit = partial(
-            self._intake.receive,
-            body,
-            source=source.name,
-            labels=TaskLabels(traceparent=traceparent) if traceparent else NO_LABELS,
-            sender_key=key,
-            former_sender_key=former_key,
-            sender=sender,
-        )
-        if key is None or sender.needs_token or sender.needs_known_task:
-            return submit()
-        return self._after_same_key((source.name, key), submit)
-
-    async def _after_same_key(
-        self, key: tuple[str, str], submit: Callable[[], asyncio.Future[Receipt]]
-    ) -> Receipt:
+    async def _after_same_key(self, push: Push, key: tuple[str, str]) -> Receipt:
         """Wait for an earlier request with this key. The ledger then decides what this one is.
 
         A request holds its key only once its body is whole, so a stalled copy blocks no other.
@@ -153,8 +128,8 @@ class PushRoute:
             await asyncio.wait([earlier], timeout=self.settings.key_wait)
             if not earlier.done():
                 raise HttpError(409, "An earlier request with this key is still being committed.")
-            return await submit()
-        self._keys_in_flight[key] = receipt = submit()
+            return await self._intake.receive(push, source=push.source)
+        self._keys_in_flight[key] = receipt = self._intake.receive(push, source=push.source)
         try:
             return await receipt
         finally:

@@ -82,6 +82,7 @@ async def test_every_row_moves_and_what_was_a_duplicate_stays_one(source, postgr
     assert {name for name, count in copied.items() if not count} <= {
         "ledger_agents",
         "ledger_enqueued",
+        "ledger_generated_tokens",
         "ledger_names",
         "ledger_retention",
     }

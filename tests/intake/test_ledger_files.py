@@ -1,14 +1,17 @@
 """A spool and a generated token stay with their own ledger."""
 
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
 
+from receiver import Receiver
 from receiver.intake import spool_file
 from receiver.ledger.deliveries.lookups import Lookups
 from receiver.protocol.digest import task_key
 from receiver.settings import Settings, Source, source_tokens
 from tests.intake.embedded import embedded
+from tests.server.forked import Forked
 from tests.support import TOKEN, artifact, status, until
 
 GENERATED = {"default": Source()}
@@ -71,6 +74,39 @@ async def test_two_ledgers_in_one_folder_get_different_tokens(postgres_url, othe
     first = await generated_token(postgres_url)
     assert await generated_token(other_url) != first
     assert await generated_token(postgres_url) == first
+
+
+async def token_of_another_machine(ledger, folder):
+    Path(folder).mkdir()
+    with chdir(folder):
+        return (await Receiver(ledger).push_config())["token"]
+
+
+async def test_a_replica_accepts_the_tokens_that_the_others_generated(postgres_url, other_url):
+    async with embedded(ledger=postgres_url, sources=GENERATED | {"b": Source()}) as app:
+        known, unseen = [await token_of_another_machine(postgres_url, name) for name in "ab"]
+        foreign = await token_of_another_machine(other_url, "c")
+        for task in ("one", "two"):
+            assert (await app.push(status(task), known)).status_code == 202
+        assert (await app.push(status(), known, source="b")).status_code == 401
+        assert (await app.push(status(), foreign)).status_code == 401
+
+        app.mode = "down"
+        tokens = {"known": known, "unseen": unseen, "foreign": foreign}
+        for task, token in tokens.items():
+            await app.spool(status(task), token=token)
+        await app.recover()
+        assert [t for t in tokens if await app.ledger.tasks.load("default", t)] == [*tokens][:2]
+
+    async with embedded(ledger=postgres_url) as app:  # with a token of the user's own
+        assert (await app.push(status(), known)).status_code == 401
+
+
+def test_a_sidecar_shares_the_token_that_it_generates(postgres_url, tmp_path):
+    options = {"ledger": postgres_url, "env": {"RECEIVER_TOKEN": None}, "args": ["--workers", 0]}
+    with Forked(tmp_path / "a", **options) as first, Forked(tmp_path / "b", **options) as second:
+        (path,) = second.folder.glob("*.token")
+        assert first.push(status(), token=path.read_text().strip()).status_code == 202
 
 
 @pytest.mark.parametrize("spool", [None, "named-in-the-settings"])

@@ -11,8 +11,8 @@ import pytest
 
 from receiver import Receiver
 from receiver.intake import backlog, pending
-from receiver.intake.push import Sender
-from receiver.ledger.deliveries.entries import Entry, Receipt
+from receiver.intake.push import Push
+from receiver.ledger.deliveries.entries import Receipt
 from receiver.ledger.tasks.labels import TaskLabels
 from receiver.protocol.decode import decode_value
 from receiver.settings import Settings, Source
@@ -277,7 +277,7 @@ async def test_a_spooled_push_that_cannot_be_recorded_is_kept_as_refused(embed):
         record = app.ledger.record
 
         def failing(item):
-            if isinstance(item, Entry) and b"fails" in item.body:
+            if not item.invalid and b"fails" in item.body:
                 raise RuntimeError("a fault of the receiver")
             return record(item)
 
@@ -293,7 +293,7 @@ async def test_a_blocked_event_loop_is_not_taken_for_an_outage(embed, monkeypatc
     async with embed() as app:
         commit = asyncio.get_running_loop().create_future()
         app.ledger.record = lambda _: commit
-        answer = app.intake.receive(encode(status()), source="default", sender=Sender())
+        answer = app.intake.receive(Push(source="default", body=encode(status())), source="default")
         time.sleep(0.4)
         for _ in range(5):  # in which the timer fires
             await asyncio.sleep(0)

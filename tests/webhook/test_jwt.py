@@ -36,7 +36,7 @@ SHARED_SECRET = "a shared secret that is long enough"
 
 # A source for each test that changes or counts what its JWKS server does.
 SOURCES = {
-    "agent": 'audience = "hooks", issuer = "agent"',
+    "agent": 'issuer = "agent"',
     "older": "leeway = 60",
     "rotating": 'refetch_after = "1h"',
     "brief": 'keep_keys = "1ms", refetch_after = "1ms"',
@@ -44,7 +44,7 @@ SOURCES = {
     "slow": "leeway = 60",
     "nameless": "leeway = 60",
 }
-USUAL = {"iat": 0, "aud": [f"https://hooks.example/push/{name}" for name in [*SOURCES, "both"]]}
+USUAL = {"iat": 0, "aud": "hooks"}
 
 
 def jwk(key, algorithm, kid):
@@ -93,8 +93,10 @@ def shared(tmp_path_factory, jwks):
     url = f"http://127.0.0.1:{jwks.server_port}"
     toml = 'public_url = "https://hooks.example"\n'
     for name, options in SOURCES.items():
-        toml += f'[sources.{name}]\njwt = {{ jwks_url = "{url}/{name}", {options} }}\n'
+        keys = f'jwks_url = "{url}/{name}", audience = "hooks"'
+        toml += f"[sources.{name}]\njwt = {{ {keys}, {options} }}\n"
     toml += f'[sources.both]\ntokens = ["both-token"]\njwt.jwks_url = "{url}/older"\n'
+    toml += f'[sources.anyones]\njwt.jwks_url = "{url}/older"\n'
     folder = tmp_path_factory.mktemp("jwt")
     with Forked(folder, toml=toml, env={"NO_PROXY": "127.0.0.1"}) as sidecar:
         yield sidecar
@@ -168,12 +170,6 @@ def test_claims(shared, task, claims, code):
     assert push(shared, "agent", status(task), token) == code
 
 
-def test_with_no_audience_set_a_token_may_name_only_our_url(shared, task):
-    assert push(shared, "older", status(task), signed(aud="https://else.example")) == 401
-    ours = "https://hooks.example/push/older"
-    assert push(shared, "older", status(task), signed(aud=ours)) == 202
-
-
 def test_a_task_id_claim_must_match_the_body(shared, task):
     assert push(shared, "older", status(task), signed(taskId="another")) == 403
     assert push(shared, "older", status(task), signed(taskId=task)) == 202
@@ -197,19 +193,22 @@ def test_the_jwt_is_checked_before_the_body_is_read(shared):
 
 
 def test_a_token_and_a_jwt_are_both_needed(shared, task):
-    assert push(shared, "both", status(task), signed()) == 401
+    assert push(shared, "both", status(task), signed(aud=None)) == 401
     assert push(shared, "both", status(task), "both-token") == 401
     assert push(shared, "both", status(task), signed(aud=None), "both-token") == 202
 
 
-def test_a_jwt_without_an_audience_starts_no_task(shared, task):
-    answer = shared.push(
-        status(task), source="older", headers={"Authorization": f"Bearer {signed(aud=None)}"}
-    )
+@pytest.mark.parametrize("aud", [None, "https://hooks.example/push/anyones"])
+def test_with_no_audience_set_a_jwt_starts_no_task(shared, task, aud):
+    headers = {"Authorization": f"Bearer {signed(aud=aud)}"}
+    answer = shared.push(status(task), source="anyones", headers=headers)
     assert answer.status_code == 403
-    assert "without an audience" in answer.json()["detail"]
-    assert push(shared, "older", status(task, "working"), signed()) == 202
-    assert push(shared, "older", status(task), signed(aud=None)) == 202
+    assert "no audience" in answer.json()["detail"]
+
+    token = shared.json("push-config", "--one-task", "--source", "anyones")["token"]
+    assert push(shared, "anyones", status(task, "working"), signed(aud=aud), token) == 202
+    assert push(shared, "anyones", status(task), signed(aud=aud)) == 202
+    assert push(shared, "anyones", status(task), signed(aud="https://else.example")) == 401
 
 
 @pytest.fixture

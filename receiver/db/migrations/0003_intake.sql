@@ -12,3 +12,6 @@ ALTER TABLE ledger_tasks ADD COLUMN size BIGINT NOT NULL DEFAULT 0;
 -- The names under which the ledger was opened, so that it finds the spool and the token that it
 -- had at an earlier address.
 CREATE TABLE ledger_names (name TEXT PRIMARY KEY) WITHOUT ROWID;
+
+-- The tokens that the replicas have generated for the default source. Each accepts them all.
+CREATE TABLE ledger_generated_tokens (hash TEXT PRIMARY KEY) WITHOUT ROWID;

@@ -11,7 +11,7 @@ from msgspec.structs import astuple, replace
 from receiver.db.database import Transaction
 from receiver.dedupe import Changes, NeedsMore, decide, format1, wanted_facts
 from receiver.dedupe.state import DedupeRecord, Seen
-from receiver.ledger.deliveries.entries import Entry, Invalid, Receipt
+from receiver.ledger.deliveries.entries import Entry, Receipt
 from receiver.ledger.deliveries.task_draft import TaskDraft, TaskRow
 from receiver.ledger.runs.transitions import Transitions, UpdateRow
 from receiver.ledger.sends.outbox import tasks_arrived
@@ -53,9 +53,9 @@ class _Token(Struct):
 class Recording:
     """One transaction's deliveries. After `record`, its attributes say what they changed."""
 
-    def __init__(self, items: Sequence[Entry | Invalid], now: float) -> None:
+    def __init__(self, items: Sequence[Entry], now: float) -> None:
         self._items = items
-        self._entries = [item for item in items if isinstance(item, Entry)]
+        self._entries = [item for item in items if not item.invalid]
         self._now = now
         self._drafts: dict[str, TaskDraft] = {}
         self._sender_keys: dict[str, _SenderKeyRow] = {}
@@ -84,10 +84,10 @@ class Recording:
         await self._load(tx)
         refused = []
         for item in self._items:
-            if isinstance(item, Entry):
-                receipt = await self._take(tx, item)
+            if item.invalid:
+                receipt = Receipt("invalid", reason=item.invalid)
             else:
-                receipt = Receipt("invalid", reason=item.reason)
+                receipt = await self._take(tx, item)
             if receipt.reason and receipt.result != "forbidden":
                 self.traffic["refused"] += 1
                 # A replayed body is still in its file.
@@ -271,9 +271,7 @@ class Recording:
             topics.append(DEADLINES_TOPIC)
         tx.announce(*topics)
 
-    async def _keep_refused(
-        self, tx: Transaction, refused: list[tuple[Entry | Invalid, str]]
-    ) -> None:
+    async def _keep_refused(self, tx: Transaction, refused: list[tuple[Entry, str]]) -> None:
         for item, reason in refused:
             token = self._tokens.get(item.token) if item.token else None
             await tx.run(

@@ -31,18 +31,7 @@ class Entry(Delivery, frozen=True, kw_only=True):
     former_key_digest: str | None  # see `dedupe.format1.former_sender_key`
     has_agent: bool  # whether the source has an agent that can be asked
     rules: Rules
-
-
-class Invalid(Struct, frozen=True, kw_only=True):
-    """A body that is no A2A update."""
-
-    source: str
-    body: bytes
-    sender_key: str | None
-    token: str | None
-    replay: str | None
-    reason: str
-    rules: Rules
+    invalid: str | None = None  # why the body is no A2A update. `event` then means nothing.
 
 
 class Receipt(Struct, frozen=True):

@@ -24,3 +24,10 @@ class Lookups:
 
     async def add_name(self, name: str) -> None:
         await self._db.write(lambda tx: tx.run("add_ledger_name", name=name))
+
+    async def is_generated(self, hashed: str) -> bool:
+        """Whether a replica has generated the token with this hash."""
+        return bool(await self._db.values("generated_token_exists", hash=hashed))
+
+    async def add_generated(self, hashed: str) -> None:
+        await self._db.write(lambda tx: tx.run("add_generated_token", hash=hashed))

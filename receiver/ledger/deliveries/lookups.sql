@@ -14,3 +14,11 @@ SELECT name FROM ledger_names;
 -- name: add_ledger_name
 -- A further one.
 INSERT INTO ledger_names (name) VALUES (:name) ON CONFLICT DO NOTHING;
+
+-- name: generated_token_exists
+-- Whether a replica has generated the token with this hash.
+SELECT 1 FROM ledger_generated_tokens WHERE hash = :hash;
+
+-- name: add_generated_token
+-- This replica's.
+INSERT INTO ledger_generated_tokens (hash) VALUES (:hash) ON CONFLICT DO NOTHING;
