@@ -101,12 +101,17 @@ class Scheduler:
     async def drain(self) -> float:
         """Finish all that is due but polls. Returns the time at which more will be."""
         while True:
-            next_at = min([await step() for step in self._steps])
-            running = self._jobs.running | (self._sender.jobs.running if self._follower else set())
+            next_at, running = math.inf, self._running()
+            for step in self._steps:
+                next_at = min(next_at, await step())
+                running |= self._running()  # a job that ends before the last step may leave work
             if running:
                 await asyncio.wait(running)
             elif next_at > self._clock.now():
                 return next_at
+
+    def _running(self) -> set[asyncio.Task[Any]]:
+        return self._jobs.running | (self._sender.jobs.running if self._follower else set())
 
     async def _loop(self, steps: Sequence[Step]) -> None:
         due_at = dict.fromkeys(steps, 0.0)  # by the monotonic clock

@@ -45,13 +45,32 @@ _CLOCK_SKEW = 60.0  # seconds by which a first search allows the agent's clock t
 
 
 class _Calls:
-    """One account's calls at once. The bound grows with each success, and halves with a pause."""
+    """One account's calls at once, bounded as TCP bounds its segments.
 
-    def __init__(self, agent: Agent) -> None:
-        self.bound = _FIRST_CALLS
+    Each call that is under way at a crash or an outage becomes unsure, so the bound stays near
+    what the agent has been seen to take.
+    """
+
+    def __init__(self, agent: Agent, most: int) -> None:
+        self.bound: float = _FIRST_CALLS
         self.under_way = 0
         self.callers = asyncio.Lock()  # held by the caller whose turn is next
         self.backoff = Backoff(agent.clock)
+        self._most = most
+        self._safe: float = most  # up to here the bound grows quickly
+
+    def succeeded(self) -> None:
+        self.bound = min(
+            self.bound + (1 if self.bound < self._safe else 1 / self.bound), self._most
+        )
+        self.backoff.reset()
+
+    def pause(self, at_least: float) -> None:
+        if self.backoff.pause(at_least):
+            self.bound = max(1, self.bound / 2)
+            if not self.backoff.failures:  # the later pauses of an outage say nothing of its load
+                self._safe = self.bound
+            self.backoff.failures += 1
 
 
 class _Try:
@@ -82,7 +101,9 @@ class Sender:
         self._resends = source.if_unsure == "resend"
         self._most_calls = max(_MOST_CALLS, source.max_tasks or 0)
         # By account, and apart for replies, which must not wait behind sends that block.
-        self._calls: defaultdict[tuple[str, bool], _Calls] = defaultdict(lambda: _Calls(agent))
+        self._calls: defaultdict[tuple[str, bool], _Calls] = defaultdict(
+            lambda: _Calls(agent, self._most_calls)
+        )
         self._probing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._searching = asyncio.Semaphore(agent.settings.reconcile_concurrency)
 
@@ -92,7 +113,7 @@ class Sender:
         return self._calls[account if self.agent.has_accounts else "", of_replies]
 
     def room(self, calls: _Calls) -> int:
-        return min(calls.bound - calls.under_way, self._most_calls - len(self.tries))
+        return min(int(calls.bound) - calls.under_way, self._most_calls - len(self.tries))
 
     @property
     def is_full(self) -> bool:
@@ -140,8 +161,7 @@ class Sender:
         except Exception as error:
             await self._fail(attempt, calls, try_id, error)
         else:
-            calls.bound = min(calls.bound + 1, self._most_calls)
-            calls.backoff.reset()
+            calls.succeeded()
             log.info("send.answered", source=send.source, task=task_id, tries=send.tries + 1)
             await agent.note_health(None)
         if exchange and exchange.holds_stream:
@@ -196,8 +216,8 @@ class Sender:
                 may_have_started, temporary = error.lost, is_temporary(error)
             error.lost = may_have_started
             delay = agent.retry_after(error)
-            if (temporary or concerns_all(error)) and calls.backoff.pause(delay):
-                calls.bound = max(1, calls.bound // 2)
+            if temporary or concerns_all(error):
+                calls.pause(delay)
             if delay:
                 agent.reads(send.account).pause(delay)
             await agent.note_failure(error)

@@ -7,11 +7,12 @@ import asyncio
 import json
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 from receiver import Receiver
-from receiver.ledger.sends.tokens import add_token
+from receiver.ledger.sends.tokens import Token, add_tokens
 from tests.bench.tally import count
 from tests.bench.workload import completed_task
 
@@ -119,12 +120,8 @@ async def complete():
     async with app._open(app._settings(), dispatch=False) as parts:
         ledger = parts.ledger
         while sends := await ledger.sends.next_queued("default", "", 1000):
-
-            async def add_tokens(tx, sends=sends):
-                for send in sends:
-                    await add_token(tx, send.key, "default", send.labels, 0, send=send.key)
-
-            await ledger.db.write(add_tokens)
+            tokens = [Token(send.key, "default", send.labels, send.key) for send in sends]
+            await ledger.db.write(partial(add_tokens, tokens=tokens, now=time.time()))
             tasks = {s.key: json.dumps({"task": completed_task(int(s.ref))}) for s in sends}
             await asyncio.gather(
                 *(

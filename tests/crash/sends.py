@@ -178,7 +178,7 @@ class Stand:
         return result
 
 
-async def many_prompts(folder, count, cluster=None, *, as_batch, down_for=20):
+async def many_prompts(folder, count, cluster=None, *, as_batch, down_for=20, settings=""):
     """The agent takes 20 tasks at once and is down for a while, and a sidecar is killed twice.
 
     On PostgreSQL there are two replicas. Without `as_batch`, the prompts are enqueued one by one.
@@ -193,7 +193,9 @@ async def many_prompts(folder, count, cluster=None, *, as_batch, down_for=20):
 
         await stand.until(lambda: started() >= share * count, started)
 
-    async with stand.running(limit=20, seconds=0.3, replicas=2 if cluster else 1):
+    async with stand.running(
+        limit=20, seconds=0.3, replicas=2 if cluster else 1, settings=settings
+    ):
         if as_batch:
             lines = (json.dumps({"ref": each, "content": each}) + "\n" for each in prompts)
             (folder / "prompts.jsonl").write_text("".join(lines))

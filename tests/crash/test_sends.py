@@ -16,7 +16,8 @@ def cluster(request):
 
 
 async def test_prompts_and_their_batch_run_once_through_kills_and_an_outage(tmp_path, cluster):
-    result = await many_prompts(tmp_path, 120, cluster, as_batch=True, down_for=0.5)
+    quick = {"down_for": 0.5, "settings": 'send_wait = "0.3s"\nreconcile_after = "1s"'}
+    result = await many_prompts(tmp_path, 120, cluster, as_batch=True, **quick)
     assert result["results handled"] > 40
     assert result["batch handler runs"] == 1
 

@@ -7,7 +7,8 @@ the number of tries that its caller has seen, and does nothing if they have chan
 import asyncio
 import math
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from itertools import groupby
 from typing import Any, TypeVar
 
 from msgspec import Struct
@@ -27,8 +28,8 @@ from receiver.ledger.sends.model import (
     Try,
     sends_topic,
 )
-from receiver.ledger.sends.tokens import add_token
-from receiver.ledger.tasks.following import expect_updates
+from receiver.ledger.sends.tokens import Token, add_tokens
+from receiver.ledger.tasks.following import Mode, expect_updates
 from receiver.ledger.tasks.notice import Notice, Notify, SendFailure
 from receiver.logs import log
 from receiver.protocol.digest import digest, task_key
@@ -37,6 +38,9 @@ from receiver.protocol.model import Json
 from receiver.util.clock import Clock
 
 T = TypeVar("T")
+Item = TypeVar("Item")
+# Makes one kind of change for several items, and returns a result for each.
+Change = Callable[[Transaction, Sequence[Item]], Awaitable[list[T]]]
 
 RESTORED = "the ledger was restored from a backup, and it may have been sent since"
 
@@ -55,12 +59,18 @@ class Room(Struct, frozen=True):
     turn_at: float = 0  # the time for which the next send counts against the rate
 
 
+class _Waiting(Struct, frozen=True):
+    change: Change[Any, Any]
+    item: Any
+    future: asyncio.Future[Any]
+
+
 class Outbox:
     def __init__(self, db: Database, clock: Clock, notify: Notify) -> None:
         self._db = db
         self._clock = clock
         self._notify = notify
-        self._waiting: list[tuple[Work[Any], asyncio.Future[Any]]] = []
+        self._waiting: list[_Waiting] = []
         self._writing: asyncio.Task[None] | None = None
 
     async def get(self, key: str) -> Send | None:
@@ -112,46 +122,58 @@ class Outbox:
 
     async def enqueue(self, new: NewSend, *, owner: int | None = None) -> Send:
         """Store a send unless its key is known. `owner` is the process of a caller who waits."""
+        return await self._write_with_others(self._enqueue, (new, owner))
 
-        async def work(tx: Transaction) -> Send:
-            await queue_sends(tx, [new], self._clock.now(), owner)
-            [send] = await tx.fetch(Send, "read_sends", keys=[new.key])
-            return send
-
-        return await self._write(work)
+    async def _enqueue(
+        self, tx: Transaction, calls: Sequence[tuple[NewSend, int | None]]
+    ) -> list[Send]:
+        for owner, group in groupby(calls, key=lambda call: call[1]):
+            await queue_sends(tx, [new for new, _ in group], self._clock.now(), owner)
+        return await _read_in_order(tx, [new.key for new, _ in calls])
 
     async def begin(self, send: Send, planned: Try, owner: int, limits: Limits) -> bool:
         """Take the right to call the agent. False: the send has changed, or must wait."""
         is_limited = limits != NO_LIMITS and send.reply_to is None and send.state == "queued"
+        if not (is_limited or planned.is_only_reply):
+            return await self._write_with_others(self._begin, (send, planned, owner))
 
         async def work(tx: Transaction) -> bool:
-            now, room = self._clock.now(), Room(1)
-            if is_limited:
-                await tx.lock([sends_topic(send.source)])
-                room = await _room(tx, send.source, limits, now)
-            elif planned.is_only_reply:
-                await tx.lock([f"replies-{send.reply_to}"])
-            if room.sends < 1 or not await tx.change(
-                "begin_try",
-                **_as_seen(send),
-                owner=owner,
-                try_id=planned.id,
-                follow=planned.follow,
-                is_only_reply=int(planned.is_only_reply),
-                repeat_as=planned.repeat_as,
-                repeat_until=planned.repeat_until,
-                now=now,
-            ):
+            await tx.lock([sends_topic(send.source) if is_limited else f"replies-{send.reply_to}"])
+            room = (
+                await _room(tx, send.source, limits, self._clock.now()) if is_limited else Room(1)
+            )
+            if room.sends < 1 or not all(await self._begin(tx, [(send, planned, owner)])):
                 return False
             if is_limited and limits.rate:
                 next_at = room.turn_at + 1 / limits.rate
                 await tx.run("take_send_turn", source=send.source, next_send_at=next_at)
-            # A push with a reply's token proves nothing: an agent may push after refusing a reply.
-            proves = None if send.reply_to else send.key
-            await add_token(tx, planned.id, send.source, planned.labels, now, send=proves)
             return True
 
         return await self._write(work)
+
+    async def _begin(self, tx: Transaction, tries: Sequence[tuple[Send, Try, int]]) -> list[bool]:
+        rows = [
+            (
+                *_as_seen(send).values(),
+                owner,
+                t.id,
+                t.follow,
+                int(t.is_only_reply),
+                t.repeat_as,
+                t.repeat_until,
+            )
+            for send, t, owner in tries
+        ]
+        now = self._clock.now()
+        begun = set(await tx.values("begin_tries", tries=rows, now=now))
+        # A push with a reply's token proves nothing: an agent may push after refusing a reply.
+        tokens = [
+            Token(planned.id, send.source, planned.labels, None if send.reply_to else send.key)
+            for send, planned, _ in tries
+            if planned.id in begun
+        ]
+        await add_tokens(tx, tokens, now)
+        return [planned.id in begun for _, planned, _ in tries]
 
     async def change_try(self, key: str, try_id: str, follow: str) -> None:
         await self._write(lambda tx: tx.run("change_try", key=key, try_id=try_id, follow=follow))
@@ -195,7 +217,7 @@ class Outbox:
 
         async def work(tx: Transaction) -> None:
             await tx.lock([key, send.reply_to or key])
-            await _mark_sent(tx, send.key, key, dumps(answer), self._clock.now())
+            await _mark_sent(tx, [(send.key, key, dumps(answer))], self._clock.now())
             if send.reply_to not in (None, key):
                 await tx.run("continue_task", key=send.reply_to, task_id=task_id)
                 await tx.run("move_sends_to_task", task_key=send.reply_to, new_key=key)
@@ -311,17 +333,20 @@ class Outbox:
         """The sends whose keys a statement returns, in its order."""
 
         async def read(tx: Transaction) -> list[Send]:
-            keys = await tx.values(statement, **parameters)
-            rows = await tx.fetch(Send, "read_sends", keys=keys) if keys else []
-            by_key = {send.key: send for send in rows}
-            return [by_key[key] for key in keys]
+            return await _read_in_order(tx, await tx.values(statement, **parameters))
 
         return await self._db.read(read)
 
     def _write(self, work: Work[T]) -> asyncio.Future[T]:
-        """Commit a change, in the order of the calls. Changes that wait together share a sync."""
+        return self._write_with_others(_one_by_one, work)
+
+    def _write_with_others(self, change: Change[Item, T], item: Item) -> asyncio.Future[T]:
+        """Commit a change, in the order of the calls.
+
+        Changes that wait together share a sync, and those in a row of one kind their statements.
+        """
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self._waiting.append((work, future))
+        self._waiting.append(_Waiting(change, item, future))
         if self._writing is None or self._writing.done():
             self._writing = asyncio.create_task(self._write_waiting(), name="receiver.outbox")
         return future
@@ -331,9 +356,12 @@ class Outbox:
             changes, self._waiting = self._waiting[:_STEP], self._waiting[_STEP:]
             await self._commit(changes)
 
-    async def _commit(self, changes: Sequence[tuple[Work[Any], asyncio.Future[Any]]]) -> None:
+    async def _commit(self, changes: Sequence[_Waiting]) -> None:
         async def work(tx: Transaction) -> list[Any]:
-            return [await change(tx) for change, _ in changes]
+            results = []
+            for change, group in groupby(changes, key=lambda each: each.change):
+                results += await change(tx, [each.item for each in group])
+            return results
 
         try:
             results = await self._db.write(work)
@@ -343,7 +371,7 @@ class Outbox:
                     await self._commit([change])
                 return
             results = [error] * len(changes)
-        for (_, future), result in zip(changes, results, strict=True):
+        for future, result in zip((each.future for each in changes), results, strict=True):
             if future.done():  # its caller was cancelled
                 continue
             if isinstance(result, Exception):
@@ -381,8 +409,11 @@ async def tasks_arrived(
 
     Each item is the send's key, and the task's key, id and context.
     """
+    first: dict[str, tuple[str, str, str]] = {}
     for key, arrived, task_id, context_id in found:
-        await _mark_sent(tx, key, arrived, dumps([task_id, context_id, None]), now)
+        first.setdefault(key, (key, arrived, dumps([task_id, context_id, None])))
+    if first:
+        await _mark_sent(tx, list(first.values()), now)
 
 
 async def doubt_restored_sends(tx: Transaction, now: float) -> None:
@@ -400,14 +431,25 @@ async def erase_sends(
             await tx.run("replace_answer", key=key, answer=dumps([*parse(answer)[:2], None]))
 
 
-async def _mark_sent(tx: Transaction, key: str, task_key: str, answer: str, now: float) -> None:
-    for source, follow, restored in await tx.run(
-        "mark_sent", key=key, task_key=task_key, answer=answer, now=now
-    ):
-        await expect_updates(tx, source, task_key, "poll" if follow == "send" else follow, now)
+async def _mark_sent(tx: Transaction, sends: Sequence[tuple[str, str, str]], now: float) -> None:
+    """Each item is a send's key, its task's key, and the agent's answer."""
+    tasks: list[tuple[str, Mode | None]] = []
+    for key, task, follow, restored in await tx.run("mark_sent", sends=sends, now=now):
+        tasks.append((task, "poll" if follow == "send" else follow))
         if restored:
-            await tx.run("mark_task_restored", task_key=task_key)
-        tx.announce(key, task_key)
+            await tx.run("mark_task_restored", task_key=task)
+        tx.announce(key, task)
+    await expect_updates(tx, tasks, now)
+
+
+async def _one_by_one(tx: Transaction, works: Sequence[Work[T]]) -> list[T]:
+    return [await work(tx) for work in works]
+
+
+async def _read_in_order(tx: Transaction, keys: Sequence[str]) -> list[Send]:
+    rows = await tx.fetch(Send, "read_sends", keys=keys) if keys else []
+    by_key = {send.key: send for send in rows}
+    return [by_key[key] for key in keys]
 
 
 async def _room(tx: Transaction, source: str, limits: Limits, now: float) -> Room:

@@ -118,19 +118,23 @@ SET owner = coalesce(owner, :owner), name = :name, source = :source,
     ref = :ref, topic = :topic, context_id = :context_id, request = coalesce(request, :request)
 WHERE key = :key AND state IN ('queued', 'unsure');
 
--- name: begin_try
+-- name: begin_tries
 -- Queued or unsure: sending. The first try decides whether the agent will recognise a repeat.
 UPDATE ledger_sends
-SET state = 'sending', owner = :owner, tries = tries + 1, try_id = :try_id, follow = :follow,
-    repeat_as = CASE WHEN unsure_at IS NULL THEN :repeat_as ELSE repeat_as END,
-    repeat_until = CASE WHEN unsure_at IS NULL THEN :repeat_until ELSE repeat_until END,
+SET state = 'sending', owner = n.sender, tries = tries + 1, try_id = n.id, follow = n.updates,
+    repeat_as = CASE WHEN unsure_at IS NULL THEN n.caller ELSE repeat_as END,
+    repeat_until = CASE WHEN unsure_at IS NULL THEN n.kept_until ELSE repeat_until END,
     tried_at = coalesce(tried_at, :now), changed_at = :now
-WHERE key = :key AND state = :state AND tries = :tries AND content = :content AND NOT EXISTS (
+FROM rows(:tries, send TEXT, seen_state TEXT, seen_tries BIGINT, seen_content TEXT, sender BIGINT,
+    id TEXT, updates TEXT, is_only_reply BIGINT, caller TEXT, kept_until DOUBLE PRECISION) n
+WHERE key = n.send AND state = n.seen_state AND tries = n.seen_tries AND content = n.seen_content
+  AND NOT EXISTS (
     SELECT 1 FROM ledger_sends other
-    WHERE :is_only_reply = 1 AND other.reply_to = ledger_sends.reply_to
-      AND other.question = ledger_sends.question AND other.key <> :key
+    WHERE n.is_only_reply = 1 AND other.reply_to = ledger_sends.reply_to
+      AND other.question = ledger_sends.question AND other.key <> n.send
       AND other.state IN ('sending', 'unsure', 'sent')
-);
+)
+RETURNING try_id;
 
 -- name: take_send_turn
 -- When a source's rate allows the next send.
@@ -157,10 +161,11 @@ WHERE key = :key AND (
 -- name: mark_sent
 -- Any state: sent. The first task stays. The owner stays while it reads the answer's stream.
 UPDATE ledger_sends
-SET state = 'sent', task_key = :task_key, answer = :answer, error = NULL, changed_at = :now,
+SET state = 'sent', task_key = n.task, answer = n.answered, error = NULL, changed_at = :now,
     owner = CASE WHEN state = 'sending' AND follow = 'send' THEN owner END
-WHERE key = :key AND (state <> 'sent' OR task_key = :task_key)
-RETURNING source, follow, restored;
+FROM rows(:sends, send TEXT, task TEXT, answered TEXT) n
+WHERE key = n.send AND (state <> 'sent' OR task_key = n.task)
+RETURNING key, task_key, follow, restored;
 
 -- name: expire_send
 -- Queued for too long: refused, or else unsure again.

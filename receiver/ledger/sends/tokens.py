@@ -1,8 +1,10 @@
 """One-task tokens. The ledger keeps only their hashes."""
 
 import secrets
+from collections.abc import Iterable
 
-from msgspec.structs import asdict
+from msgspec import Struct
+from msgspec.structs import astuple
 
 from receiver.db.database import Database, Transaction
 from receiver.ledger.tasks.labels import NO_LABELS, TaskLabels
@@ -24,17 +26,18 @@ def token_hash(token: str) -> str:
     return digest("token", token)  # a token is random and long, so a fast hash is enough
 
 
-async def add_token(
-    tx: Transaction,
-    hashed: str,
-    source: str,
-    labels: TaskLabels,
-    now: float,
-    *,
-    send: str | None = None,
-) -> None:
+class Token(Struct, frozen=True):
     """The task that first arrives with the token gets `labels`, and is the task of `send`."""
-    await tx.run("add_token", hash=hashed, source=source, send=send, now=now, **asdict(labels))
+
+    hash: str
+    source: str
+    labels: TaskLabels
+    send: str | None
+
+
+async def add_tokens(tx: Transaction, tokens: Iterable[Token], now: float) -> None:
+    rows = [(each.hash, each.source, each.send, *astuple(each.labels)) for each in tokens]
+    await tx.run("add_tokens", tokens=rows, now=now)
 
 
 class Tokens:
@@ -46,8 +49,8 @@ class Tokens:
         self, source: str, *, labels: TaskLabels = NO_LABELS, send: str | None = None
     ) -> str:
         token, now = new_token(), self._clock.now()
-        hashed = token_hash(token)
-        await self._db.write(lambda tx: add_token(tx, hashed, source, labels, now, send=send))
+        stored = Token(token_hash(token), source, labels, send)
+        await self._db.write(lambda tx: add_tokens(tx, [stored], now))
         return token
 
     async def known_hash(self, source: str, hashed: str) -> bool:

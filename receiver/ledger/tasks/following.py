@@ -4,7 +4,7 @@ A task's "turn" is the time at which its agent is next asked about it. New updat
 in ledger/deliveries/.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Literal
 
 from msgspec import Struct
@@ -107,15 +107,15 @@ class AgentStatus(Struct, frozen=True):
 
 
 async def expect_updates(
-    tx: Transaction, source: str, key: str, follow: Mode | None, now: float
+    tx: Transaction, tasks: Iterable[tuple[str, Mode | None]], now: float
 ) -> None:
-    """Updates are likely now, so ask for the task soon, unless pushes will bring them.
+    """Updates are likely now, so ask for these tasks soon, unless pushes will bring them.
 
-    `follow` is stored if the task has no such value yet. The caller has locked the task.
+    Each item is a task's key and how it is followed, which is stored if the task has no such
+    value yet. The caller has locked the tasks.
     """
-    due = now if follow == "stream" else now + QUICKEST_POLL
-    if await tx.change("expect_updates", key=key, due=due, follow=follow):
-        tx.announce(follow_topic(source))
+    rows = [(key, mode, now + (0 if mode == "stream" else QUICKEST_POLL)) for key, mode in tasks]
+    tx.announce(*map(follow_topic, await tx.values("expect_updates", tasks=rows)))
 
 
 class Following:
@@ -192,7 +192,7 @@ class Following:
 
         async def work(tx: Transaction) -> None:
             await tx.lock([key])
-            await expect_updates(tx, source, key, follow, self._clock.now())
+            await expect_updates(tx, [(key, follow)], self._clock.now())
 
         await self._db.write(work)
 

@@ -56,18 +56,20 @@ FROM rows(:turns, task_key TEXT, due DOUBLE PRECISION, quiet DOUBLE PRECISION) n
 WHERE ledger_tasks.key = n.task_key AND stage + 0 = 0 AND continued_by IS NULL;
 
 -- name: expect_updates
--- Start the backoff afresh, with a turn by :due. A task whose pushes arrive keeps its slow turn.
+-- Start the backoff afresh, with a turn by `due`. A task whose pushes arrive keeps its slow turn.
 UPDATE ledger_tasks
-SET follow = coalesce(follow, :follow), reconciles = 0,
+SET follow = coalesce(follow, n.updates), reconciles = 0,
     reconcile_at = CASE
-        WHEN reconcile_at < :due THEN reconcile_at
-        WHEN coalesce(follow, :follow, 'push') = 'push' AND reconciles = 0 AND EXISTS (
+        WHEN reconcile_at < n.due THEN reconcile_at
+        WHEN coalesce(follow, n.updates, 'push') = 'push' AND reconciles = 0 AND EXISTS (
             SELECT 1 FROM ledger_agents a
             WHERE a.source = ledger_tasks.source AND a.pushes_to IS NOT NULL
-        ) THEN coalesce(reconcile_at, :due)
-        ELSE :due
+        ) THEN coalesce(reconcile_at, n.due)
+        ELSE n.due
     END
-WHERE key = :key AND stage + 0 = 0 AND gone_at IS NULL AND error IS NULL;
+FROM rows(:tasks, task_key TEXT, updates TEXT, due DOUBLE PRECISION) n
+WHERE key = n.task_key AND stage + 0 = 0 AND gone_at IS NULL AND error IS NULL
+RETURNING source;
 
 -- name: rely_on_pushes
 -- A push has arrived for a task that was streamed, so it must not be streamed again.
