@@ -80,7 +80,7 @@ async def test_a_sends_content_stays_text_and_a_long_one_has_its_own_page(admin)
     await admin.app.enqueue(odd, key=odd, ref=odd)
     await admin.app.enqueue("x" * 100_000, key="long")
     listed = await admin.page("/sends")
-    assert "long queued too long for this list" in listed.words
+    assert "long queued default 0 too long for this list" in listed.words
     shown = "&lt;img src=x onerror=alert(1)&gt;\\u001b[2J\\u0000\\ud83d\\n"
     for page in (listed, await admin.page(*listed.links("&lt;img"))):
         assert (page.html.count(shown) >= 3, "<img src=x" in page.html) == (True, False)
