@@ -102,7 +102,7 @@ def shop(payments=None):
     `refund` fails once for a task whose id starts with "bad", always for "worse", and rejects "no".
     `pay` runs at most once for a canceled task: it adds the id to `payments`, and then fails.
     """
-    app = Receiver()
+    app = Receiver(name="shop")
 
     @app.on_status("completed", max_attempts=1)
     async def refund(update, run):
@@ -126,7 +126,8 @@ def shop(payments=None):
 
 def with_agent(agent):
     """Settings for `open_admin`."""
-    return {"sources": dict.fromkeys(("default", "other"), Source(agent=agent.url)), "send_wait": 0}
+    sources = dict.fromkeys(("default", "other"), Source(agent=agent.url))
+    return {"sources": sources, "send_wait": 0, "reconcile_hold": 0}
 
 
 @asynccontextmanager

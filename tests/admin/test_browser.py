@@ -97,8 +97,8 @@ def centre(locator):
     return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
 
 
-def test_an_operator_finds_a_failure_reads_it_and_mends_it(sidecar, new_page):
-    served = sidecar(HANDLERS, env={"RECEIVER_ADMIN_TOKEN": "night-shift"})
+def test_an_operator_finds_a_failure_reads_it_and_mends_it(forked, new_page):
+    served = forked(HANDLERS, env={"RECEIVER_ADMIN_TOKEN": "night-shift"})
     page = new_page(http_credentials={"username": "me", "password": "night-shift"})
     requested, complaints = [], []
     page.on("request", lambda request: requested.append(request.url))

@@ -8,7 +8,8 @@ from receiver import Receiver, RetryLater
 from receiver.ledger.sends.tokens import token_hash
 from receiver.ledger.tasks.labels import TaskLabels
 from tests.admin.client import open_admin
-from tests.support import NO_HANDLERS, cli, status
+from tests.server.forked import forked_cli
+from tests.support import NO_HANDLERS, status
 
 WARNING = "This may repeat an effect"
 
@@ -60,7 +61,7 @@ async def test_a_retry_that_may_repeat_a_payment_warns_first(admin, state, many)
 async def test_a_retry_warns_if_no_process_has_the_handler(ledger_url):
     async with open_admin(ledger_url) as admin:
         await admin.push(status("bad"))
-    other = Receiver()
+    other = Receiver(name="shop")
     other.on_message(name="other")(lambda: None)
     async with open_admin(ledger_url, other) as admin:
         assert WARNING in (await admin.submit("/runs/retry", id=await admin.run_id("bad"))).words
@@ -141,14 +142,14 @@ async def test_a_refused_body_is_downloaded_mended_replayed_and_dismissed(admin,
     (tmp_path / "receiver.toml").write_text('[sources.billing]\ntokens = ["billing-token"]\n')
     (tmp_path / "handlers.py").write_text(NO_HANDLERS)
     options = {"cwd": tmp_path, "env": {"RECEIVER_LEDGER": admin.context.settings.ledger}}
-    cli("refused", "--out", "bodies", **options)
+    forked_cli("refused", "--out", "bodies", **options)
     [written] = (tmp_path / "bodies").iterdir()
     assert answer.content == written.read_bytes()
     assert answer.headers["Content-Disposition"] == f'attachment; filename="{written.name}"'
 
     mended = answer.json()
     mended["body"]["statusUpdate"]["taskId"] = "t1"
-    done = cli("replay", "-", input=json.dumps(mended), **options)
+    done = forked_cli("replay", "-", input=json.dumps(mended), **options)
     assert done.returncode == 0, done.stderr
     [task] = (await admin.ledger.reports.tasks()).items
     assert (task.source, task.ref) == ("billing", "order-17")

@@ -53,8 +53,8 @@ async def test_stuck_workers_and_one_that_cannot_start_need_attention(tmp_path):
         assert found["receiver_worker_restarts_total",] == 2
 
 
-def test_a_failed_reload_shows_with_its_reason_until_one_succeeds(sidecar):
-    served = sidecar()
+def test_a_failed_reload_shows_with_its_reason_until_one_succeeds(forked):
+    served = forked()
     assert "Workers 1 ready Last reload none Spool empty" in Page(fetch(served, "/")).words
     handlers = served.folder / "handlers.py"
     good = handlers.read_text()
@@ -76,11 +76,11 @@ def test_a_failed_reload_shows_with_its_reason_until_one_succeeds(sidecar):
     assert samples(fetch(served, "/metrics"))["receiver_last_reload_timestamp_seconds",] > 0
 
 
-def test_in_an_outage_the_page_and_the_metrics_show_the_spool(sidecar, postgres, postgres_url):
-    served = sidecar(ledger=postgres_url)
+def test_in_an_outage_the_page_and_the_metrics_show_the_spool(forked, postgres, postgres_url):
+    served = forked(ledger=postgres_url)
     postgres.stop()
     try:
-        assert served.push(status()).status_code == 503
+        assert served.push(status()).status_code == 202
         found, answer = samples(fetch(served, "/metrics")), fetch(served, "/")
     finally:
         postgres.start()

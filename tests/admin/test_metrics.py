@@ -19,8 +19,8 @@ async def refund(update):
 """
 
 
-def test_a_sidecar_reports_what_it_did(sidecar, ledger_url):
-    served = sidecar(HANDLERS, ledger=ledger_url)
+def test_a_sidecar_reports_what_it_did(forked, ledger_url):
+    served = forked(HANDLERS, ledger=ledger_url)
     for payload in (
         status("senders-task"),
         status("senders-task"),

@@ -32,7 +32,7 @@ async def test_the_overview_counts_and_says_what_needs_attention(admin):
 
 
 async def test_orphaned_runs_waiting_retries_and_gone_tasks_need_attention(ledger_url):
-    earlier = Receiver()
+    earlier = Receiver(name="shop")
     earlier.on_status("working", name="renamed", backoff=3600)(lambda: 1 / 0)
     async with open_admin(ledger_url, earlier) as admin:
         await admin.push(status("lost", "working"), status("other", "submitted"))

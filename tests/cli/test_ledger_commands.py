@@ -71,9 +71,9 @@ def test_a_senders_text_stays_text(either):
     assert r"\xe9" in either.run("tasks", env={"PYTHONIOENCODING": "ascii"}).stdout
 
 
-def test_refused_bodies_can_be_written_out_mended_and_replayed(sidecar, either):
+def test_refused_bodies_can_be_written_out_mended_and_replayed(forked, either):
     toml = "[sources.billing]\ntokens = ['b']"
-    running = sidecar(module(NOTE_ENDINGS), toml=toml, ledger=either.env["RECEIVER_LEDGER"])
+    running = forked(module(NOTE_ENDINGS), toml=toml, ledger=either.env["RECEIVER_LEDGER"])
     misspelt = json.dumps(status("t")).replace("taskId", "tsakId").encode()
     config = running.json("push-config", "--source", "billing", "--one-task", "--ref", "order\\7")
     assert running.push(misspelt, source="billing", token=config["token"]).status_code == 400
@@ -91,8 +91,8 @@ def test_refused_bodies_can_be_written_out_mended_and_replayed(sidecar, either):
     assert either.json("refused") == [garbage, mendable]
 
 
-def test_refused_bodies_can_be_cleared(sidecar, either):
-    running = sidecar(toml="[sources.billing]", ledger=either.env["RECEIVER_LEDGER"])
+def test_refused_bodies_can_be_cleared(forked, either):
+    running = forked(toml="[sources.billing]", ledger=either.env["RECEIVER_LEDGER"])
     for body in (b"a", b"b", b"c"):
         assert running.push(body).status_code == 400
     last, *_ = (row["number"] for row in either.json("refused", "--out", "bodies"))
@@ -105,8 +105,8 @@ def test_refused_bodies_can_be_cleared(sidecar, either):
     assert "1 new file" in either.run("refused", "--out", "bodies").stderr
 
 
-def test_a_running_sidecar_follows_retry_and_discard(sidecar, either):
-    running = sidecar(module(BROKEN), ledger=either.env["RECEIVER_LEDGER"])
+def test_a_running_sidecar_follows_retry_and_discard(forked, either):
+    running = forked(module(BROKEN), ledger=either.env["RECEIVER_LEDGER"])
     for task_id in "abc":
         running.push(status(task_id))
     eventually(lambda: either.runs() == {"failed": 3})
@@ -184,8 +184,8 @@ def test_a_pruned_task_still_recognises_its_duplicates(either):
     assert either.json("show", "t1")["pruned"]
 
 
-def test_a_backup_taken_under_load_opens_whole(sidecar, project):
-    running = sidecar(module(NOTE_ENDINGS))
+def test_a_backup_taken_under_load_opens_whole(forked, project):
+    running = forked(module(NOTE_ENDINGS))
     answered, stop = [], threading.Event()
 
     def push():

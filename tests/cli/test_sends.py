@@ -104,10 +104,22 @@ def test_silent_and_overdue_tasks_are_listed(project, agent):
     project.replay(status("busy", "working"), status("ended"))
     with closing(sqlite3.connect(project.folder / "receiver.db")) as ledger, ledger:
         ledger.execute(
-            "UPDATE ledger_tasks SET updated_at = updated_at - 7200, "
+            "UPDATE ledger_tasks SET updated_at = updated_at - 7200, error = 'too large', "
             "deadline_at = deadline_at - 7200 WHERE task_id <> 'busy'"
         )
     for options in (["--silent", "1h"], ["--overdue"]):
         assert [task["task_id"] for task in project.json("tasks", *options)] == ["t1"]
+    assert "1 task no longer followed" in project.run("status").stdout
+    assert "too large" in project.run("tasks", "--overdue").stdout
     assert project.json("tasks", "--silent", "3h") == []
     assert "a period such as" in project.run("tasks", "--silent", "soon", code=2).stderr
+
+
+def test_status_tells_of_a_restored_copy_and_its_unsure_sends(project, agent):
+    project.run("send", "hello", "--key", "k", "--queue")
+    project.run("backup", "copy.db")
+    project.env["RECEIVER_LEDGER"] = "copy.db"
+    assert "This is a restored copy" in project.run("status").stdout
+    project.run("send", "hello", "--key", "later", "--queue")
+    status = project.json("status")
+    assert (status["sends"]["unsure"], bool(status["restored"]["at"])) == (1, True)

@@ -19,7 +19,7 @@ from receiver.admin.requests import (
     redirect,
     time_field,
 )
-from receiver.ledger.reports.rows import RefusedRow
+from receiver.ledger.reports.rows import END, RefusedRow
 
 
 @get("/refused")
@@ -73,9 +73,4 @@ async def _select(request: AnyRequest, values: Mapping[str, Any]) -> list[Refuse
     if number := field(values, "number", NUMBER):
         found = await reports.refused(before=str(int(number) + 1), limit=1)
         return [row for row in found.items if row.number == int(number)]
-    found = await reports.refused(limit=1000)
-    rows = found.items
-    while found.next:
-        found = await reports.refused(before=found.next, limit=1000)
-        rows += found.items
-    return rows
+    return (await reports.refused(limit=END - 1)).items  # few are kept

@@ -1,7 +1,5 @@
 """Tasks: the list, each one's page and full texts, and answering and cancelling."""
 
-from collections.abc import Iterable, Sequence
-
 from litestar import MediaType, Response, get, post
 from litestar.exceptions import NotFoundException, ValidationException
 from litestar.response import Redirect
@@ -21,7 +19,7 @@ from receiver.admin.requests import (
 )
 from receiver.ledger.reports.rows import TASK_PROBLEMS, TaskRow, Timeline
 from receiver.protocol.jsontext import dumps
-from receiver.protocol.model import Artifact, Message, Part, State, Task
+from receiver.protocol.model import State, Task
 from receiver.results import Watched
 from receiver.settings import values
 
@@ -129,18 +127,19 @@ async def answer_text(request: AnyRequest) -> Response[bytes]:
     return _text((await _load(request)).text)
 
 
-@get("/tasks/{number:str}/artifacts/{position:str}")
-async def artifact_text(request: AnyRequest) -> Response[bytes]:
-    return _text_of_one(request, (await _load(request)).artifacts)
-
-
-@get("/tasks/{number:str}/history/{position:str}")
-async def message_text(request: AnyRequest) -> Response[bytes]:
-    return _text_of_one(request, (await _load(request)).history)
+@get([f"/tasks/{{number:str}}/{kind}/{{position:str}}" for kind in ("artifacts", "history")])
+async def parts_text(request: AnyRequest) -> Response[bytes]:
+    """An artifact or a message, counted from 1: text as it is, and other parts as lines of JSON."""
+    task, position = await _load(request), path_number(request, "position")
+    items = task.history if "/history/" in request.scope["path"] else task.artifacts
+    if not 1 <= position <= len(items):
+        raise NotFoundException("The task has no such content. It may have been pruned.")
+    pieces = join_chunks(items[position - 1].parts)
+    return _text("\n".join(p if isinstance(p, str) else dumps(p.to_dict()) for p in pieces))
 
 
 ROUTES = [tasks, find, task, reply, confirm_cancel, cancel]
-ROUTES += [task_json, update_json, answer_text, artifact_text, message_text]
+ROUTES += [task_json, update_json, answer_text, parts_text]
 
 
 async def _timeline(request: AnyRequest, *, after: int = 0, limit: int) -> Timeline:
@@ -167,21 +166,6 @@ async def _load(request: AnyRequest) -> Task:
     if assembled is None:
         raise NotFoundException(_NO_TASK)
     return assembled
-
-
-def _text_of_one(request: AnyRequest, items: Sequence[Artifact | Message]) -> Response[bytes]:
-    """The artifact or message at the path's position, which counts from 1."""
-    position = path_number(request, "position")
-    if not 1 <= position <= len(items):
-        raise NotFoundException("The task has no such content. It may have been pruned.")
-    return _text(_as_text(items[position - 1].parts))
-
-
-def _as_text(parts: Iterable[Part]) -> str:
-    """Text as it is, and each other part as a line of JSON."""
-    return "\n".join(
-        piece if isinstance(piece, str) else dumps(piece.to_dict()) for piece in join_chunks(parts)
-    )
 
 
 def _text(text: str) -> Response[bytes]:

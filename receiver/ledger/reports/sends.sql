@@ -1,6 +1,7 @@
 -- name: report_send_counts
 -- Every send that is not sent, counted from the index alone.
-SELECT state, count(*) FROM ledger_sends WHERE state <> 'sent' GROUP BY state;
+SELECT state, count(*) FROM ledger_sends INDEXED BY ledger_sends_by_state
+WHERE state <> 'sent' GROUP BY state;
 
 -- name: report_oldest_queued
 -- Since when the oldest queued send has waited.
