@@ -51,9 +51,7 @@ async def scrape(context: AdminContext) -> bytes:
     metrics.gauge("spool_pushes", "Pushes that wait in the spool for the ledger.", spool.entries)
     metrics.gauge("spool_bytes", "Size of the spool.", spool.bytes)
     metrics.gauge("spool_limit_bytes", "Size of a full spool.", spool.limit)
-    metrics.counter(
-        "log_lines_dropped", "Lines that nobody read in time.", logs.dropped_lines()
-    )
+    metrics.counter("log_lines_dropped", "Lines that nobody read in time.", logs.dropped_lines())
     if context.workers:
         _add_workers(metrics, context.workers())
     return generate_latest(metrics)

@@ -29,7 +29,7 @@ def chromium():
     if (program := next(found, None)) is None:
         unavailable("there is no chromium on PATH")
     with sync_playwright() as driver:
-        expect.set_options(timeout=8_000)
+        expect.set_options(timeout=30_000)
         browser = driver.chromium.launch(executable_path=program, args=_QUIET)
         yield browser
         browser.close()

@@ -4,9 +4,10 @@ from contextlib import asynccontextmanager
 
 from fastapi import FastAPI, Request
 
+from receiver.agents import scheduler
 from receiver.server.http.listener import bind, listening
 from receiver.settings import Settings, Source
-from tests.admin.client import open_admin
+from tests.admin.client import open_admin, with_agent
 from tests.support import snapshot, until
 
 COMPLAINT = "the quota of <b>shop</b> is used up"
@@ -67,3 +68,18 @@ async def test_a_source_that_keeps_failing_shows_with_the_agents_words(ledger_ur
                 agent.broken = False
                 await until(has_recovered)
             assert "Nothing needs attention" in (await admin.page("/")).words
+
+
+async def test_an_agent_that_has_come_back_stops_failing_without_a_call(
+    tmp_path, agent, monkeypatch
+):
+    async def is_healthy():
+        return "default healthy" in (await admin.page("/agents")).words
+
+    monkeypatch.setattr(scheduler, "_RECHECK_FAILING", 0)
+    async with open_admin(tmp_path / "receiver.db", **with_agent(agent)) as admin:
+        await admin.fail_to_send(agent, 503, "k")
+        assert "default failing" in (await admin.page("/agents")).words
+        async with admin.components.agents.following():
+            await until(is_healthy)
+    assert len(agent.heard) == 1
