@@ -10,6 +10,8 @@ from typing import Any, Unpack
 
 import click
 import msgspec
+import structlog
+from structlog.typing import EventDict
 
 from receiver import batches
 from receiver.cli import output
@@ -107,8 +109,21 @@ async def _wait_for(parts: Components, row: BatchRow) -> BatchProgress:
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
     columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), "{task.description}")
+    console, told = Console(stderr=True, markup=False, highlight=False, emoji=False), set[str]()
+
+    def tell_once(_logger: object, _level: str, event: EventDict) -> EventDict:
+        """Log lines would break the bar, and a busy agent's refusals would fill the screen."""
+        if "error" not in event:
+            return event
+        if (line := f"{event['event']}: {event['error']}") not in told:
+            told.add(line)
+            console.print(output.printable(line), soft_wrap=True)
+        raise structlog.DropEvent
+
+    if console.is_terminal and parts.settings.log_level == "info":
+        structlog.get_config()["processors"].insert(0, tell_once)
     async with parts.agents.following([row.source]):
-        with Progress(*columns, console=Console(stderr=True)) as bar:
+        with Progress(*columns, console=console) as bar:
             shown = bar.add_task("", total=row.size)
             while True:
                 began = time.monotonic()

@@ -1,5 +1,7 @@
 """The commands that call agents, against an agent on the official SDK, with no sidecar running."""
 
+import csv
+import json
 import sys
 
 import click
@@ -41,6 +43,29 @@ def test_reconcile_finds_the_ending_of_a_sent_task_and_runs_its_handler(either, 
     assert either.notes == [task_id]
     chat = either.run("send", "chat", "--key", "other")
     assert ("Message  Hello." in chat.stdout, chat.stderr) == (True, "")
+
+
+def test_a_file_of_prompts_is_sent_once_and_its_results_come_in_its_order(project, agent):
+    configure(project, agent.url)
+    project.write("prompts.txt", 'echo café, "two"\n\nchat\nchat\n')
+    for _ in range(2):
+        sent = project.run("send", "--batch", "b", "--from", "prompts.txt", "--wait")
+        assert (sent.stdout, "3/3" in sent.stderr) == ("b: 3 items, 3 completed\n", True)
+    assert len(agent.steer()["tasks"]) == 3
+
+    lines = map(json.loads, project.run("results", "b").stdout.splitlines())
+    rows = csv.DictReader(project.run("results", "b", "--csv").stdout.splitlines())
+    for results in (lines, rows):
+        assert [(each["ref"], each["state"], each["text"]) for each in results] == [
+            ("1", "completed", 'echo café, "two"'),
+            ("2", "completed", "Hello."),
+            ("3", "completed", "Hello."),
+        ]
+
+    agent.steer(faults={verb: ["lack"] * 8 for verb in ("send", "stream")})
+    failed = project.run("send", "--batch", "c", "--from", "-", "--wait", input="go", code=1)
+    assert failed.stdout == "c: 1 item, 1 refused\n"
+    assert "501" in project.run("results", "c").stdout
 
 
 def test_an_agent_that_is_not_there_is_a_failure(project):
