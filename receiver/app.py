@@ -334,7 +334,7 @@ class Receiver(Router):
         """Remove the content, reference and errors of a task, or of all tasks with `ref`.
 
         Their digests stay, so a redelivery is still a duplicate. Their unfinished runs are
-        dropped. Raises `ReceiverError` while a handler is running on one of them.
+        dropped. Raises `ReceiverError` while a handler or a send is under way for one of them.
         """
         return await self._parts.ledger.eraser.erase(
             task_id, source=source, ref=ref, record_spooled=self._parts.intake.record_spooled

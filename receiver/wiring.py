@@ -102,8 +102,9 @@ class Components:
             self._admin_context.settings = settings
         self.settings = self.results.settings = self.push_watch.settings = settings
         self.intake.reconfigure(settings)
-        built.pop("agents", None)  # the old one finishes its calls, and closes with the ledger
+        old = built.pop("agents", None)  # it finishes its calls, and closes with the ledger
         if self._background is not None:
+            await old.stop_scheduling()
             await self._background.aclose()
             await self._start_background(self._background)
 

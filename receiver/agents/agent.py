@@ -14,7 +14,7 @@ from receiver.agents.pace import Backoff
 from receiver.client import errors
 from receiver.client.errors import AnswerTooLarge, CannotFetch, Refusal
 from receiver.client.model import Call, Mode, Profile, can_subscribe, update_mode
-from receiver.errors import AgentError, LedgerUnavailable
+from receiver.errors import AgentError, CommitUnknown, LedgerDamaged, LedgerUnavailable
 from receiver.intake.intake import Intake, Receipt
 from receiver.ledger.ledger import Ledger
 from receiver.ledger.tasks.following import AgentStatus, FollowedTask
@@ -71,6 +71,7 @@ class Agent:
         self.has_fetched = False  # so its "not found" is about the task, and not a habit
         self._reads: defaultdict[str, Backoff] = defaultdict(lambda: Backoff(self.clock))
         self._is_failing: bool | None = None
+        self._failed_account: str | None = None
         self._next_note_at = 0.0
 
     async def load(self) -> str | None:
@@ -102,17 +103,17 @@ class Agent:
         try:
             yield
         except AgentError as error:
-            is_well = error.code in _ABOUT_ONE_CALL or isinstance(error, CannotFetch)
-            backoff.failures = 0 if is_well else backoff.failures + 1
+            backoff.failures = 0 if _is_well(error) else backoff.failures + 1
             if concerns_all(error) or backoff.failures >= self.settings.reconcile_concurrency:
                 backoff.pause(self.retry_after(error))
-            await self.note_health(None if is_well else str(error))
+            await self.note_failure(error, account)
             raise
         backoff.reset()
         await self.note_health(None)
 
-    async def note_failure(self, error: AgentError) -> None:
-        await self.note_health(None if error.code in _ABOUT_ONE_CALL else str(error))
+    async def note_failure(self, error: AgentError, account: str | None) -> None:
+        self._failed_account = account
+        await self.note_health(None if _is_well(error) else str(error))
 
     async def note_health(self, error: str | None) -> None:
         """Keep the last error in the ledger, for `receiver status`, the dashboard and metrics."""
@@ -130,6 +131,14 @@ class Agent:
             await self.client.fetch_task(
                 Call(verb="get", account=account, task_id=unknown, context_id=unknown)
             )
+
+    async def recheck(self) -> None:
+        """An agent that has come back must not stay listed as failing until something calls it."""
+        account = self._failed_account
+        if not self.reads(account).until and await self.ledger.following.is_failing(self.source):
+            with suppress(AgentError):
+                await self.client.headers(account)  # without them, the earlier error says more
+                await self.probe(account)
 
     async def get(self, task_id: str, account: str | None, context_id: str | None) -> Snapshot:
         call = Call(verb="get", account=account, task_id=task_id, context_id=context_id)
@@ -198,7 +207,7 @@ class Agent:
                 if snapshot.status.state not in TERMINAL:
                     raise
         except AgentError as error:
-            await self.note_failure(error)
+            await self.note_failure(error, account)
             if error.code != errors.TASK_NOT_FOUND:
                 raise
             return await self.mark_gone(task_id)
@@ -214,19 +223,27 @@ class Agent:
         await self.ledger.following.mark_overdue(self.source, task_id, error)
         log.error("task.overdue", source=self.source, task=task_id, error=error)
 
-    async def patiently(self, work: Callable[[], Awaitable[T]]) -> T:
-        """Repeat `work` until the ledger is available, since what it stores would be lost."""
+    async def patiently(self, work: Callable[[], Awaitable[T]], *, is_repeatable: bool = True) -> T:
+        """Repeat `work` until the ledger is available, since what it stores would be lost.
+
+        Work that is not repeatable is given up if its commit may have happened.
+        """
         while True:
             try:
                 result = await work()
             except LedgerUnavailable as error:
-                if type(error) is not LedgerUnavailable:  # waiting mends no damage
+                is_risky = isinstance(error, CommitUnknown) and not is_repeatable
+                if is_risky or isinstance(error, LedgerDamaged):  # waiting mends no damage
                     raise
                 self.ledger_error = error
                 await asyncio.sleep(_OUTAGE_PAUSE)
             else:
                 self.ledger_error = None
                 return result
+
+
+def _is_well(error: AgentError) -> bool:
+    return error.code in _ABOUT_ONE_CALL or isinstance(error, CannotFetch)
 
 
 def concerns_all(error: AgentError) -> bool:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Unpack
 from receiver.agents import calls
 from receiver.agents.agent import Agent
 from receiver.agents.calls import LabelOptions, SendOptions, require_text
+from receiver.agents.deliver import Delivery
 from receiver.agents.enqueued import find_send
 from receiver.agents.follow import Reconciled, reconcile
 from receiver.agents.scheduler import Scheduler
@@ -20,7 +21,7 @@ from receiver.client.errors import TASK_NOT_FOUND
 from receiver.errors import AgentError, InvalidPayload, KeyConflict, SetupError
 from receiver.intake.intake import Intake
 from receiver.ledger.ledger import Ledger
-from receiver.ledger.sends.model import Send, SendState, send_key
+from receiver.ledger.sends.model import NewSend, Send, SendState, send_key
 from receiver.ledger.tasks.labels import NO_LABELS
 from receiver.logs import log
 from receiver.protocol.digest import task_key
@@ -51,14 +52,16 @@ class Agents:
         self._jobs = Jobs()
         self._schedulers: dict[str, asyncio.Task[None]] = {}
         self._followers = Counter[str]()  # how many want each source's scheduler
+        self._may_schedule = True
 
     async def aclose(self) -> None:
-        """Give the calls under way `shutdown_grace`. One that is cut off becomes unsure."""
+        await self.stop_scheduling()
+        await asyncio.gather(*(sender.aclose() for sender in self._senders.values()))
+
+    async def stop_scheduling(self) -> None:
+        """For good, whoever is still following. Calls that are under way go on."""
+        self._may_schedule = False
         await self._jobs.stop()
-        senders = self._senders.values()
-        await asyncio.gather(*(each.jobs.stop(self._settings.shutdown_grace) for each in senders))
-        for sender in senders:
-            await sender.agent.client.aclose()
 
     async def send(
         self, content: Content, *, key: str, may_push: bool = True, **options: Unpack[SendOptions]
@@ -66,10 +69,14 @@ class Agents:
         """Start a task, once for `key`. Pass `may_push=False` if no webhook serves the source."""
         now = self._ledger.clock.now()
         new = calls.new_send(self._settings, now, content, key, may_push=may_push, **options)
-        send = await self._sender(new.source).deliver(new, partial(self.following, [new.source]))
+        send = await self._deliver(new)
         if send.state != SendState.SENT:
             raise failure_of(send)
         return sent_from(send, new.source, key)
+
+    async def _deliver(self, new: NewSend) -> Send:
+        following = partial(self.following, [new.source])
+        return await Delivery(self._sender(new.source), following).run(new)
 
     async def enqueue(self, content: Content, *, key: str, **options: Unpack[SendOptions]) -> Sent:
         new = calls.new_send(self._settings, self._ledger.clock.now(), content, key, **options)
@@ -129,7 +136,7 @@ class Agents:
         if question is not None and not is_current and earlier is None:
             log.info("reply.not_sent", source=source, task=task_id)
             return None
-        send = await sender.deliver(new, partial(self.following, [source]))
+        send = await self._deliver(new)
         return sent_from(send, source, key) if send.state == SendState.SENT else None
 
     async def answer_by_hand(self, source: str, task_id: str, question: str, text: str) -> bool:
@@ -218,6 +225,8 @@ class Agents:
     async def _schedule(self, source: str, earlier: asyncio.Task[None] | None) -> None:
         if earlier:  # or its release would take the role from this one
             await asyncio.wait([earlier])
+        if not self._may_schedule:
+            return
         # A process that cannot call the agent must not keep another from doing so.
         role = f"{'follow' if self.scheduler(source).calls_agent else 'deadlines'}-{source}"
         await with_role(self._ledger.roles, role, lambda: self.scheduler(source).run())

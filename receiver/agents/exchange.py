@@ -18,7 +18,7 @@ from receiver.ledger.sends.tokens import new_token, token_hash
 from receiver.ledger.tasks.following import FollowedTask
 from receiver.logs import log
 from receiver.protocol.digest import digest
-from receiver.protocol.events import Event, MessageEvent, Snapshot, StatusEvent
+from receiver.protocol.events import ArtifactEvent, Event, MessageEvent, Snapshot, StatusEvent
 from receiver.protocol.jsontext import dumps
 from receiver.protocol.model import QUESTIONS, TERMINAL, Json, Message, present
 
@@ -34,9 +34,19 @@ def message_id_of(send: Send) -> str:
 
 
 class Exchange:
-    """`asking` is the task that a reply is for, as it was before the call."""
+    """`asking` is the task that a reply is for, as it was before the call.
 
-    def __init__(self, agent: Agent, send: Send, request: Request, asking: FollowedTask | None):
+    `identity` is that of the first try, for a repeat that the agent must recognise.
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        send: Send,
+        request: Request,
+        asking: FollowedTask | None,
+        identity: str | None,
+    ) -> None:
         self._agent = agent
         self._settings = agent.settings
         self._source = agent.source
@@ -44,6 +54,7 @@ class Exchange:
         self._send = send
         self._request = request
         self._asking = asking
+        self._identity = identity
         self._labels = asking.labels if asking else send.labels
         self._token = new_token()
         self._push_id: str | None = None  # of the push config. A later one with this id replaces it
@@ -51,6 +62,7 @@ class Exchange:
         self._context_id: str | None = None
         self._message: Message | None = None  # the answer, while nothing but messages has come
         self._has_task = False
+        self.was_accepted = False  # the agent has answered with a result
         self.holds_stream = False
 
     async def plan(self) -> Try:
@@ -119,6 +131,7 @@ class Exchange:
     async def _call(self, *, first_route_only: bool = False) -> None:
         call = replace(self._build_call(await self._profile()), first_route_only=first_route_only)
         async with self._agent.client.open(call) as answer:
+            self.was_accepted = True
             first = answer.first
             if answer.is_stream:
                 self.holds_stream = True
@@ -150,6 +163,7 @@ class Exchange:
         return Call(
             verb="send",
             account=self._labels.account,
+            identity=self._identity,
             message=message,
             push_config=configs,
             idempotency_key=message_id(digest(message["messageId"], send.resends))
@@ -215,7 +229,8 @@ class Exchange:
                 # A message without a task cannot become overdue.
                 labels=self._labels if event.task_id else replace(self._labels, deadline_at=None),
                 streamed=self.holds_stream,
-            )
+            ),
+            is_repeatable=not (isinstance(event, ArtifactEvent) and event.append),
         )
         if receipt.reason is not None:
             raise AgentError(f"the agent's answer was not recorded: {receipt.reason}", lost=True)

@@ -26,6 +26,7 @@ from receiver.logs import log
 from receiver.protocol.digest import task_key
 from receiver.protocol.events import Snapshot
 from receiver.protocol.model import TERMINAL, MessageUpdate
+from receiver.util.background import report_failure
 
 _STREAM_CHECK = 1.5  # seconds until a new stream's task is polled, in case it has missed the ending
 _TOO_NEW_TO_BE_GONE = 2.0  # seconds. An agent may answer a send before it has stored the task.
@@ -252,6 +253,10 @@ class Follower:
             agent.reads(task.account).pause()  # so that the next deadlines do not wait as well
         except AgentError as error:
             log.warning("reconcile.failed", source=self._source, task=task_id, error=str(error))
+        except LedgerUnavailable:
+            raise  # the answer may have been the task's ending
+        except Exception as error:
+            report_failure(error)
 
     # Polling many tasks
 
@@ -309,7 +314,7 @@ class Follower:
             log.info("reconcile.not_listed", source=self._source, error=reason)
             if isinstance(error, AgentError) and concerns_all(error):
                 agent.reads(account).pause(agent.retry_after(error))
-                await agent.note_failure(error)
+                await agent.note_failure(error, account)
                 return calls
             has_helped = False
         if has_helped:

@@ -9,7 +9,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from receiver.agents.enqueued import take_enqueued
 from receiver.agents.follow import Follower
 from receiver.agents.send import Sender
 from receiver.agents.stream import Streams
-from receiver.errors import AgentError
+from receiver.errors import LedgerUnavailable
 from receiver.intake.intake import Intake
 from receiver.ledger.ledger import Ledger
 from receiver.ledger.sends.enqueued import ENQUEUED_TOPIC
@@ -35,6 +35,7 @@ _LONGEST_SLEEP = 1.0  # how soon a dead process, or a change of the clock, is no
 _CLOCK_SET_BACK = 2.0  # seconds by which the clock must fall behind to count as set back
 _PAGE = 100  # accounts, or unsure sends, in one step
 _RECHECK_FAILING = 15.0  # seconds between probes of an agent whose last call has failed
+_RETRY_DEADLINE = 60.0  # seconds, after it could not be fired
 
 
 class Scheduler:
@@ -58,6 +59,7 @@ class Scheduler:
         self._wake = asyncio.Event()
         self._woken: set[Step] = set()
         self._firing: set[str] = set()  # ids of the tasks whose deadlines are being fired
+        self._unfired: dict[str, float] = {}  # when those that have failed are tried again
         self._searching: set[str] = set()  # keys of the unsure sends that are being looked for
         self._next_account = ""
         self._first_open_items: dict[int, int] = {}  # by batch
@@ -158,15 +160,15 @@ class Scheduler:
         """Try the queued sends, as far as the limits allow. Accounts take turns."""
         sender, sends, now = self._sender, self._ledger.sends, self._clock.now()
         room = await sends.room(self._source, sender.limits)
-        if room.sends < 1 or room.callers:  # a caller who waits for its turn goes first
+        free, next_at = room.sends - room.callers, math.inf  # callers who wait go first
+        if free < 1:
             return now + max(room.wait, 0.001)
-        free, next_at = room.sends, math.inf
         accounts = await sends.accounts(self._source, self._next_account, _PAGE)
         for account in accounts:
             calls = sender.calls(account)
             if calls.backoff.until:
                 next_at = min(next_at, calls.backoff.until)
-            elif (wanted := int(min(sender.room(calls), free))) > 0:
+            elif (wanted := int(min(sender.room(account), free))) > 0:
                 # A try that has not begun yet is still queued, and has its place already.
                 beginning = sum(not each.has_begun for each in sender.tries.values())
                 queued = await sends.next_queued(self._source, account, wanted + beginning)
@@ -177,7 +179,7 @@ class Scheduler:
                 new = [send for send in due if send.key not in sender.tries]
                 requests = await sends.requests([send.key for send in new])
                 for send in new:
-                    if send.key not in sender.tries and sender.room(calls) > 0:
+                    if send.key not in sender.tries and sender.has_room_for(send):
                         sender.start(send, requests.get(send.key))
                 if free < 1 or sender.is_full:
                     following = accounts[accounts.index(account) + 1 :]
@@ -211,7 +213,7 @@ class Scheduler:
 
     async def _search(self, group: Sequence[Send]) -> None:
         try:
-            await self._sender.search(group)
+            await self._sender.search.look_for(group)
             await asyncio.gather(*map(self._after_search, group))
         finally:
             self._searching -= {send.key for send in group}
@@ -222,12 +224,12 @@ class Scheduler:
         send = await sends.get(searched.key)
         if send is None or send.state != SendState.UNSURE:
             return
-        next_at, now = sender.next_search_at(send), self._clock.now()
+        next_at, now = sender.search.next_at(send), self._clock.now()
         if now >= (send.unsure_at or 0) + self._settings.send_wait:
-            calls = sender.calls(send.account, of_replies=send.reply_to is not None)
+            calls = sender.calls(send.account, of_replies=send.is_reply)
             if not await sender.may_repeat(send):
                 await sends.report(send.key, to_handlers=True)
-            elif calls.backoff.until or sender.room(calls) < 1 or send.key in sender.tries:
+            elif calls.backoff.until or not sender.has_room_for(send) or send.key in sender.tries:
                 next_at = max(calls.backoff.until, now + 0.5)
             else:
                 sender.start(send)
@@ -239,25 +241,19 @@ class Scheduler:
         return math.inf
 
     async def _probe_if_failing(self) -> float:
-        """An agent that has come back must not stay listed as failing until something calls it."""
-
-        async def probe() -> None:
-            with suppress(AgentError):
-                await self._agent.probe(None)
-
-        if time.monotonic() > self._probe_at and not self._agent.reads(None).until:
+        if time.monotonic() > self._probe_at:
             self._probe_at = time.monotonic() + _RECHECK_FAILING
-            if await self._ledger.following.is_failing(self._source):
-                self._jobs.start(probe())
+            self._jobs.start(self._agent.recheck())
         return math.inf
 
     # Deadlines
 
     async def _fire_deadlines(self) -> float:
-        limit = self._settings.reconcile_concurrency
+        limit, now = self._settings.reconcile_concurrency, self._clock.now()
+        self._unfired = {task_id: at for task_id, at in self._unfired.items() if at > now}
         # Copied first: a deadline that fires during the read may still be listed.
-        started = set(self._firing)
-        for deadline in await self._ledger.following.deadlines(self._source, limit):
+        started, listed = {*self._firing, *self._unfired}, limit + len(self._unfired)
+        for deadline in await self._ledger.following.deadlines(self._source, listed):
             if deadline.due_at > self._clock.now():
                 return deadline.due_at
             if deadline.task_id not in started and len(self._firing) < limit:
@@ -272,5 +268,9 @@ class Scheduler:
             await self._intake.record_spooled(task_key(self._source, task_id))  # its ending, maybe
             if await self._ledger.following.mark_overdue(self._source, task_id):
                 log.warning("task.overdue", source=self._source, task=task_id)
+        except Exception as error:
+            if type(error) is not LedgerUnavailable:  # it must not keep the others' place
+                self._unfired[task_id] = self._clock.now() + _RETRY_DEADLINE
+            raise
         finally:
             self._firing.discard(task_id)

@@ -20,11 +20,12 @@ from receiver.client.discovery import RECHECK_AFTER, Discovery, Memory
 from receiver.client.errors import AnswerTooLarge, CannotFetch, Refusal
 from receiver.client.event_stream import is_event_stream
 from receiver.client.model import PAGE_SIZE, WHOLE_HISTORY, Call, Page, Profile, Route
-from receiver.client.routes import routes_after, routes_for
+from receiver.client.routes import public_part, routes_after, routes_for
 from receiver.errors import AgentError, InvalidPayload
 from receiver.logs import log
 from receiver.protocol import jsontext
 from receiver.protocol.decode import decode_value
+from receiver.protocol.digest import digest
 from receiver.protocol.events import Event, Snapshot
 from receiver.protocol.model import Json
 from receiver.settings import Settings
@@ -112,8 +113,12 @@ class Client:
         return (await self._credentials.get(account)).headers
 
     async def identity(self, account: str | None) -> str:
-        """Who an agent that recognises repeated sends takes this account for."""
-        return caller_of(await self.headers(account))
+        """A digest of the agent, and of who it takes this account for. Repeats keep to it."""
+        return self._identity(await self._credentials.get(account))
+
+    def _identity(self, credential: Credential) -> str:
+        agent = public_part(self._settings.source(self._source).agent or "")
+        return digest(str(agent), caller_of(credential.headers))
 
     async def fetch_task(self, call: Call) -> Snapshot:
         """Make a get or a cancel, which are answered with the task."""
@@ -324,6 +329,8 @@ class Client:
         request = build_request(route, call, self._extensions)
         for is_renewed in (False, True):
             credential = await self._credentials.get(call.account)
+            if call.identity and call.identity != self._identity(credential):
+                raise AgentError("its credentials have changed since its first try")
             try:
                 return await self._first_result(route, call, request, credential)
             except Refusal as refusal:

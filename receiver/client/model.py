@@ -28,6 +28,7 @@ class Call(Struct, frozen=True, kw_only=True):
 
     verb: Verb
     account: str | None = None  # whose credentials it carries
+    identity: str | None = None  # it is made only with credentials that have this identity
     task_id: str | None = None
     context_id: str | None = None
 

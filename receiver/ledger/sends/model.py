@@ -87,6 +87,10 @@ class Send(Struct, frozen=True):
         return TaskLabels(self.ref, self.topic, self.deadline_at, self.traceparent, account)
 
     @property
+    def is_reply(self) -> bool:
+        return self.reply_to is not None
+
+    @property
     def has_failed(self) -> bool:
         """Whether nothing more will happen to it unless a person acts, or its task turns up."""
         is_given_up = self.state == SendState.UNSURE and bool(self.reported)

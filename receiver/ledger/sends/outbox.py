@@ -15,7 +15,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from receiver.db.database import Database, Transaction, Work
-from receiver.errors import KeyConflict, LedgerUnavailable, ReceiverError
+from receiver.errors import KeyConflict, LedgerDamaged, LedgerUnavailable, ReceiverError
 from receiver.ledger.counts import count
 from receiver.ledger.sends.model import (
     DAY,
@@ -175,6 +175,12 @@ class Outbox:
         await add_tokens(tx, tokens, now)
         return [planned.id in begun for _, planned, _ in tries]
 
+    async def reclaim(self, send: Send, try_id: str) -> int:
+        """Show that a call is still under way, under this process's new name. Returns that."""
+        owner = await self._db.register_owner()
+        await self._write(lambda tx: tx.run("reclaim_try", **_of_try(send, try_id), owner=owner))
+        return owner
+
     async def change_try(self, key: str, try_id: str, follow: str) -> None:
         await self._write(lambda tx: tx.run("change_try", key=key, try_id=try_id, follow=follow))
 
@@ -186,18 +192,18 @@ class Outbox:
         error: str,
         *,
         delay: float = 0,
-        caller: int | None = None,
+        has_caller: bool = False,
     ) -> None:
-        """End a try, begun or not. `caller` is the process of a caller who waits for it."""
+        """End a try, begun or not. `send` is its row before that try."""
 
         async def work(tx: Transaction) -> None:
             now = self._clock.now()
             if await tx.change(
                 "fail_try",
-                **_as_seen(send),
-                try_id=try_id,
+                **_as_seen(send) | _of_try(send, try_id),
                 new_state=state.value,
-                owner=caller if state is SendState.UNSURE else None,
+                owner=self._db.owner if has_caller and state is SendState.UNSURE else None,
+                refusals=send.refusals + (state is not SendState.UNSURE and not send.unsure_at),
                 error=error,
                 due_at=now + delay,
                 expires_at=now + DAY,
@@ -205,7 +211,7 @@ class Outbox:
             ):
                 tx.announce(send.key, sends_topic(send.source))
                 if state is SendState.REFUSED:
-                    await self.report_in(tx, send.key, to_handlers=caller is None)
+                    await self.report_in(tx, send.key, to_handlers=not has_caller)
 
         await self._write(work)
 
@@ -225,11 +231,11 @@ class Outbox:
 
         await self._db.write(work)  # by itself, so that its locks are taken first
 
-    async def leave(self, key: str, source: str, owner: int) -> None:
+    async def leave(self, key: str, source: str) -> None:
         """This process has stopped working on a send, and the scheduler takes over what is left."""
 
         async def work(tx: Transaction) -> None:
-            if await tx.change("leave_send", key=key, owner=owner):
+            if await tx.change("leave_send", key=key, owner=self._db.owner):
                 tx.announce(sends_topic(source))
 
         await self._write(work)
@@ -366,7 +372,8 @@ class Outbox:
         try:
             results = await self._db.write(work)
         except Exception as error:
-            if len(changes) > 1 and type(error) is not LedgerUnavailable:
+            is_outage = isinstance(error, LedgerUnavailable) and type(error) is not LedgerDamaged
+            if len(changes) > 1 and not is_outage:
                 for change in changes:  # any one of them may be the cause
                     await self._commit([change])
                 return
@@ -425,7 +432,12 @@ async def erase_sends(
     tx: Transaction, *, keys: Sequence[str] = (), ref: str | None = None, source: str | None = None
 ) -> None:
     """Erase the sends of some tasks, or with a ref. The ids stay, so a repeat sends nothing."""
-    for key, answer in await tx.run("erase_sends", keys=keys, ref=ref, source=source):
+    for key, state, answer in await tx.run("erase_sends", keys=keys, ref=ref, source=source):
+        if state == SendState.SENDING:  # the agent's answer would bring its content back
+            raise ReceiverError(
+                f"a call for the send {key} is under way, so it cannot be erased. Try again when "
+                "it has ended. After a crash, start the sidecar first"
+            )
         tx.announce(key)
         if answer is not None:
             await tx.run("replace_answer", key=key, answer=dumps([*parse(answer)[:2], None]))
@@ -469,6 +481,12 @@ async def _room(tx: Transaction, source: str, limits: Limits, now: float) -> Roo
 
 def _as_seen(send: Send) -> dict[str, Any]:
     return {"key": send.key, "state": send.state, "tries": send.tries, "content": send.content}
+
+
+def _of_try(send: Send, try_id: str) -> dict[str, Any]:
+    """What finds a try that `recover` has made unsure, and undoes that unless it was reported."""
+    before = {"unsure_at": send.unsure_at, "reported": send.reported}
+    return {"key": send.key, "try_id": try_id, **before}
 
 
 def key_conflict(name: str) -> KeyConflict:

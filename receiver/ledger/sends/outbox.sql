@@ -141,20 +141,26 @@ RETURNING try_id;
 INSERT INTO ledger_agents (source, next_send_at) VALUES (:source, :next_send_at)
 ON CONFLICT (source) DO UPDATE SET next_send_at = excluded.next_send_at;
 
+-- name: reclaim_try
+-- Sending, or made unsure while its process had no connection: sending.
+UPDATE ledger_sends SET state = 'sending', owner = :owner, unsure_at = :unsure_at, error = NULL
+WHERE key = :key AND try_id = :try_id
+  AND (state = 'sending' OR (state = 'unsure' AND reported = :reported));
+
 -- name: change_try
 -- The try under way gets its updates in another way than it had planned.
 UPDATE ledger_sends SET follow = :follow WHERE key = :key AND try_id = :try_id AND state = 'sending';
 
 -- name: fail_try
--- Sending, or about to be: queued, refused or unsure.
+-- Sending, about to be, or made unsure as in reclaim_try: queued, refused or unsure.
 UPDATE ledger_sends
 SET state = :new_state, owner = :owner, tries = :tries + 1, error = :error, due_at = :due_at,
-    refusals = refusals + CASE WHEN :new_state <> 'unsure' AND unsure_at IS NULL THEN 1 ELSE 0 END,
-    unsure_at = CASE WHEN :new_state = 'unsure' THEN coalesce(unsure_at, :now) ELSE unsure_at END,
+    unsure_at = CASE WHEN :new_state = 'unsure' THEN coalesce(unsure_at, :now) ELSE :unsure_at END,
+    refusals = :refusals,
     expires_at = CASE WHEN expires_at < :expires_at THEN expires_at ELSE :expires_at END,
     tried_at = coalesce(tried_at, :now), changed_at = :now
 WHERE key = :key AND (
-    (state = 'sending' AND try_id = :try_id)
+    (try_id = :try_id AND (state = 'sending' OR (state = 'unsure' AND reported = :reported)))
     OR (state = :state AND tries = :tries AND content = :content)
 );
 
@@ -233,14 +239,13 @@ UPDATE ledger_tasks SET restored = 1 WHERE key = :task_key;
 -- Remove the content and the labels of the sends with a reference, or of some tasks. Open ones end.
 -- It reads the whole table.
 UPDATE ledger_sends
-SET request = NULL, name = NULL, ref = NULL, traceparent = NULL, error = NULL, owner = CASE
-        WHEN state IN ('sending', 'sent') THEN owner
-    END,
+SET request = NULL, name = NULL, ref = NULL, traceparent = NULL, error = NULL,
+    owner = CASE WHEN state = 'sent' THEN owner END,
     state = CASE WHEN state IN ('sending', 'sent') THEN state ELSE 'discarded' END
 WHERE (ref = :ref AND source = coalesce(:source, source))
    OR task_key IN (SELECT k.key FROM rows(:keys, key TEXT) k)
    OR reply_to IN (SELECT k.key FROM rows(:keys, key TEXT) k)
-RETURNING key, answer;
+RETURNING key, state, answer;
 
 -- name: replace_answer
 -- Store an answer without its message.

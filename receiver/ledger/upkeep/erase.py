@@ -85,6 +85,12 @@ class Eraser(Store):
         refused = await self._refused_bodies(tasks, task_id, source, ref)
         enqueued = await self._db.write(partial(_erase_enqueued, source, ref)) if ref else 0
         await self._db.write(partial(_erase_without_task, refused, source, ref))
+        if ref is not None:  # a send may have got its task meanwhile
+            known = {row.number for row in rows}
+            late = [
+                task for task in await self._find(None, source, ref) if task.number not in known
+            ]
+            tasks, rows = tasks + late, rows + late
         unfinished_runs = 0
         for start in range(0, len(rows), _STEP):
             step = partial(_erase_tasks, rows[start : start + _STEP], self._clock.now())
