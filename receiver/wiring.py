@@ -27,7 +27,7 @@ from receiver.settings import Settings
 from receiver.util.background import Jobs, with_role
 from receiver.util.clock import Clock
 
-if TYPE_CHECKING:  # httpx and Litestar are slow to import, and many processes need neither
+if TYPE_CHECKING:  # these are slow to import, and many processes need none of them
     import httpx
 
     from receiver.admin.context import AdminContext

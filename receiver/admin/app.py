@@ -26,7 +26,7 @@ from receiver.errors import (
 )
 from receiver.logs import log
 from receiver.util.problem import PROBLEM_TYPE, problem_document
-from receiver.webhook.app import own_scope
+from receiver.webhook.app import own_path
 from receiver.webhook.responses import App, Receive, Scope, Send
 
 _STATIC = {"style.css": "text/css", "live.js": "text/javascript", "icon.svg": "image/svg+xml"}
@@ -83,7 +83,8 @@ def _serve(
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await routes(scope, receive, send)
-        own = own_scope(scope)
+        # A copy, since Litestar writes to its scope, and the host may be Litestar too.
+        own = scope | {"path": own_path(scope) or "/", "root_path": "", "path_params": {}}
         own["state"] = {"context": get_context(), "root": _relative_root(own)}
         await routes(own, receive, send)
 

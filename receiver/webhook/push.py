@@ -1,7 +1,4 @@
-"""POST /push: authenticate, read, commit, answer.
-
-An agent waits for the answer before it goes on, so this is raw ASGI without a framework.
-"""
+"""POST /push: authenticate, read, commit, answer."""
 
 import asyncio
 import time
