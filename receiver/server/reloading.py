@@ -32,6 +32,7 @@ _NEED_RESTART = (
     "header_timeout",
     "idle_timeout",
 )
+_NO_WORKERS = "with workers = 0, new code and settings need a restart"
 
 
 class Reloader:
@@ -39,7 +40,7 @@ class Reloader:
 
     def __init__(
         self,
-        supervisor: Supervisor,
+        supervisor: Supervisor | None,
         ports: Ports,
         ledger: Ledger,
         apply: Callable[[Settings], Awaitable[None]],
@@ -47,43 +48,38 @@ class Reloader:
         """`apply` gives new settings to the rest of the sidecar."""
         self.last: Reload | None = None
         self._supervisor = supervisor
-        self._configured = ports.configured
-        self._fixed = {name: getattr(ports.settings, name) for name in _NEED_RESTART}
+        self._ports = ports
         self._ledger = ledger
         self._apply = apply
-        self._tls = ports.tls
 
-    @asynccontextmanager
-    async def running(self, requested: asyncio.Event) -> AsyncIterator[None]:
+    async def run(self, requested: asyncio.Event) -> None:
         """Reload each time that `requested` is set."""
-        task = asyncio.create_task(self._reload_forever(requested), name="receiver.reloader")
-        try:
-            yield
-        finally:
-            task.cancel()
-            await asyncio.wait([task])
-
-    async def _reload_forever(self, requested: asyncio.Event) -> None:
         while True:
             await requested.wait()
             requested.clear()
             log.info("reload.started")
             try:
-                if self._tls:  # first, so that broken handlers cannot keep it from being renewed
-                    self._tls.reload()
-                if not await self._reload(requested):
-                    continue
+                if tls := self._ports.tls:  # first, so that broken handlers cannot prevent it
+                    tls.reload()
+                if self._supervisor:
+                    if not await self._switch(self._supervisor, requested):
+                        continue
+                    outcome = {"handlers": ", ".join(self._supervisor.policies)}
+                elif tls:
+                    outcome = {"reason": f"the certificate was read again; {_NO_WORKERS}"}
+                else:
+                    raise SetupError(_NO_WORKERS)
             except Exception as error:
                 unexpected = None if isinstance(error, ReceiverError) else error
                 log.error("reload.failed", error=str(error), cause=unexpected)
                 self.last = Reload(at=time.time(), error=str(error))
             else:
-                log.info("reload.finished", handlers=", ".join(self._supervisor.policies))
+                log.info("reload.finished", **outcome)
                 self.last = Reload(at=time.time())
 
-    async def _reload(self, requested: asyncio.Event) -> bool:
+    async def _switch(self, supervisor: Supervisor, requested: asyncio.Event) -> bool:
         """False if it gave way to a newer request, so that a start that hangs blocks nothing."""
-        starting = asyncio.create_task(self._start_workers())
+        starting = asyncio.create_task(self._start_workers(supervisor))
         newer = asyncio.create_task(requested.wait())
         try:
             await asyncio.wait([starting, newer], return_when=asyncio.FIRST_COMPLETED)
@@ -95,28 +91,28 @@ class Reloader:
             return False
         workers, settings = starting.result()
         # No push may come between these two, or one to a new source would miss its new handlers.
-        self._supervisor.switch(workers, settings)
+        supervisor.switch(workers, settings)
         await self._apply(settings)
         return True
 
-    async def _start_workers(self) -> tuple[list[WorkerHandle], Settings]:
-        first = self._supervisor.spawn(read_settings=True)
+    async def _start_workers(self, supervisor: Supervisor) -> tuple[list[WorkerHandle], Settings]:
+        first = supervisor.spawn(read_settings=True)
         try:
             settings = self._keep_fixed((await first.loaded()).read_settings())
             check_settings(settings)
             await prepare_credentials(settings, self._ledger)
-            return await self._supervisor.start_all(first, settings), settings
+            return await supervisor.start_all(first, settings), settings
         except BaseException:
-            self._supervisor.retire(first)
+            supervisor.retire(first)
             raise
 
     def _keep_fixed(self, new: Settings) -> Settings:
         if new.workers == 0:
             raise SetupError("workers = 0 runs handlers inside the sidecar, which needs a restart")
-        changed = [n for n in _NEED_RESTART if getattr(new, n) != getattr(self._configured, n)]
-        if changed:
+        configured, in_use = self._ports.configured, self._ports.settings
+        if changed := [n for n in _NEED_RESTART if getattr(new, n) != getattr(configured, n)]:
             log.warning("reload.needs_restart", settings=", ".join(changed))
-        return replace(new, **self._fixed)
+        return replace(new, **{name: getattr(in_use, name) for name in _NEED_RESTART})
 
 
 @asynccontextmanager

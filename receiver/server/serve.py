@@ -7,17 +7,17 @@ import asyncio
 import gc
 import os
 import socket
-from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
+from collections.abc import Callable, Iterable
+from contextlib import AsyncExitStack, nullcontext
 
 from receiver import admin, logs
-from receiver.admin.context import AdminContext, Reload, WorkersStatus
+from receiver.admin.context import AdminContext, WorkersStatus
 from receiver.app import Receiver
 from receiver.dispatch.executor import Executor
-from receiver.errors import ReceiverError, SetupError
+from receiver.errors import ReceiverError
 from receiver.logs import log
 from receiver.server.checks import prepare_credentials
-from receiver.server.http.listener import Certificate, listening
+from receiver.server.http.listener import listening
 from receiver.server.http.ports import Ports, open_ports
 from receiver.server.reloading import Reloader, watching_files
 from receiver.server.signals import Signals
@@ -26,6 +26,7 @@ from receiver.server.workers.supervisor import Supervisor
 from receiver.server.workers.worker_handle import WorkerHandle
 from receiver.settings import Settings
 from receiver.util import tracing
+from receiver.util.background import Jobs
 from receiver.util.clock import Clock
 from receiver.webhook import app as webhook
 from receiver.wiring import Components, dispatching, open_components
@@ -74,37 +75,14 @@ class Sidecar:
 
     async def serve_in_process(self, app: Receiver, configured: Settings) -> None:
         """For `workers = 0`."""
-        last_reload = None
-        tls: Certificate | None = None
-
-        def reload() -> None:
-            nonlocal last_reload
-            error: str | None = "with workers = 0, new code and settings need a restart"
-            if tls:
-                try:
-                    tls.reload()
-                    log.info("reload.finished", reason=f"the certificate was read again; {error}")
-                    error = None
-                except SetupError as unusable:
-                    error = str(unusable)
-            if error:
-                log.error("reload.failed", error=error)
-            last_reload = Reload(at=Clock().now(), error=error)
-
-        def status() -> WorkersStatus:
-            return WorkersStatus(workers=[], last_reload=last_reload)
-
-        self._signals.on_hangup(reload)
         self._configure_process(configured)
         async with (
             open_ports(configured, self._inherited) as ports,
             app._open(ports.settings) as components,
             AsyncExitStack() as handlers,
         ):
-            tls = ports.tls
             executor = await handlers.enter_async_context(app._executor(components))
-            async with self._serving(ports, components, executor, handlers, status):
-                await self._stop_requested.wait()
+            await self._serve(ports, components, executor, handlers)
 
     async def _supervise(self, spawner: Spawner, first: WorkerHandle, watch: bool) -> None:
         loaded = await first.loaded()
@@ -124,36 +102,18 @@ class Sidecar:
             handlers.push_async_callback(supervisor.close)
             workers = await supervisor.start_all(supervisor.adopt(first), ports.settings)
             supervisor.switch(workers, ports.settings)
+            await self._serve(ports, components, supervisor, handlers, watch)
 
-            async def apply(settings: Settings) -> None:
-                self._configure_process(settings)
-                await components.reload(settings)
-                if watch:  # a developer is looking at the terminal
-                    context = components.admin_context()
-                    self._announce(context, configured, supervisor.policies)
-
-            reloader = Reloader(supervisor, ports, components.ledger, apply)
-
-            def status() -> WorkersStatus:
-                return supervisor.status(reloader.last)
-
-            async with (
-                self._serving(ports, components, supervisor, handlers, status),
-                reloader.running(self._reload_requested),
-            ):
-                await self._stop_requested.wait()
-                supervisor.stop_replacing()
-
-    @asynccontextmanager
-    async def _serving(
+    async def _serve(
         self,
         ports: Ports,
         components: Components,
         executor: Executor,
         handlers: AsyncExitStack,
-        status: Callable[[], WorkersStatus],
-    ) -> AsyncIterator[None]:
-        """Dispatch and listen. On leaving, close `handlers` while the webhook is still open."""
+        watch: bool = False,
+    ) -> None:
+        """Dispatch and listen until a stop. Then close `handlers` while the webhook is open."""
+        supervisor = executor if isinstance(executor, Supervisor) else None
         settings = ports.settings
         await prepare_credentials(settings, components.ledger)
         # This stores the handlers in the ledger, so it comes before the first push.
@@ -161,6 +121,19 @@ class Sidecar:
             dispatching(components, executor, background=True)
         )
         context = components.admin_context()
+
+        async def apply(settings: Settings) -> None:
+            self._configure_process(settings)
+            await components.reload(settings)
+            if watch:  # a developer is looking at the terminal
+                self._announce(context, ports.configured, executor.policies)
+
+        def status() -> WorkersStatus:
+            if supervisor:
+                return supervisor.status(reloader.last)
+            return WorkersStatus(workers=[], last_reload=reloader.last)
+
+        reloader, reloading = Reloader(supervisor, ports, components.ledger, apply), Jobs()
         context.workers = status
         pushes = webhook.create_app(lambda: components.push_route)
 
@@ -177,7 +150,13 @@ class Sidecar:
         ):
             gc.freeze()  # what the start has made stays for good, so collections need not walk it
             self._announce(context, ports.configured, executor.policies)
-            yield
+            reloading.start(reloader.run(self._reload_requested))
+            try:
+                await self._stop_requested.wait()
+                if supervisor:
+                    supervisor.stop_replacing()
+            finally:
+                await reloading.stop()
             try:
                 await handlers.aclose()
             finally:

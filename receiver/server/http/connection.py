@@ -8,7 +8,7 @@ file may, and pyproject.toml pins uvicorn's minor version.
 
 import asyncio
 import time
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from contextlib import suppress
 from email.utils import formatdate
 from functools import lru_cache
@@ -24,7 +24,6 @@ from uvicorn.protocols.http.httptools_impl import (
 )
 from uvicorn.server import ServerState
 
-from receiver.server.http.timeout import Timeout
 from receiver.settings import Settings
 from receiver.util.forks import keep_from_children
 from receiver.webhook.limits import log_denial
@@ -62,8 +61,8 @@ class Connection(HttpToolsProtocol):
     def __init__(self, config: Config, state: ServerState, settings: Settings) -> None:
         super().__init__(config, state, {})
         self._settings = settings
-        self._read_timeout = Timeout(self._time_out)
-        self._write_timeout = Timeout(self.abort)
+        self._read_timeout = _Timeout(self._time_out)
+        self._write_timeout = _Timeout(self.abort)
         self._running: RequestResponseCycle | None = None  # `cycle` may be a later, pipelined one
         self._bytes_without_progress = 0
         self._in_head = False
@@ -308,3 +307,47 @@ class _FlowControl(FlowControl):
     def resume_reading(self) -> None:
         if not self._queued:
             super().resume_reading()
+
+
+class _Timeout:
+    """Calls `on_expiry` at its deadline, and is cheap to start and stop for each request.
+
+    Moving the deadline later only changes a number. The loop's timer is kept, and is set again if
+    it fires too early.
+    """
+
+    def __init__(self, on_expiry: Callable[[], None]) -> None:
+        self.running = False
+        self._on_expiry = on_expiry
+        self._loop = asyncio.get_running_loop()
+        self._deadline = 0.0
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_due = 0.0
+
+    def start(self, seconds: float) -> None:
+        self.running = True
+        self._deadline = self._loop.time() + seconds
+        if self._timer is None or self._deadline < self._timer_due:
+            self._set_timer()
+
+    def stop(self) -> None:
+        self.running = False
+
+    def close(self) -> None:
+        self.running = False
+        if self._timer:
+            self._timer.cancel()
+
+    def _set_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer_due = self._deadline
+        self._timer = self._loop.call_at(self._deadline, self._on_timer)
+
+    def _on_timer(self) -> None:
+        self._timer = None
+        if self.running and self._deadline > self._timer_due:
+            self._set_timer()
+        elif self.running:
+            self.running = False
+            self._on_expiry()

@@ -13,6 +13,7 @@ from receiver.errors import SetupError
 from receiver.logs import log
 from receiver.server.http.connection import Connections
 from receiver.settings import Settings
+from receiver.util.background import Jobs
 from receiver.util.forks import keep_from_children
 from receiver.webhook.limits import Rate
 from receiver.webhook.responses import App
@@ -102,13 +103,13 @@ async def listening(
         ssl_handshake_timeout=settings.header_timeout if tls else None,
     )
     listener = Listener(server, connections)
-    watching = asyncio.create_task(_watch_descriptors(), name="receiver.descriptors")
+    watching = Jobs()
+    watching.start(_watch_descriptors())
     try:
         yield listener
     finally:
-        watching.cancel()
         await listener.abort()
-        await asyncio.wait([watching])
+        await watching.stop()
 
 
 class Listener:

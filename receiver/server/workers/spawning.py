@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 from contextlib import ExitStack, suppress
+from subprocess import Popen
 from typing import BinaryIO, TypeVar
 
 from receiver.errors import ReceiverError
@@ -38,7 +39,7 @@ class WorkerProcess:
 
     def __init__(
         self,
-        popen: "subprocess.Popen[bytes]",
+        popen: "Popen[bytes]",
         commands: socket.socket,
         reports: socket.socket,
         receipts: BinaryIO,
@@ -88,7 +89,7 @@ class Spawner:
             descriptors = [end.fileno() for end in their_ends]
             given = self._arguments | {"read_settings": read_settings, "descriptors": descriptors}
             options = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-            popen = subprocess.Popen(
+            popen = Popen(
                 [sys.executable, *options, "-P", "-c", _ENTRY, json.dumps(given)],
                 cwd=self.folder,
                 env=self._environ,
