@@ -12,7 +12,8 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.support import DATA, Sidecar, eventually, status
+from tests.server.forked import Forked
+from tests.support import DATA, eventually, status
 from tests.webhook.wire import Wire, request
 
 CONNECTIONS = 16
@@ -125,7 +126,7 @@ def push_many(port, count, seed):
 
 def fuzz(folder, count, seed=0, ledger=None):
     """How many of the mutated bodies got each answer."""
-    with Sidecar(folder, HANDLERS, ledger=ledger) as sidecar:
+    with Forked(folder, HANDLERS, ledger=ledger) as sidecar:
         with ThreadPoolExecutor(CONNECTIONS) as pool:
             jobs = [
                 pool.submit(

@@ -1,17 +1,22 @@
 """Sidecars and commands that start quickly, for tests that start many.
 
 Each is `receiver` in a process of its own, forked from one that has done the imports.
+A sidecar forks its first worker too. Later workers are new interpreters, as all are in real use.
 """
 
+import atexit
+import json
 import multiprocessing
 import os
 import signal
 import subprocess
 import sys
+import threading
+import traceback
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from tests.support import Sidecar, environment, eventually
+from tests.support import ROOT, Sidecar, environment, eventually
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
@@ -25,6 +30,7 @@ _context.set_forkserver_preload(
         "receiver.db.postgres",
         "receiver.db.sqlite",
         "receiver.server.serve",
+        "receiver.server.workers.worker",
     ]
 )
 
@@ -85,11 +91,52 @@ def forked_cli(*args, cwd, env=None, input=None, timeout=120):
     return subprocess.CompletedProcess(args, child.returncode, *texts)
 
 
+class _ForkedWorker:
+    """Stands in for `Popen` once, while the sidecar has no running event loop yet."""
+
+    def __init__(self, command, *, pass_fds, **_):
+        from receiver.server.workers import spawning
+
+        spawning.Popen = subprocess.Popen
+        started, tell = os.pipe()
+        self.pid = os.fork()
+        if self.pid == 0:
+            os._exit(_be_worker(json.loads(command[-1]), keep={0, 1, 2, *pass_fds}))
+        os.close(tell)
+        os.read(started, 1)  # until it leads its own process group
+        os.close(started)
+
+    def wait(self):
+        return os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+
+
+def _be_worker(given, keep):
+    from receiver.server.workers import worker
+
+    os.setsid()
+    inherited = set(map(int, os.listdir("/dev/fd"))) - keep
+    nothing = os.open(os.devnull, os.O_RDONLY)
+    for descriptor in inherited - {nothing}:  # not closed, since objects still hold these numbers
+        os.dup2(nothing, descriptor, inheritable=False)
+    del given["path"]
+    try:
+        worker.main(**given)
+    except SystemExit as end:
+        threading._shutdown()
+        atexit._run_exitfuncs()
+        return end.code
+    except BaseException:
+        traceback.print_exc()
+        return 1
+
+
 def _main(folder, env, streams, args):
     from receiver.cli import main
-    from receiver.server.workers import supervisor
+    from receiver.server.workers import spawning, supervisor
 
     supervisor._SPARE_IDLE = 0.5  # which a test would otherwise have to wait for
+    if env["PYTHONPATH"] == str(ROOT):  # another one is meant for a new interpreter
+        spawning.Popen = _ForkedWorker
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(env)

@@ -6,7 +6,6 @@ import signal
 import pytest
 
 from tests.crash.pushes import WEIGHTS, crash
-from tests.postgres import Cluster, find_programs
 from tests.server.audit import run_states
 from tests.server.watching import PRELUDE, is_alive, outcomes
 from tests.support import eventually, status
@@ -20,19 +19,12 @@ WAITS = f"""{PRELUDE}
 """
 
 
-@pytest.fixture(params=["sqlite", "postgresql"])
-def own_cluster(request):
-    """None for SQLite. After a crash, PostgreSQL would sync every database of a shared cluster."""
-    if request.param == "sqlite":
-        yield None
-        return
-    request.getfixturevalue("postgres")  # which skips the test if PostgreSQL is missing
-    with Cluster(find_programs()) as cluster:
-        yield cluster
-
-
-async def test_faults_under_load_lose_nothing_and_repeat_nothing(tmp_path, own_cluster):
-    result = await crash(tmp_path, [*WEIGHTS, "kill_a_worker"], 1, own_cluster)
+@pytest.mark.parametrize("database", ["sqlite", "postgresql"])
+async def test_faults_under_load_lose_nothing_and_repeat_nothing(tmp_path, request, database):
+    cluster = request.getfixturevalue("postgres") if database == "postgresql" else None
+    if cluster and not cluster.running:
+        cluster.start()
+    result = await crash(tmp_path, [*WEIGHTS, "kill_a_worker"], 1, cluster)
     assert result["duplicates among them"] > 0
     assert result["pushes spooled"] > 0
     assert result["attempts interrupted"] >= result["runs held"]
@@ -169,8 +161,9 @@ def test_sigterm_ends_handlers_that_will_not_and_the_next_start_resumes_them(
     assert first.lines("ran").count("once") == 1
 
 
-def test_sigterm_interrupts_no_attempt_that_ends_in_time(forked, ledger_url):
-    sidecar = forked(WAITS, ledger=ledger_url, toml="concurrency = 1")
+def test_sigterm_interrupts_no_attempt_that_ends_in_time(forked, tmp_path):
+    ledger = tmp_path / "receiver.db"
+    sidecar = forked(WAITS, toml="concurrency = 1")
     for task in ("running", "waiting"):
         sidecar.push(status(task))
     eventually(lambda: sidecar.lines("ran"))
@@ -178,11 +171,11 @@ def test_sigterm_interrupts_no_attempt_that_ends_in_time(forked, ledger_url):
     eventually(lambda: sidecar.events("server.stopping"))
     (sidecar.folder / "go").touch()
     assert sidecar.process.wait(30) == 0
-    assert outcomes(ledger_url)["running"] == ("succeeded", 1)
-    assert "running" not in run_states(ledger_url)
+    assert outcomes(ledger)["running"] == ("succeeded", 1)
+    assert "running" not in run_states(ledger)
 
     sidecar.start()
-    eventually(lambda: set(outcomes(ledger_url).values()) == {("succeeded", 1)})
+    eventually(lambda: set(outcomes(ledger).values()) == {("succeeded", 1)})
     assert len(sidecar.lines("ran")) == 2
 
 

@@ -7,8 +7,19 @@ import pytest
 
 from tests.support import artifact, eventually, status
 
+# For a module of handlers, which `replay` imports into its own process.
+IMPATIENT = """
+from receiver.cli import process
+from receiver.server import signals
+process._LINGER = signals._BLOCKED_AFTER = 0.5
+"""
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+
+@pytest.mark.parametrize(
+    ("ledger_url", "number"),
+    [("sqlite", signal.SIGINT), ("postgresql", signal.SIGTERM)],
+    indirect=["ledger_url"],
+)
 def test_a_signal_ends_a_replay_that_waits_for_input(either, number):
     either.handlers()
     process = either.start("replay", "-")
@@ -24,12 +35,8 @@ def test_a_signal_ends_a_replay_that_waits_for_input(either, number):
 @pytest.mark.parametrize("kind", ["def", "async def"])
 def test_ctrl_c_ends_a_replay_whose_handler_is_stuck(project, kind):
     project.env["RECEIVER_SHUTDOWN_GRACE"] = "0.1s"
-    project.handlers(f"""
-        @app.on_update()
-        {kind} stuck():
-            note("started")
-            time.sleep(600)
-    """)
+    stuck = f'@app.on_update()\n{kind} stuck(): note("started"); time.sleep(600)'
+    project.handlers(IMPATIENT + stuck)
     process = project.start("replay", project.payloads(status()))
     eventually(lambda: project.notes)
     process.send_signal(signal.SIGINT)
@@ -45,7 +52,7 @@ def test_ctrl_c_ends_a_replay_whose_handler_is_stuck(project, kind):
 )
 def test_a_thread_that_outlives_its_timeout_does_not_hold_a_replay(project, handler):
     project.env["RECEIVER_SHUTDOWN_GRACE"] = "0.1s"
-    project.handlers(f"@app.on_update(timeout=0.1, max_attempts=1)\n{handler}")
+    project.handlers(f"{IMPATIENT}@app.on_update(timeout=0.1, max_attempts=1)\n{handler}")
     done = project.run("replay", project.payloads(status()), code=1, timeout=40, fresh=True)
     assert "1 accepted" in done.stdout
 

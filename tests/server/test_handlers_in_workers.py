@@ -95,7 +95,7 @@ def test_parameters_are_stored_alike_with_and_without_workers(forked, ledger_url
     assert set(map(int, sidecar.lines("importers"))) == importers
 
 
-def test_resources_app_calls_prints_logs_and_metrics(forked, ledger_url):
+def test_resources_app_calls_prints_logs_and_metrics(forked, ledger_url, tmp_path):
     handlers = """
     import logging, sys
     from receiver import Receiver
@@ -115,7 +115,8 @@ def test_resources_app_calls_prints_logs_and_metrics(forked, ledger_url):
         run.log.info("own.event", heavy=sorted(heavy))
         logging.getLogger("shop").warning("from the standard library")
     """
-    sidecar = forked(handlers, ledger=ledger_url)
+    new_interpreter = {"PYTHONPATH": tmp_path}
+    sidecar = forked(handlers, ledger=ledger_url, env=new_interpreter)
     sidecar.push(status())
     eventually(lambda: sidecar.events("run.succeeded"))
     assert f"printed pool completed {sidecar.url}/push serve\n" in sidecar.output

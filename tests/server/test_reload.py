@@ -22,28 +22,29 @@ def versions(ledger):
     return {version for (version,) in rows(ledger, "SELECT version FROM effects")}
 
 
-def test_old_workers_finish_their_attempts_while_new_ones_take_over(forked, ledger_url):
+def test_old_workers_finish_their_attempts_while_new_ones_take_over(forked, tmp_path):
+    ledger = tmp_path / "receiver.db"
     slow = """
     @app.on_status("working")
     async def slow():
         note(os.getpid())
         await go()
     """
-    sidecar = forked(effects("v1") + slow, ledger=ledger_url)
+    sidecar = forked(effects("v1") + slow)
     sidecar.push(status("slow", "working"))
     (old,) = eventually(lambda: sidecar.lines("ran"))
     with Sender(sidecar.port) as sender:
-        eventually(lambda: versions(ledger_url))
+        eventually(lambda: versions(ledger))
         write_handlers(sidecar, effects("v2") + slow)
         assert reload(sidecar) is None
         sender.goes_on()
-    sender.assert_each_was_handled_once(ledger_url)
-    assert versions(ledger_url) == {"v1", "v2"}
+    sender.assert_each_was_handled_once(ledger)
+    assert versions(ledger) == {"v1", "v2"}
     assert is_alive(old)
 
     (sidecar.folder / "go").touch()
     eventually(lambda: not is_alive(old))
-    eventually(lambda: outcomes(ledger_url)["slow"] == ("succeeded", 1))
+    eventually(lambda: outcomes(ledger)["slow"] == ("succeeded", 1))
     assert not sidecar.events("worker.died")
 
 

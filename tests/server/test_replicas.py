@@ -7,7 +7,6 @@ import signal
 import pytest
 
 from tests.crash.pushes import WITNESS
-from tests.postgres import Cluster, find_programs
 from tests.server.audit import audit, notes, recorded, rows, run_states, settled
 from tests.server.load import Load
 from tests.support import NO_HANDLERS, eventually, status, until
@@ -26,13 +25,6 @@ WAITS = """
             time.sleep(0.01)
         run.write_on_success("INSERT INTO effects VALUES ($1)", [run.attempt])
 """
-
-
-@pytest.fixture(scope="module")
-def postgres(postgres):
-    """A cluster of their own: after a crash, PostgreSQL syncs every database that it has."""
-    with Cluster(find_programs()) as cluster:
-        yield cluster
 
 
 @pytest.fixture

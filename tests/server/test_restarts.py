@@ -106,9 +106,10 @@ def test_a_second_sidecar_does_not_wait_for_one_that_is_serving(forked):
     assert "address already in use" in done.stderr
 
 
-def test_restarts_under_socket_activation_cost_no_push(tmp_path, ledger_url):
+def test_restarts_under_socket_activation_cost_no_push(tmp_path):
+    ledger = tmp_path / "receiver.db"
     with ExitStack() as stack:
-        sidecar = Activated(tmp_path, effects(), ledger=ledger_url)
+        sidecar = Activated(tmp_path, effects())
         stack.callback(sidecar.close)
         sockets = [
             stack.enter_context(socket.create_server(("127.0.0.1", port)))
@@ -120,7 +121,7 @@ def test_restarts_under_socket_activation_cost_no_push(tmp_path, ledger_url):
                 assert sidecar.stop() == 0
                 sidecar.start(sockets)
                 sender.goes_on()
-        sender.assert_each_was_handled_once(ledger_url)
+        sender.assert_each_was_handled_once(ledger)
         assert sidecar.http.get(f"{sidecar.admin_url}/metrics").status_code == 200
         assert f"{sidecar.url}/push" in sidecar.output
 

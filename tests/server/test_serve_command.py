@@ -13,8 +13,8 @@ from tests.support import TOKEN, environment, eventually, status, unavailable
 
 
 @pytest.mark.parametrize("token", [None, TOKEN, "env:OTHER"])
-def test_the_banners_first_push_works_and_shows_no_token(sidecar, project, token):
-    running = sidecar(module(NOTE_ENDINGS), env={"RECEIVER_TOKEN": token, "OTHER": TOKEN})
+def test_the_banners_first_push_works_and_shows_no_token(forked, project, token):
+    running = forked(module(NOTE_ENDINGS), env={"RECEIVER_TOKEN": token, "OTHER": TOKEN})
     banner = eventually(lambda: "push-config" in running.output and running.output)
     for part in (f"{running.url}/push", running.admin_url, "Handlers   ended"):
         assert part in banner
@@ -30,8 +30,8 @@ def test_the_banners_first_push_works_and_shows_no_token(sidecar, project, token
     assert running.stop(signal.SIGINT) == 0
 
 
-def test_no_auth_lets_anyone_push_and_says_so(sidecar):
-    running = sidecar(args=["--no-auth"])
+def test_no_auth_lets_anyone_push_and_says_so(forked):
+    running = forked(args=["--no-auth"])
     assert running.push(status(), token=None).status_code == 202
     eventually(lambda: "--no-auth" in running.output)
 
@@ -45,8 +45,8 @@ def test_a_port_in_use_gets_a_short_message(project):
     assert str(port) in line
 
 
-def test_push_config_gives_tokens_that_the_sidecar_accepts(sidecar, either):
-    running = sidecar(ledger=either.env["RECEIVER_LEDGER"], env={"RECEIVER_TOKEN": None})
+def test_push_config_gives_tokens_that_the_sidecar_accepts(forked, either):
+    running = forked(ledger=either.env["RECEIVER_LEDGER"], env={"RECEIVER_TOKEN": None})
     standing = json.loads(running.cli("push-config").stdout)
     assert standing["url"] == f"{running.url}/push"
     assert running.push(status("a"), token=standing["token"]).status_code == 202

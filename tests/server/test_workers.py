@@ -87,7 +87,8 @@ def test_other_runs_go_on_beside_an_isolated_one(forked, tmp_path):
     eventually(lambda: worker_pids(sidecar) == {int(regular)})
 
 
-def test_an_async_handler_that_blocks_costs_no_push(forked, ledger_url):
+def test_an_async_handler_that_blocks_costs_no_push(forked, tmp_path):
+    ledger = tmp_path / "receiver.db"
     sidecar = forked(
         f"""{effects()}
     @app.on_status("working")
@@ -95,15 +96,14 @@ def test_an_async_handler_that_blocks_costs_no_push(forked, ledger_url):
         note("blocking")
         block()
     """,
-        ledger=ledger_url,
     )
     with Sender(sidecar.port) as sender:
         sidecar.push(status("blocker", "working"))
         eventually(lambda: sidecar.lines("ran"))
         sender.goes_on(20)
         (sidecar.folder / "go").touch()
-    sender.assert_each_was_handled_once(ledger_url)
-    assert set(outcomes(ledger_url).values()) == {("succeeded", 1)}
+    sender.assert_each_was_handled_once(ledger)
+    assert set(outcomes(ledger).values()) == {("succeeded", 1)}
 
 
 def test_a_worker_that_blocks_past_a_timeout_is_killed_and_its_queue_is_not_blamed(

@@ -6,6 +6,7 @@ import resource
 import select
 import socket
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from email.utils import parsedate_to_datetime
 
@@ -52,13 +53,6 @@ def tight(tmp_path_factory):
         assert "Traceback" not in sidecar.output
 
 
-@pytest.fixture(scope="module")
-def impatient(tmp_path_factory):
-    with Forked(tmp_path_factory.mktemp("impatient"), toml=IMPATIENT) as sidecar:
-        yield sidecar
-        assert "Traceback" not in sidecar.output
-
-
 def trickle(wire, piece):
     """Send `piece` again and again until something comes back."""
     for _ in range(600):
@@ -98,38 +92,51 @@ def test_a_sender_that_writes_before_it_reads_sees_its_refusal(plain, connection
             assert wire.ask(request(b"{}")).status == 400
 
 
-def test_an_endless_chunked_body_is_refused_and_cut_off(impatient):
-    with Wire(impatient.port) as wire:
+def an_endless_chunked_body_is_refused_and_cut_off(port):
+    with Wire(port) as wire:
         assert wire.ask(head() + chunk(bytes(3000)) * 2).status == 413
         trickle(wire, chunk(bytes(3000)))
         assert wire.closed()
 
 
-def test_a_slow_body_gets_408(impatient):
-    with Wire(impatient.port) as wire:
+def a_slow_body_gets_408(port):
+    with Wire(port) as wire:
         wire.send(head(4000))
         trickle(wire, b" ")
         assert wire.reply().status == 408
         assert wire.closed()
 
 
-@pytest.mark.parametrize("earlier_requests", [0, 1])
-def test_slow_headers_get_408(impatient, task, earlier_requests):
-    with Wire(impatient.port) as wire:
+def slow_headers_get_408(port, earlier_requests):
+    with Wire(port) as wire:
         for _ in range(earlier_requests):
-            assert wire.ask(request(status(task))).status == 202
+            assert wire.ask(request(status("earlier"))).status == 202
         wire.send(b"POST /push HTTP/1.1\r\nX-Slow: ")
         trickle(wire, b"a")
         assert wire.reply().status == 408
 
 
-def test_idle_connections_are_closed(impatient, task):
-    port = impatient.port
+def idle_connections_are_closed(port):
     with Wire(port) as silent, Wire(port) as used, Wire(port) as blank:
-        assert used.ask(request(status(task))).status == 202
-        assert blank.ask(request(status(task))).status == 200
+        assert used.ask(request(status("idle"))).status == 202
+        assert blank.ask(request(status("idle"))).status == 200
         trickle(blank, b"\r\n")
         assert [wire.closed() for wire in (silent, used, blank)] == [True] * 3
+
+
+def test_slow_and_idle_senders_are_cut_off(forked):
+    running = forked(toml=IMPATIENT)
+    with ThreadPoolExecutor(5) as pool:  # side by side, since each waits out a timeout
+        checks = [
+            pool.submit(an_endless_chunked_body_is_refused_and_cut_off, running.port),
+            pool.submit(a_slow_body_gets_408, running.port),
+            pool.submit(slow_headers_get_408, running.port, earlier_requests=0),
+            pool.submit(slow_headers_get_408, running.port, earlier_requests=1),
+            pool.submit(idle_connections_are_closed, running.port),
+        ]
+    for check in checks:
+        check.result()
+    assert "Traceback" not in running.output
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import pytest
 import trustme
 
 from tests.server.forked import Forked, forked_cli
-from tests.support import NO_HANDLERS, TOKEN, Sidecar, eventually, status
+from tests.support import NO_HANDLERS, TOKEN, eventually, status
 from tests.webhook.wire import Wire, request
 
 WAITING = """
@@ -185,8 +185,8 @@ def test_stalled_senders_do_not_hold_up_a_stop(forked):
     assert "Traceback" not in running.output
 
 
-def test_a_second_ctrl_c_does_not_wait_for_handlers(sidecar):
-    running = sidecar(WAITING, toml='shutdown_grace = "1h"')
+def test_a_second_ctrl_c_does_not_wait_for_handlers(forked):
+    running = forked(WAITING, toml='shutdown_grace = "1h"')
     running.push(status())
     eventually((running.folder / "started").exists)
     eventually(lambda: running.process.send_signal(signal.SIGINT) or not running.running)
@@ -194,18 +194,20 @@ def test_a_second_ctrl_c_does_not_wait_for_handlers(sidecar):
 
 
 def test_a_signal_ends_a_start_that_hangs(tmp_path):
-    with closing(Sidecar(tmp_path, NEVER_READY)) as starting:
+    with closing(Forked(tmp_path, NEVER_READY)) as starting:
         starting.start(wait=False)
         eventually((tmp_path / "started").exists)
         assert starting.stop() == 0
         assert "Traceback" not in starting.output
 
 
-def test_sigterm_ends_a_sidecar_whose_handler_blocks_the_loop(sidecar):
+def test_sigterm_ends_a_sidecar_whose_handler_blocks_the_loop(forked):
     blocking = """
         import pathlib, sqlite3
         from receiver import Receiver
+        from receiver.server import signals
 
+        signals._BLOCKED_AFTER = 0.2
         app = Receiver()
 
         @app.on_status("completed")
@@ -215,7 +217,7 @@ def test_sigterm_ends_a_sidecar_whose_handler_blocks_the_loop(sidecar):
             pathlib.Path("started").touch()
             waiter.execute("BEGIN EXCLUSIVE")  # in C, where no signal handler of Python's runs
     """
-    running = sidecar(blocking, toml='shutdown_grace = "0.1s"\nrequest_grace = "0.1s"\nworkers = 0')
+    running = forked(blocking, toml='shutdown_grace = "0.1s"\nrequest_grace = "0.1s"\nworkers = 0')
     with Wire(running.port) as wire:
         wire.send(request(status()))
         eventually((running.folder / "started").exists)
