@@ -9,6 +9,7 @@ import pytest
 
 from receiver import Receiver, ReceiverError, Router
 from receiver.ledger.sends import tokens
+from receiver.ledger.tasks.labels import TaskLabels
 from receiver.settings import Source
 from tests.opened import open_app
 from tests.support import artifact, message, snapshot, status, until
@@ -103,7 +104,9 @@ async def test_a_handler_gets_what_it_names(ledger_url):
 
     odd = "t\x00\ud800\\u0041'"
     async with open_app(app, ledger_url) as r:
-        token = tokens.token_hash(await r.ledger.tokens.issue("default", ref=odd))
+        token = tokens.token_hash(
+            await r.ledger.tokens.issue("default", labels=TaskLabels(ref=odd))
+        )
         history = [message()["message"]]
         body = snapshot(odd, artifacts={"a": odd}, history=history, metadata={"n": 10**400})
         receipt = await r.handle(body, token=token)
