@@ -2,12 +2,15 @@
 
 import csv
 import io
+from unittest import mock
 
 import httpx
 import pytest
 
 from receiver import Batch, InvalidPayload, KeyConflict, Receiver, batches
 from receiver.cli.batches import read_items
+from receiver.ledger.sends import batches as stored_batches
+from receiver.ledger.sends.outbox import queue_sends
 from receiver.testing import Harness, status_update
 from tests.agents.scripted import ScriptedAgent, error, result
 from tests.support import snapshot
@@ -102,6 +105,16 @@ async def test_a_batch_is_stored_whole_or_not_at_all(stand):
 
         assert [await app.get_batch(name) for name in ("taken", "c")] == [None, None]
         assert [await stand.send(key) for key in ("taken/1", "c/1", "b/2")] == [None] * 3
+
+
+async def test_large_items_are_stored_a_few_at_a_time_and_keep_their_places(stand):
+    items = {ref: ref * 900_000 for ref in "gfedcba"}
+    async with stand.open(still=True):
+        with mock.patch.object(stored_batches, "queue_sends", wraps=queue_sends) as statement:
+            await stand.app.send_batch("b", items)
+
+        assert [len(call.args[1]) for call in statement.call_args_list] == [5, 2]
+        assert [each.ref async for each in await results_of(stand, "b")] == list(items)
 
 
 async def test_tasks_come_in_the_batchs_order_and_outlive_keep_payloads_while_it_is_open(stand):

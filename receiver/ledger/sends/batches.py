@@ -1,6 +1,6 @@
 """Batches: sends that are stored together, and one notice when all of them are settled."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 from msgspec import Struct
@@ -16,7 +16,8 @@ from receiver.protocol.digest import digest
 from receiver.protocol.jsontext import dumps
 from receiver.util.clock import Clock
 
-_STEP = 2000  # sends in one statement
+# The sends in one statement, and their characters. PostgreSQL takes at most 256 MB of JSON.
+_STEP, _STEP_LENGTH = 2000, 4_000_000
 
 
 class BatchRow(Struct, frozen=True):
@@ -55,6 +56,17 @@ def batch_key(name: str) -> str:
     return digest("batch", name)
 
 
+def _steps(sends: Sequence[NewSend], batch: int) -> Iterator[list[NewSend]]:
+    """The sends with their places in a batch, in lists that each fit one statement."""
+    step, length = list[NewSend](), 0
+    for place, send in enumerate(sends, 1):
+        step.append(replace(send, batch=batch, place=place))
+        length += len(send.request)
+        if len(step) == _STEP or length >= _STEP_LENGTH or place == len(sends):
+            yield step
+            step, length = [], 0
+
+
 class Batches:
     def __init__(self, db: Database, clock: Clock, notify: Notify) -> None:
         self._db = db
@@ -72,11 +84,7 @@ class Batches:
         async def work(tx: Transaction) -> None:
             now = self._clock.now()
             for number in await tx.values("add_batch", **row, size=size, now=now):
-                for start in range(0, size, _STEP):
-                    step = [
-                        replace(send, batch=number, place=place)
-                        for place, send in enumerate(sends[start : start + _STEP], start + 1)
-                    ]
+                for step in _steps(sends, number):
                     if await queue_sends(tx, step, now) < len(step):
                         raise KeyConflict(
                             f"the keys of the batch {name!r} are NAME/REF, and another send has "
