@@ -121,26 +121,23 @@ async def watching_files(folder: str, on_change: Callable[[], None]) -> AsyncIte
     import watchfiles
 
     async def watch() -> None:
-        async for changes in watchfiles.awatch(
-            folder,
-            watch_filter=watchfiles.PythonFilter(extra_extensions=[".toml"]),
-            stop_event=stop,
-            ignore_permission_denied=True,
-        ):
-            names = sorted({os.path.relpath(path, folder) for _, path in changes})
-            log.info("reload.files_changed", files=", ".join(names[:10]))
-            on_change()
+        try:
+            async for changes in watchfiles.awatch(
+                folder,
+                watch_filter=watchfiles.PythonFilter(extra_extensions=[".toml"]),
+                stop_event=stop,
+                ignore_permission_denied=True,
+            ):
+                names = sorted({os.path.relpath(path, folder) for _, path in changes})
+                log.info("reload.files_changed", files=", ".join(names[:10]))
+                on_change()
+        except Exception as error:
+            log.error("reload.not_watching", error=str(error))
 
     stop = asyncio.Event()
     watcher = asyncio.create_task(watch(), name="receiver.watcher")
-    watcher.add_done_callback(_report_failure)
     try:
         yield
     finally:
         stop.set()
         await asyncio.wait([watcher])
-
-
-def _report_failure(watcher: asyncio.Task[None]) -> None:
-    if not watcher.cancelled() and (error := watcher.exception()):
-        log.error("reload.not_watching", error=str(error))

@@ -37,7 +37,7 @@ class Connections:
 
     def __init__(self, app: App, settings: Settings, is_proxy: bool = False) -> None:
         self._settings = settings
-        self._kind = _ProxyConnection if is_proxy else Connection
+        self._is_proxy = is_proxy
         self._state = ServerState()
         self.requests = self._state.tasks
         self._config = Config(
@@ -51,15 +51,18 @@ class Connections:
         )
 
     def new(self) -> "Connection":
-        return self._kind(self._config, self._state, self._settings)
+        return Connection(self._config, self._state, self._settings, self._is_proxy)
 
     def open(self) -> list["Connection"]:
         return [each for each in self._state.connections if isinstance(each, Connection)]
 
 
 class Connection(HttpToolsProtocol):
-    def __init__(self, config: Config, state: ServerState, settings: Settings) -> None:
+    def __init__(
+        self, config: Config, state: ServerState, settings: Settings, is_proxy: bool
+    ) -> None:
         super().__init__(config, state, {})
+        self._is_proxy = is_proxy
         self._settings = settings
         self._read_timeout = _Timeout(self._time_out)
         self._write_timeout = _Timeout(self.abort)
@@ -119,8 +122,11 @@ class Connection(HttpToolsProtocol):
                 self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
 
     def eof_received(self) -> bool:  # type: ignore[override]
-        """A sender that closes its side after a whole request is still recorded and answered."""
-        if not self._serving or self._in_body or self.scheme == "https":
+        """A sender that closes its side after a whole request is still recorded and answered.
+
+        A proxy takes that for a hang-up, or a quiet stream would outlast its caller.
+        """
+        if self._is_proxy or not self._serving or self._in_body or self.scheme == "https":
             return False
         self.cycle.keep_alive = False
         return True
@@ -252,12 +258,6 @@ class Connection(HttpToolsProtocol):
                 + b"content-length: %d\r\n\r\n%s" % (len(body), body)
             )
         self.transport.close()
-
-
-class _ProxyConnection(Connection):
-    def eof_received(self) -> bool:  # type: ignore[override]
-        """Take it for a hang-up, or a quiet stream would stay open for a caller that has left."""
-        return False
 
 
 @lru_cache(maxsize=1)

@@ -9,7 +9,7 @@ import subprocess
 import sys
 from contextlib import ExitStack, suppress
 from subprocess import Popen
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO, NamedTuple, TypeVar
 
 from receiver.errors import ReceiverError
 
@@ -34,24 +34,16 @@ def allow_many_files() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-class WorkerProcess:
+class WorkerProcess(NamedTuple):
     """A worker's process, with the sidecar's ends of its two sockets and two pipes."""
 
-    def __init__(
-        self,
-        popen: "Popen[bytes]",
-        commands: socket.socket,
-        reports: socket.socket,
-        receipts: BinaryIO,
-        lifeline: BinaryIO,
-    ) -> None:
-        self.popen = popen
-        # One socket for each direction. A failed write to a dead worker closes the socket, and
-        # that must not discard the worker's last reports.
-        self.commands = commands
-        self.reports = reports
-        self.receipts = receipts
-        self._lifeline = lifeline
+    popen: "Popen[bytes]"
+    # One socket for each direction. A failed write to a dead worker closes the socket, and that
+    # must not discard the worker's last reports.
+    commands: socket.socket
+    reports: socket.socket
+    receipts: BinaryIO
+    lifeline: BinaryIO
 
     def kill(self) -> None:
         """Kill the worker and the processes that its handlers have started."""
@@ -59,7 +51,7 @@ class WorkerProcess:
             os.killpg(self.popen.pid, signal.SIGKILL)
 
     def close(self) -> None:
-        for end in (self.commands, self.reports, self.receipts, self._lifeline):
+        for end in (self.commands, self.reports, self.receipts, self.lifeline):
             end.close()
 
 

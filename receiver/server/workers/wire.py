@@ -26,7 +26,7 @@ from msgspec import Struct
 
 from receiver.dispatch.executor import Ending
 from receiver.ledger.runs.model import Attempt, Policy
-from receiver.server.parameters import as_base_type
+from receiver.server.workers.parameters import as_base_type
 from receiver.settings import Settings
 
 M = TypeVar("M")

@@ -4,12 +4,15 @@ It must stay small and quick to start, so it imports neither Litestar nor the HT
 """
 
 import asyncio
+import fcntl
 import gc
 import io
 import os
 import pickle
+import signal
 import socket
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import AsyncExitStack
 from typing import NoReturn
@@ -30,10 +33,9 @@ from receiver.server.loading import (
     is_outage,
     require_forwards,
 )
-from receiver.server.parameters import as_base_type, portable
 from receiver.server.signals import Signals, exit_within
 from receiver.server.workers import wire
-from receiver.server.workers.lifeline import die_with_sidecar
+from receiver.server.workers.parameters import as_base_type, portable
 from receiver.settings import Settings
 from receiver.settings.values import is_postgres
 from receiver.util import tracing
@@ -51,8 +53,11 @@ def main(
     descriptors: list[int],
 ) -> NoReturn:
     """The entry of the process. `spawning.Spawner` gives the arguments."""
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+        keep_from_children(descriptor)
     commands, reports, receipts, lifeline = descriptors
-    die_with_sidecar(lifeline)
+    _die_with_sidecar(lifeline)
     link = _Link(commands, reports, receipts)
     sys.argv = argv
     for stream in (sys.stdout, sys.stderr):
@@ -82,6 +87,26 @@ def main(
     sys.exit(code)
 
 
+def _die_with_sidecar(lifeline: int) -> None:
+    """Kill this process's group, which the worker leads, when the sidecar is gone.
+
+    The lifeline is a pipe that nobody writes to. Only the sidecar holds its other end, so it
+    closes exactly when the sidecar ends, however that happens.
+    """
+    # The thread works on every system, and while the event loop is blocked. But it needs the GIL,
+    # which C code may hold for long. So where the kernel can send the signal itself, it does.
+    if hasattr(fcntl, "F_SETSIG"):
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+    def watch() -> None:
+        os.read(lifeline, 1)
+        os.killpg(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=watch, name="receiver.lifeline", daemon=True).start()
+
+
 def _load(link: "_Link", name: str | None, flags: dict[str, object], read: bool) -> Receiver:
     distrust_fresh_bytecode()
     found = import_app(name)
@@ -98,9 +123,6 @@ class _Link:
     """The worker's side of the sockets. Writes block, so that no sent report dies with it."""
 
     def __init__(self, commands: int, reports: int, receipts: int) -> None:
-        for descriptor in (commands, reports, receipts):
-            os.set_inheritable(descriptor, False)
-            keep_from_children(descriptor)
         self.commands = socket.socket(fileno=commands)
         self._reports = socket.socket(fileno=reports)
         self._receipts = receipts

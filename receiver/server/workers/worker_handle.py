@@ -9,6 +9,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from msgspec import Struct
+
 from receiver.dispatch.executor import AttemptResult, result_of, timeout_error
 from receiver.dispatch.run import log_fields
 from receiver.errors import ReceiverError, SetupError
@@ -27,17 +29,14 @@ _TIME_TO_CANCEL = 0.5
 _TIME_TO_READ = 1.0  # for a dead worker's last reports, if another process holds their socket
 
 
-class _Pending:
+class _Pending(Struct):
     """An attempt that was sent, and whose result has not come."""
 
-    __slots__ = ("attempt", "deadline", "is_stuck", "result", "timeout")
-
-    def __init__(self, attempt: Attempt, timeout: float, loop: asyncio.AbstractEventLoop) -> None:
-        self.attempt = attempt
-        self.timeout = timeout
-        self.deadline = loop.time() + timeout
-        self.is_stuck = False
-        self.result: asyncio.Future[AttemptResult] = loop.create_future()
+    attempt: Attempt
+    timeout: float
+    deadline: float
+    result: asyncio.Future[AttemptResult]
+    is_stuck: bool = False
 
 
 class WorkerHandle:
@@ -80,18 +79,19 @@ class WorkerHandle:
         """Wait until it has imported the app."""
         return await self._expect(wire.Loaded)
 
-    async def start(self, settings: Settings) -> dict[str, Policy]:
-        """Have it open the ledger and enter `lifespan`. Returns its handlers."""
+    async def start(self, settings: Settings) -> None:
+        """Have it open the ledger and enter `lifespan`."""
         self._send(wire.Start(pickle.dumps(settings)))
         ready = await self._expect(wire.Ready)
         self.app = ready.app
         self.policies = {policy.name: policy for policy in ready.policies}
-        return self.policies
 
     async def execute(self, attempt: Attempt, timeout: float) -> AttemptResult:
         """As `Executor.execute`. A handler that a cancellation does not stop is killed."""
         id = self._last_sent = self._last_sent + 1
-        pending = self._pending[id] = _Pending(attempt, timeout, self._loop)
+        deadline = self._loop.time() + timeout
+        pending = _Pending(attempt, timeout, deadline, self._loop.create_future())
+        self._pending[id] = pending
         self._send(wire.Execute(id, attempt))
         if self._check_timer is None:
             self._check_timer = self._loop.call_later(_CHECK_INTERVAL, self._check)
