@@ -130,6 +130,9 @@ def test_sigterm_ends_handlers_that_will_not_and_the_next_start_resumes_them(
     forked, tmp_path, workers
 ):
     handlers = f"""{PRELUDE}
+    if "receiver.cli.process" in sys.modules:
+        sys.modules["receiver.cli.process"]._LINGER = 0.5
+
     @app.on_status("working")
     def thread(run):
         note("thread")

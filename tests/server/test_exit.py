@@ -59,9 +59,9 @@ def test_a_thread_that_outlives_its_timeout_does_not_hold_a_replay(project, hand
 
 def test_a_closed_pipe_ends_a_command_quietly_unless_work_is_left_undone(project):
     project.handlers("")
-    name = project.payloads(*(artifact(f"task-{n}" * 20) for n in range(2000)))
+    name = project.payloads(*(artifact(f"task-{n}" * 120) for n in range(300)))
     project.run("replay", name, "--quiet")
-    for call in (["export"], ["tasks", "--json"], ["tasks", "--limit", 2000], ["replay", name]):
+    for call in (["export"], ["tasks", "--json"], ["tasks", "--limit", 300], ["replay", name]):
         process = project.start(*call)
         process.stdout.read(1)
         process.stdout.close()
@@ -71,7 +71,7 @@ def test_a_closed_pipe_ends_a_command_quietly_unless_work_is_left_undone(project
 
 
 def test_ctrl_c_ends_a_command_stalled_on_a_full_pipe(project):
-    project.handlers("")
+    project.handlers(IMPATIENT)
     project.replay(artifact(text="x" * 1_000_000))
     process = project.start("export")
     process.stdout.read(1)

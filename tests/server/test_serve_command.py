@@ -38,7 +38,8 @@ def test_no_auth_lets_anyone_push_and_says_so(forked):
 
 def test_a_port_in_use_gets_a_short_message(project):
     project.handlers()
-    with socket.create_server(("127.0.0.1", 0)) as taken:
+    with socket.socket() as taken:
+        taken.bind(("127.0.0.1", 0))
         port = taken.getsockname()[1]
         done = project.run("serve", "--port", port, "--admin-port", 0, code=2)
     [line] = done.stderr.splitlines()

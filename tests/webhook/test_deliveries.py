@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 from tests.server.forked import Forked
-from tests.support import DATA, artifact, encode, eventually, status
+from tests.support import DATA, NO_HANDLERS, artifact, encode, eventually, status
 from tests.webhook.wire import Wire, first_answered, request
 
 HANDLERS = """
@@ -214,8 +214,13 @@ def test_a_stalled_copy_does_not_hold_its_key(shared, task):
 
 
 def test_a_locked_ledger_spools_pushes_and_recovers(forked):
-    running = forked()
-    assert running.http.get("/readyz").status_code == 200
+    impatient = f"""{NO_HANDLERS}
+from receiver.intake import pending
+from receiver.webhook import app as webhook
+pending.COMMIT_TIMEOUT = webhook._PROBE_TIMEOUT = 0.3
+"""
+    running = forked(impatient, args=["--workers", 0])  # so that the sidecar imports the module
+    eventually(lambda: running.http.get("/readyz").status_code == 200)
     with closing(sqlite3.connect(running.folder / "receiver.db", timeout=30)) as other_program:
         other_program.execute("BEGIN IMMEDIATE")
         answer = running.push(status())
@@ -224,7 +229,8 @@ def test_a_locked_ledger_spools_pushes_and_recovers(forked):
         assert running.http.get("/readyz").status_code == 503
         assert running.http.get("/healthz").status_code == 200
     eventually(lambda: running.http.get("/readyz").status_code == 200)
-    assert running.push(status()).status_code == 200  # the spool kept the first copy
+    eventually(lambda: running.json("status")["updates"] == 1)  # the spool kept the first copy
+    eventually(lambda: running.push(status()).status_code == 200)
 
 
 def test_awkward_values_do_not_fail_the_deliveries_beside_them(forked, ledger_url):

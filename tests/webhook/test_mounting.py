@@ -82,3 +82,9 @@ async def test_a_host_that_drops_upgrade_bodies_is_told_the_cure(app, parser, co
         reply = await asyncio.to_thread(push, client.base_url.port)
     assert reply.status == code
     assert (b"--http h11" in reply.body) == (code == 400)
+
+
+async def test_a_server_can_run_it_without_a_host(app):
+    async with app.running(), hosted(app.asgi, lifespan="on") as client:
+        url = client.base_url.copy_with(path="/push")
+        assert (await client.post(url, json=status())).status_code == 202

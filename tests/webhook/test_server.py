@@ -119,6 +119,7 @@ def test_a_whole_push_is_recorded_although_its_sender_gave_up(tmp_path):
 
 def test_tls(tmp_path):
     sidecar, trust = with_tls(tmp_path)
+    sidecar.env["RECEIVER_REQUEST_GRACE"] = "0.2s"
     url = f"https://127.0.0.1:{sidecar.port}"
     with sidecar, httpx.Client(verify=trust, trust_env=False) as client:
         headers = {"Authorization": f"Bearer {TOKEN}"}
