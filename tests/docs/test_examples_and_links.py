@@ -10,7 +10,7 @@ from receiver.settings import load_settings
 from tests.docs.pages import examples
 from tests.support import ROOT, environment
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 PYTEST = "-m pytest -q -o asyncio_default_fixture_loop_scope=function"
 
 
