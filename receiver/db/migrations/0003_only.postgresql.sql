@@ -1,3 +1,41 @@
+-- Tasks and their intake
+-- ----------------------
+
+-- Version 0.2 gave the files of every PostgreSQL ledger this name. A new ledger has no rows yet.
+INSERT INTO ledger_names SELECT 'receiver'
+WHERE EXISTS (SELECT 1 FROM ledger_tasks) OR EXISTS (SELECT 1 FROM ledger_tokens)
+    OR EXISTS (SELECT 1 FROM ledger_dispatchers) OR EXISTS (SELECT 1 FROM ledger_retention);
+
+-- A page of the tasks with a label is read in the order of their numbers. SQLite's indexes end
+-- with the number already.
+DROP INDEX ledger_tasks_by_ref;
+DROP INDEX ledger_tasks_by_topic;
+CREATE INDEX ledger_tasks_by_ref ON ledger_tasks (substr(ref, 1, 200), number) WHERE ref IS NOT NULL;
+CREATE INDEX ledger_tasks_by_topic ON ledger_tasks (substr(topic, 1, 200), number)
+WHERE topic IS NOT NULL;
+
+
+-- Restores
+-- --------
+
+-- The table has no key, so that pg_repack leaves its row alone. A publication needs this instead.
+ALTER TABLE ledger_mark REPLICA IDENTITY FULL;
+INSERT INTO ledger_mark (name) VALUES ('');
+
+-- As `renew_mark`, unless this is a restored copy of an older format that has not been used since.
+-- pg_restore makes tables in the order of their names, and adds their keys after their rows.
+UPDATE ledger_mark SET name = concat_ws(' ',
+    (SELECT oid FROM pg_database WHERE datname = current_database()), tableoid,
+    txid_current() % 4294967296)
+WHERE to_regclass('ledger_tasks') < to_regclass('ledger_counts') OR EXISTS (
+    SELECT 1 FROM ledger_counts n, pg_constraint k
+    WHERE k.conrelid = n.tableoid AND k.contype = 'p' AND age(n.xmin) BETWEEN 1 AND age(k.xmin) - 1
+);
+
+
+-- Enqueueing in a caller's own transaction
+-- ----------------------------------------
+
 -- Returns false, and stores nothing, if the key is known to have other content.
 -- It has its owner's rights, so that a caller needs none on the tables. It keeps nothing in the
 -- session and waits for no other caller, so a pooler may be in transaction mode.

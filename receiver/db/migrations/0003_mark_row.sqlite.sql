@@ -1,1 +1,0 @@
-INSERT INTO ledger_mark (name) VALUES (hex(randomblob(8)));
