@@ -9,10 +9,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from receiver.dispatch.registry import Handler
-from receiver.errors import ReceiverError, SetupError
+from receiver.errors import ReceiverError
 from receiver.ledger.sends.model import NewSend
 from receiver.settings import Settings
-from receiver.settings.values import is_postgres
 from receiver.sync import LoopThread
 from receiver.util.clock import Clock
 from receiver.util.shared_context import SharedContext
@@ -125,13 +124,7 @@ class OpenParts:
     ) -> AsyncIterator[Components]:
         if sandbox:
             settings, clock = sandbox.settings, sandbox.clock
-        inherited = self._parents_settings
-        settings = settings or inherited or self._load_settings()
-        if inherited and inherited.ledger == settings.ledger and not is_postgres(settings.ledger):
-            raise SetupError(
-                "this process was forked while its parent was using the ledger, and SQLite would "
-                "then take no locks here. Start it with multiprocessing's method 'spawn'"
-            )
+        settings = settings or self._parents_settings or self._load_settings()
         async with open_components(
             settings, self._handlers, clock or Clock(), create=create
         ) as components:

@@ -98,7 +98,7 @@ async def find_send(settings: Settings, ledger: Ledger, source: str, name: str) 
 
 
 def _check(settings: Settings, row: Enqueued) -> Checked:
-    error, given = None, {}
+    error = None
     try:
         calls.require_agent(settings, row.source)
     except SetupError as unknown:
@@ -116,8 +116,8 @@ def _check(settings: Settings, row: Enqueued) -> Checked:
             name=row.name,
             source=row.source,
             content=digest(row.enqueued_content),
-            ref=given.get("ref"),
-            topic=given.get("topic"),
+            ref=row.ref,
+            topic=row.topic,
             request="",
         )
     return Checked(row, replace(new, traceparent=row.traceparent), error)

@@ -173,6 +173,20 @@ class Database(ABC):
     async def is_copy(self, tx: Transaction) -> bool:
         """Whether this is a restored copy for which `on_restore` is still to be committed."""
 
+    async def _settle_restore(self, tx: Transaction) -> None:
+        """If this is a restored copy, do `on_restore`, and mark it as a ledger of its own."""
+        if not (self.on_restore and await self.is_copy(tx)):
+            return
+        await tx.lock(["ledger_mark"])
+        if await self.is_copy(tx):  # unless another replica was first
+            await self.on_restore(tx)
+            await tx.run("renew_mark")
+            log.warning(
+                "ledger.restored",
+                reason="this is a restored copy, so work may have been done since. Unfinished "
+                "sends are unsure, and at_most_once runs of unfinished tasks are held",
+            )
+
     @abstractmethod
     async def close(self) -> None: ...
 
@@ -181,12 +195,4 @@ def older_version_is_running(name: str) -> LedgerUnavailable:
     return LedgerUnavailable(
         f"{name} needs an upgrade, but an older a2a-receiver or another program has it open. "
         "Nothing was changed. Stop the older one first"
-    )
-
-
-def log_restore() -> None:
-    log.warning(
-        "ledger.restored",
-        reason="this is a restored copy, so work may have been done since. Unfinished sends are "
-        "unsure, and at_most_once runs of unfinished tasks are held",
     )

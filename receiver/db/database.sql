@@ -41,10 +41,14 @@ UPDATE ledger_mark SET name = concat_ws(' ',
     (SELECT oid FROM pg_database WHERE datname = current_database()), tableoid,
     txid_current() % 4294967296);
 
+-- name: renew_mark [sqlite]
+-- A new name, so that no other copy of the original fits the mark's file from now on.
+UPDATE ledger_mark SET name = hex(randomblob(8));
+
 -- name: read_mark [sqlite]
 -- The mark, and whether the file has a write-ahead log.
-SELECT name, writes, is_open, journal_mode FROM ledger_mark, pragma_journal_mode;
+SELECT name, writes, journal_mode FROM ledger_mark, pragma_journal_mode;
 
 -- name: advance_mark [sqlite]
 -- Count a write.
-UPDATE ledger_mark SET writes = writes + 1, is_open = :is_open RETURNING name, writes;
+UPDATE ledger_mark SET writes = writes + 1 RETURNING name, writes;

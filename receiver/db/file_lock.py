@@ -1,22 +1,19 @@
 """A lock that the operating system frees when its holder dies."""
 
 import fcntl
-import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from weakref import WeakSet
 
 from receiver.errors import LedgerUnavailable
-
-_open_locks: WeakSet["FileLock"] = WeakSet()
+from receiver.util.forks import keep_from_children
 
 
 class FileLock:
     def __init__(self, path: Path) -> None:
         self._file = path.open("ab", buffering=0)
-        _open_locks.add(self)
+        keep_from_children(self._file.fileno())
 
     def acquire(self, timeout: float = 0.0, *, shared: bool = False) -> bool:
         deadline = time.monotonic() + timeout
@@ -95,12 +92,3 @@ class FileRoles:
     def close(self) -> None:
         while self._held:
             self._held.popitem()[1].close()
-
-
-def _close_inherited() -> None:
-    """A child that a handler forks must not keep a dead parent's locks."""
-    for lock in list(_open_locks):
-        lock.close()
-
-
-os.register_at_fork(after_in_child=_close_inherited)

@@ -9,7 +9,7 @@ from typing import Self, TypeVar
 
 from receiver.db import postgres_schema
 from receiver.db.changes import decode_topics
-from receiver.db.database import LOCK_TIMEOUT, Database, Schema, Transaction, Work, log_restore
+from receiver.db.database import LOCK_TIMEOUT, Database, Schema, Transaction, Work
 from receiver.db.postgres_server import PostgresServer, WrongConnectionSetting, close_connection
 from receiver.db.postgres_transaction import (
     DRIVER_ERRORS,
@@ -48,7 +48,7 @@ class Postgres(Database):
         self._server = PostgresServer(url, schema.name, postgres_schema.program_name(schema))
         self._writer: PostgresConnection | None = None
         self._writing = asyncio.Lock()
-        self._prepared: PostgresConnection | None = None
+        self._has_written_on: PostgresConnection | None = None
         self._listening_on: PostgresConnection | None = None
         self._held_roles: set[str] = set()
         self._idle_readers: list[PostgresConnection] = []
@@ -74,8 +74,11 @@ class Postgres(Database):
     async def write(self, work: Work[T]) -> T:
         async def commit() -> T:
             async with self._writer_connection() as connection:
-                if connection is not self._prepared:
-                    await self._prepare_to_write(connection)
+                # For each new connection, since the ledger may be restored during an outage.
+                if connection is not self._has_written_on:
+                    unhurried = PostgresTransaction(connection, self.schema, NO_HURRY)
+                    await transact(unhurried, self._settle_restore)
+                    self._has_written_on = connection
                 tx = PostgresTransaction(connection, self.schema)
                 result = await transact(tx, work)
             self.changes.deliver(tx.announced)
@@ -83,22 +86,6 @@ class Postgres(Database):
 
         # anyio cancels a ROLLBACK too, which would cost the connection and interrupt every run.
         return await asyncio.shield(commit())
-
-    async def _prepare_to_write(self, connection: PostgresConnection) -> None:
-        """For each new connection, since the ledger may have been restored during an outage."""
-
-        async def take_over(tx: Transaction) -> bool:
-            if not (self.on_restore and await self.is_copy(tx)):
-                return False
-            await tx.lock(["ledger_mark"])
-            if is_first := await self.is_copy(tx):
-                await self.on_restore(tx)
-                await tx.run("renew_mark")
-            return is_first
-
-        if await transact(PostgresTransaction(connection, self.schema, NO_HURRY), take_over):
-            log_restore()
-        self._prepared = connection
 
     async def read(self, work: Work[T]) -> T:
         async with self._readers:

@@ -1,6 +1,7 @@
 """The ledger in a SQLite file."""
 
 import asyncio
+import os
 import secrets
 import sqlite3
 import time
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from receiver.db import sqlite_upkeep
-from receiver.db.database import LOCK_TIMEOUT, Database, Schema, Transaction, Work, log_restore
+from receiver.db.database import LOCK_TIMEOUT, Database, Schema, Transaction, Work
 from receiver.db.file_lock import FileLock, FileRoles
 from receiver.db.sqlite_files import Mark, OpenFiles, file_lost
 from receiver.db.sqlite_thread import SqliteThread
@@ -39,6 +40,9 @@ _WRITER_PRAGMAS = (
     "journal_size_limit = 33554432",
 )
 _OWNER_ROLE = "dispatcher-"  # followed by the owner's number
+
+# The open ledgers, each with the id of the process that opened it. A forked child inherits this.
+_opened_by: dict["Sqlite", int] = {}
 
 
 class Sqlite(Database):
@@ -79,6 +83,17 @@ class Sqlite(Database):
         return self
 
     async def _open(self, create: bool, upgrade: bool) -> None:
+        # SQLite keeps a table of the locks that its process holds, and a child inherits the table
+        # but not the locks.
+        if any(
+            db.path == self.path and pid != os.getpid() for db, pid in _opened_by.copy().items()
+        ):
+            raise SetupError(
+                "this process was forked while its parent was using the ledger, and SQLite would "
+                "then take no locks here. Start it with multiprocessing's method 'spawn'"
+            )
+        _opened_by[self] = os.getpid()
+        self._resources.callback(_opened_by.pop, self)
         version = await asyncio.to_thread(sqlite_upkeep.read_format, self.path, self.schema)
         if not (version or create):
             raise SetupError(sqlite_upkeep.no_ledger_at(self.path))
@@ -119,9 +134,7 @@ class Sqlite(Database):
         """Not at the opening, since looking at a backup must not change it."""
         try:
             if self.on_restore:
-                if tx.transact(self.is_copy, "BEGIN"):
-                    tx.transact(self.on_restore)
-                    log_restore()
+                tx.transact(self._settle_restore)
                 tx.transact(self._mark.start, "BEGIN")
             use_wal(tx.connection)
             self._files = OpenFiles(self.path, tx.connection)

@@ -18,9 +18,10 @@ _MARK_INTERVAL = 1.0  # seconds. Counting every commit would add a page to each.
 
 
 class Mark:
-    """A count of writes, kept in the ledger and again in a small file beside it.
+    """The ledger's name and a count of its writes, kept in it and again in a small file beside it.
 
     The file is written after the commit, so a crash can leave it behind the ledger but not ahead.
+    A ledger is a copy if its file is ahead, or is missing although the ledger has been written to.
     """
 
     def __init__(self, path: Path) -> None:
@@ -30,15 +31,14 @@ class Mark:
     async def is_copy(self, tx: Transaction) -> bool:
         # The file first, since another process may advance both meanwhile.
         noted_name, noted_writes = self._read()
-        ((name, writes, is_open, journal_mode),) = await tx.run("read_mark")
+        ((name, writes, journal_mode),) = await tx.run("read_mark")
         if journal_mode != "wal":  # as `receiver backup` of every version leaves it
             return True
-        # Without its file, a ledger that was closed may have been moved. An open one was copied.
-        return bool(writes < noted_writes if name == noted_name else is_open)
+        return bool(writes < noted_writes if name == noted_name else writes > 0)
 
     async def start(self, tx: Transaction) -> None:
-        """Make the file agree with the ledger, durably, before that is marked as open."""
-        ((name, writes, *_),) = await tx.run("read_mark")
+        """Make the file agree with the ledger, durably, before a write is counted."""
+        ((name, writes, _),) = await tx.run("read_mark")
         if self._read() != (name, writes):
             self._write(name, writes, sync=True)
 
@@ -49,7 +49,7 @@ class Mark:
         """Commit `work`, and count it."""
 
         async def counted(_: object) -> tuple[T, tuple[str, int]]:
-            ((name, writes),) = await tx.run("advance_mark", is_open=1)
+            ((name, writes),) = await tx.run("advance_mark")
             return await work(tx), (name, writes)
 
         result, mark = tx.transact(counted)
@@ -59,7 +59,8 @@ class Mark:
         return result
 
     def close(self, tx: SqliteTransaction) -> None:
-        self._write(*tx.transact(lambda _: tx.run("advance_mark", is_open=0))[0])
+        """Count the commits since the last one that was counted."""
+        self._write(*tx.transact(lambda _: tx.run("advance_mark"))[0])
 
     def _read(self) -> tuple[str, int]:
         try:

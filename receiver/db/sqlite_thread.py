@@ -1,6 +1,6 @@
 """A SQLite connection on a thread of its own.
 
-aiosqlite changes threads for each statement. This does so once for a whole transaction.
+A call changes threads once for a whole transaction, where aiosqlite would for each statement.
 """
 
 import asyncio

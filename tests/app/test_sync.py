@@ -189,6 +189,7 @@ updates = app.sync.updates("t1")
 next(updates)  # a call that is under way at the fork, and at the exit
 sys.modules["receiver.sync"]._WAIT_BEFORE_FORK = 0
 in_child(write)
+in_child(lambda: bool(Receiver(ledger=sys.argv[1]).sync.get_task("t1")))
 print(write())
 
 def after_the_main_thread():
@@ -201,9 +202,10 @@ threading.Thread(target=after_the_main_thread).start()
 
 def test_a_program_may_fork_and_end_at_any_time(ledger_url):
     store(ledger_url, status("t1", "working"))
-    *before, while_in_use, after, late = run_program(FORKING, ledger_url)
+    *before, while_in_use, by_another_app, after, late = run_program(FORKING, ledger_url)
     assert (before, after, late) == (["True"] * 3, "True", "working")
     assert ("True" if "://" in ledger_url else "method 'spawn'") in while_in_use
+    assert by_another_app == while_in_use
 
 
 INTERRUPTED = """

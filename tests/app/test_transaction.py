@@ -137,6 +137,7 @@ async def test_a_malformed_document_fails_in_the_callers_transaction(shop):
         (good | {"ref": 17}, "ref must be a JSON string"),
         (good | {"deadline": "1h"}, "deadline must be a JSON number"),
         (good | {"deadline": -1}, "seconds from now"),
+        (good | {"source": "s" * 65}, "at most 64 characters"),
         (good | {"topik": "a"}, "no field 'topik'"),
     ]:
         text = json.dumps(document) if isinstance(document, dict) else document
@@ -167,7 +168,9 @@ async def test_what_is_found_wrong_later_is_a_refused_send_that_stops_no_other(s
     shop.enqueue(content="Hi", key="misspelt", source="bilin")
     shop.enqueue(content="x" * 20_000, key="large")
     shop.enqueue(content=[{"raw": "?"}], key="base64")
-    deep = '{"key": "deep", "content": [{"data": %s}]}' % ("[" * 2000 + "]" * 2000)
+    deep = '{"key": "deep", "ref": "order-2", "content": [{"data": %s}]}' % (
+        "[" * 2000 + "]" * 2000
+    )
     shop.connection.execute(ENQUEUE, [deep])
     shop.enqueue(content="Hi", key="good")
     await shop.take()
@@ -181,6 +184,7 @@ async def test_what_is_found_wrong_later_is_a_refused_send_that_stops_no_other(s
         "deep": "nested deeper",
     }
     assert errors.keys() == causes.keys()
+    assert (await shop.sends.get(send_key("default", "deep"))).ref == "order-2"
     assert [key for key, cause in causes.items() if cause not in errors[key]] == []
     assert await shop.sends.resend(await shop.sends.get(send_key("bilin", "misspelt")))
 

@@ -90,9 +90,22 @@ async def test_a_copy_of_an_open_ledger_is_restored_in_any_folder(path, elsewher
     assert [await use(elsewhere), await use(elsewhere)] == [1, 0]
 
 
-async def test_a_closed_ledger_may_move_alone(path, elsewhere):
+async def test_a_copy_of_a_closed_ledger_is_restored_unless_its_mark_came_along(path, elsewhere):
     shutil.copy(path, elsewhere)
+    assert [await use(elsewhere), await use(elsewhere)] == [1, 0]
+    for ending in ("", "-mark"):
+        shutil.copy(f"{path}{ending}", f"{elsewhere}{ending}")
     assert await use(elsewhere) == 0
+
+
+async def test_a_newer_copy_is_restored_after_an_older_one_was_tried(path, tmp_path):
+    monday = shutil.copy(path, tmp_path / "monday.db")
+    await use(path, "b")
+    tuesday = shutil.copy(path, tmp_path / "tuesday.db")
+    await use(path, "c")
+    for copy in (monday, tuesday):
+        shutil.copy(copy, path)
+        assert await use(path) == 1
 
 
 async def test_a_folder_may_move_after_a_crash(path, tmp_path):

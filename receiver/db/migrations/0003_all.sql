@@ -191,6 +191,8 @@ CREATE TABLE ledger_enqueued (
     number INTEGER_KEY,
     source TEXT NOT NULL,
     name TEXT NOT NULL,              -- the caller's key
+    ref TEXT,
+    topic TEXT,
     enqueued_key TEXT NOT NULL,      -- PostgreSQL's own hash of the source and the caller's key
     enqueued_content TEXT NOT NULL,  -- and of what is sent
     enqueued_at DOUBLE PRECISION NOT NULL,
@@ -208,7 +210,6 @@ WHERE enqueued_key IS NOT NULL;
 -- One row, by which a restored copy is told from the ledger that it was copied from.
 CREATE TABLE ledger_mark (
     name TEXT NOT NULL,
-    writes BIGINT NOT NULL DEFAULT 0,   -- SQLite only, as is the next. See db/sqlite_files.py
-    is_open BIGINT NOT NULL DEFAULT 0,
+    writes BIGINT NOT NULL DEFAULT 0,   -- SQLite only. See db/sqlite_files.py
     restored_at DOUBLE PRECISION        -- when it was last found to be a copy
 );

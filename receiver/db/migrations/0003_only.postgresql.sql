@@ -101,6 +101,8 @@ BEGIN
                 OR NOT p.part ?| '{text,raw,url,data,file}'
         ) THEN
             problem := 'each part of content must be a text, or have one of text, raw, url and data';
+        ELSIF length(body ->> 'source') > 64 THEN
+            problem := 'the name of a source has at most 64 characters';
         ELSIF CAST(body ->> 'deadline' AS numeric) < 0 THEN
             problem := 'deadline must be a number of seconds from now';
         END IF;
@@ -125,9 +127,9 @@ BEGIN
     END IF;
 
     INSERT INTO a2a_receiver.ledger_enqueued
-        (source, name, enqueued_key, enqueued_content, enqueued_at, traceparent, request)
+        (source, name, ref, topic, enqueued_key, enqueued_content, enqueued_at, traceparent, request)
     VALUES (
-        body ->> 'source', body ->> 'key', key_hash, content_hash,
+        body ->> 'source', body ->> 'key', body ->> 'ref', body ->> 'topic', key_hash, content_hash,
         extract(epoch FROM clock_timestamp()), trace, document
     );
     PERFORM pg_notify('a2a_receiver_changes', 'enqueued ');

@@ -25,6 +25,8 @@ class Enqueued(Struct, frozen=True):
     number: int
     source: str
     name: str
+    ref: str | None
+    topic: str | None
     enqueued_key: str
     enqueued_content: str
     enqueued_at: float

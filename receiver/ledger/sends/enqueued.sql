@@ -4,8 +4,8 @@ SELECT concat(current_database(), ' ', date_part('epoch', pg_postmaster_start_ti
 
 -- name: next_enqueued [postgresql]
 -- A source's oldest rows, and those that a source unknown here has left waiting, up to some bytes.
-SELECT number, source, name, enqueued_key, enqueued_content, enqueued_at, traceparent, request,
-    EXISTS (SELECT 1 FROM ledger_agents a WHERE a.source = e.source) AS is_known_to_ledger
+SELECT number, source, name, ref, topic, enqueued_key, enqueued_content, enqueued_at, traceparent,
+    request, EXISTS (SELECT 1 FROM ledger_agents a WHERE a.source = e.source) AS is_known_to_ledger
 FROM (
     SELECT *, sum(octet_length(request)) OVER (ORDER BY number) - octet_length(request) AS before
     FROM (

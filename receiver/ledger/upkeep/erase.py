@@ -83,8 +83,7 @@ class Eraser(Store):
 
         # Refused bodies first: once a task's ref is gone, a repeat could not find them.
         refused = await self._refused_bodies(tasks, task_id, source, ref)
-        enqueued = await self._db.write(partial(_erase_enqueued, source, ref)) if ref else 0
-        await self._db.write(partial(_erase_without_task, refused, source, ref))
+        enqueued = await self._db.write(partial(_erase_without_task, refused, source, ref))
         if ref is not None:  # a send may have got its task meanwhile
             known = {row.number for row in rows}
             late = [
@@ -179,20 +178,15 @@ async def _require_none_running(tasks: Sequence[_Task], tx: Transaction) -> int:
 
 async def _erase_without_task(
     refused: Sequence[int], source: str | None, ref: str | None, tx: Transaction
-) -> None:
+) -> int:
+    """Returns how many of the ref's sends were enqueued in SQL, and not in the outbox yet."""
     await tx.run("clear_refused_by_number", numbers=refused, source=None)
-    if ref is not None:
-        await erase_sends(tx, ref=ref, source=source)
-        await tx.run("erase_ref_from_tokens", ref=ref, source=source)
-
-
-async def _erase_enqueued(source: str | None, ref: str, tx: Transaction) -> int:
-    """Delete what callers have enqueued in SQL, and no process has made a send yet."""
-    numbers, after = [], 0
-    while page := await tx.run("enqueued_to_erase", source=source, after=after):
-        numbers += [number for number, request in page if parse(request).get("ref") == ref]
-        after = page[-1][0]
-    return await tx.change("erase_enqueued", numbers=numbers)
+    if ref is None:
+        return 0
+    enqueued = await tx.change("erase_enqueued", ref=ref, source=source)
+    await erase_sends(tx, ref=ref, source=source)
+    await tx.run("erase_ref_from_tokens", ref=ref, source=source)
+    return enqueued
 
 
 async def _erase_tasks(tasks: Sequence[_Task], now: float, tx: Transaction) -> int:

@@ -35,14 +35,9 @@ SELECT t.number, t.key, t.source, t.task_id, t.ref, u.payload
 FROM ledger_tasks t CROSS JOIN ledger_updates u
 WHERE t.task_id IS NULL AND u.task = t.number AND u.kind = 'send_failure';
 
--- name: enqueued_to_erase
--- A page of the documents that wait to become sends.
-SELECT number, request FROM ledger_enqueued
-WHERE number > :after AND source = coalesce(:source, source) ORDER BY number LIMIT 32;
-
 -- name: erase_enqueued
--- Delete some of them.
-DELETE FROM ledger_enqueued WHERE number IN (SELECT n.number FROM rows(:numbers, number BIGINT) n);
+-- The documents with a reference that wait to become sends. It reads the whole table.
+DELETE FROM ledger_enqueued WHERE ref = :ref AND source = coalesce(:source, source);
 
 -- name: erase_ref_from_tokens
 -- Take a reference off its one-task tokens, also off those that no task has used. It reads the

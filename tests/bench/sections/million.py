@@ -44,14 +44,19 @@ def _large_ledger(plan):
     """A folder with the ledger. A kept one is copied, so that it stays as it is."""
     folder, kept = plan.folder(), plan.large_ledger
     if kept and kept.exists():
-        shutil.copyfile(kept, folder / LEDGER)
+        _copy_ledger(kept, folder / LEDGER)
     else:
         replay_updates(folder, plan.size(10_000))
         grow_ledger(folder / LEDGER, times=100)
         if kept:
-            shutil.copyfile(folder / LEDGER, kept)
+            _copy_ledger(folder / LEDGER, kept)
     os.sync()  # Otherwise the first round's commits would wait for these pages.
     return folder
+
+
+def _copy_ledger(source, target):
+    for ending in ("", "-mark"):  # without its mark, it would count as restored
+        shutil.copyfile(f"{source}{ending}", f"{target}{ending}")
 
 
 def _measure(plan, folder):
