@@ -68,7 +68,6 @@ class Agent:
         # For so long a call that hangs may keep others waiting.
         self.patience = max(settings.reconcile_hold, 1.0)
         self.ledger_error: LedgerUnavailable | None = None  # while `patiently` waits
-        self.has_fetched = False  # so its "not found" is about the task, and not a habit
         self._reads: defaultdict[str, Backoff] = defaultdict(lambda: Backoff(self.clock))
         self._is_failing: bool | None = None
         self._failed_account: str | None = None
@@ -143,9 +142,13 @@ class Agent:
     async def get(self, task_id: str, account: str | None, context_id: str | None) -> Snapshot:
         call = Call(verb="get", account=account, task_id=task_id, context_id=context_id)
         async with self.reading(account):
-            snapshot = await self.client.fetch_task(call)
-        self.has_fetched = True
-        return snapshot
+            return await self.client.fetch_task(call)
+
+    def may_know(self, task: FollowedTask) -> bool:
+        """Whether a task that a fetch has not found may exist, and wait for a reply."""
+        profile = self.client.known
+        is_streamed = task.follow == "stream" and not (profile and profile.has_fetched)
+        return is_streamed or not (profile and profile.fetches)
 
     async def fetch(self, task: FollowedTask) -> Fetched | None:
         """Ask for a task and record the answer. None: the agent does not know it, or cannot say."""

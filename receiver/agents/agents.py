@@ -12,7 +12,7 @@ from receiver.agents.agent import Agent
 from receiver.agents.calls import LabelOptions, SendOptions, require_text
 from receiver.agents.deliver import Delivery
 from receiver.agents.enqueued import find_send
-from receiver.agents.follow import Reconciled, reconcile
+from receiver.agents.reconcile import Reconciled, reconcile
 from receiver.agents.scheduler import Scheduler
 from receiver.agents.send import Sender
 from receiver.agents.sent import Sent, as_sent, failure_of, sent_from

@@ -1,50 +1,36 @@
 """Following the unfinished tasks of one source, for its scheduler.
 
 When a task's turn comes, a stream is opened if the task should have one and has none. Otherwise the
-task is polled: by itself, or together with others by ListTasks where many are open.
+task is polled: by itself, or together with others by ListTasks where many are open
+(listing.py).
 """
 
 import asyncio
 import math
 import time
-from collections import defaultdict
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from msgspec import Struct
-
 from receiver.agents import pace
 from receiver.agents.agent import Agent, Fetched, concerns_all
+from receiver.agents.listing import Listing
 from receiver.agents.stream import Streams, Subscription
 from receiver.client.errors import AnswerTooLarge, Refusal
-from receiver.client.model import PAGE_SIZE, can_subscribe
+from receiver.client.model import can_subscribe
 from receiver.errors import AgentError, LedgerUnavailable
 from receiver.intake.intake import Receipt
 from receiver.ledger.tasks.following import QUICKEST_POLL, FollowedTask, Turn
 from receiver.logs import log
 from receiver.protocol.digest import task_key
 from receiver.protocol.events import Snapshot
-from receiver.protocol.model import TERMINAL, MessageUpdate
+from receiver.protocol.model import QUESTIONS, TERMINAL, MessageUpdate
 from receiver.util.background import report_failure
 
 _STREAM_CHECK = 1.5  # seconds until a new stream's task is polled, in case it has missed the ending
 _TOO_NEW_TO_BE_GONE = 2.0  # seconds. An agent may answer a send before it has stored the task.
+_NEVER_KEPT = 10.0  # seconds. An agent that loses its first task so soon keeps none.
 _STEP = 500  # tasks in one transaction
-_WORTH_LISTING = 50  # with fewer open tasks, a call for each is cheap enough
-_CALLS_A_SECOND, _LONGEST_REST = 3, 7.0  # the pace of polls where tasks are listed
-_AFTER_USELESS_LIST = 60.0  # seconds for which tasks are then polled singly
-_MAX_REASONS = 5
-
-
-class Reconciled(Struct, kw_only=True):
-    """What came of asking agents for their unfinished tasks."""
-
-    tasks: int = 0  # unfinished tasks found
-    updates: int = 0  # new updates in the answers
-    gone: int = 0  # tasks that their agent no longer knows
-    failed: int = 0  # tasks without an answer
-    errors: list[str] = []  # the first few distinct reasons for those
 
 
 class Follower:
@@ -62,12 +48,10 @@ class Follower:
         self._following = agent.ledger.following
         self._streams = streams
         self._start = start
-        self._to_poll: dict[str, FollowedTask] = {}  # by id, as are the next four
-        self._to_list: dict[str, FollowedTask] = {}
-        self._listing: dict[str, FollowedTask] = {}
+        self._to_poll: dict[str, FollowedTask] = {}  # by id, as are the next two
         self._polling: dict[str, float] = {}  # when each call began
         self._poll_next: set[str] = set()  # their streams have just broken
-        self._list_at = self._lists_again_at = 0.0
+        self._listing = Listing(agent, start, self._record_listed, self._to_poll.update)
         self._pushes_arrive = False
         self._latest_first = False
 
@@ -101,14 +85,14 @@ class Follower:
         has_more = next_at <= now and await self._take_due()
         if next_at <= now:
             next_at = await self._following.next_turn_at(self._source, after=now) or math.inf
-        wait = min(0.0 if has_more else self._start_listing(), self._start_polls())
+        wait = min(0.0 if has_more else self._listing.start(), self._start_polls())
         return min(self._clock.now() + wait, next_at)
 
     async def _take_due(self) -> bool:
         """Give some due tasks their turn. True: more may be due."""
         agent = self._agent
         self._pushes_arrive = await self._following.pushes_arrive(self._source)
-        lists = await self._lists()
+        lists = await self._listing.is_worthwhile()
         limit = _STEP if lists else self._free_calls() - len(self._to_poll)
         # Alternating serves new tasks and endings promptly, and starves no older turn.
         self._latest_first = not self._latest_first
@@ -122,8 +106,8 @@ class Follower:
                 self._start(self._stream(task, self._streams.add(agent, task)))
             elif not lists or task.has_ended or task.error:
                 self._to_poll[task.task_id] = task
-            elif task.task_id not in self._listing:
-                self._to_list[task.task_id] = task
+            else:
+                self._listing.add(task)
         return len(due) == limit > 0
 
     # Turns
@@ -144,14 +128,16 @@ class Follower:
             turn = pace.quick_turn(task, quiet, settings, in_place_of_stream=could_stream)
         # There is no use in a turn during a pause, or before the next list.
         paused = self._agent.reads(task.account).until - self._clock.now()
-        return pace.turn_after(max(turn.wait, paused, self._list_at - time.monotonic()), quiet)
+        return pace.turn_after(
+            max(turn.wait, paused, self._listing.next_at - time.monotonic()), quiet
+        )
 
     def _gets_pushes_or_stream(self, task: FollowedTask) -> bool:
         if stream := self._streams.get(self._source, task.task_id):
             return stream.events > 0
         return task.follow is None or (task.follow == "push" and self._pushes_arrive)
 
-    # Polling one task
+    # Polling
 
     def _free_calls(self) -> int:
         """A call that hangs gives up its place, and goes on."""
@@ -217,11 +203,8 @@ class Follower:
 
     async def _not_found(self, task: FollowedTask) -> None:
         """A task is gone only if no channel knows it: no fetch, no stream and no push."""
-        agent, key, quiet = (
-            self._agent,
-            task_key(self._source, task.task_id),
-            pace.quiet_so_far(task),
-        )
+        agent, key = self._agent, task_key(self._source, task.task_id)
+        quiet = pace.quiet_so_far(task)
         if task.state is None and await agent.ledger.sends.that_started(key):
             # The send was answered with a message that names a task, which does not exist.
             updates = (await agent.ledger.results.progress(key, updates_after=0)).updates
@@ -233,12 +216,18 @@ class Follower:
         stream = self._streams.get(self._source, task.task_id)
         if (stream and stream.events) or await agent.ledger.sends.is_streaming(key):
             return
-        profile = agent.client.known
-        may_push = task.follow == "push" and not (profile and profile.fetches)
-        is_pushed = (may_push or self._gets_pushes_or_stream(task)) and not agent.has_fetched
+        if task.state in QUESTIONS and agent.may_know(task):
+            return
+        profile = await agent.client.profile(task.account)
+        may_push = task.follow == "push" and not profile.fetches
+        is_pushed = (may_push or self._gets_pushes_or_stream(task)) and not profile.has_fetched
         patience = self._settings.reconcile_after if is_pushed else _TOO_NEW_TO_BE_GONE
-        if task.gone_at is not None or max(quiet, self._clock.now() - task.heard_at) >= patience:
-            await agent.mark_gone(task.task_id)
+        quiet = max(quiet, self._clock.now() - task.heard_at)
+        if task.gone_at is None and quiet < patience:
+            return
+        if task.follow == "poll" and not profile.has_fetched and quiet < _NEVER_KEPT:
+            await agent.client.learn(fetches=False)  # so the next sends wait for their results
+        await agent.mark_gone(task.task_id)
 
     async def ask_before_deadline(self, task_id: str) -> None:
         """The task may have ended unnoticed. An agent that cannot say has missed the deadline."""
@@ -258,72 +247,7 @@ class Follower:
         except Exception as error:
             report_failure(error)
 
-    # Polling many tasks
-
-    async def _lists(self) -> bool:
-        profile = self._agent.client.known
-        if (profile and not profile.lists) or time.monotonic() < self._lists_again_at:
-            return False
-        return await self._following.count(self._source, _WORTH_LISTING) >= _WORTH_LISTING
-
-    def _start_listing(self) -> float:
-        """Returns the seconds until the tasks that wait for a list may have it."""
-        wait = self._list_at - time.monotonic()
-        if self._to_list and not self._listing and wait <= 0:
-            self._listing, self._to_list = self._to_list, {}
-            self._start(self._list_all())
-        return wait if self._to_list and wait > 0 else math.inf
-
-    async def _list_all(self) -> None:
-        """Poll the waiting tasks in whichever way takes fewer calls, and then rest."""
-        accounts = defaultdict[str | None, dict[str, FollowedTask]](dict)
-        for task_id, task in self._listing.items():
-            accounts[task.account][task_id] = task
-        try:
-            pages = 1 + (await self._following.count(self._source, 10**6) - 1) // PAGE_SIZE
-            many = [each for each in accounts.items() if len(each[1]) > pages]
-            calls = sum([await self._list(account, tasks, pages) for account, tasks in many])
-            for unseen in accounts.values():
-                self._to_poll |= unseen
-            calls += min(sum(map(len, accounts.values())), pages)
-            self._list_at = time.monotonic() + min(calls / _CALLS_A_SECOND, _LONGEST_REST)
-        finally:
-            self._listing = {}
-
-    async def _list(self, account: str | None, unseen: dict[str, FollowedTask], pages: int) -> int:
-        """Record the listed tasks and take them out of `unseen`. Returns the number of calls."""
-        agent, calls, token, has_helped = self._agent, 0, None, False
-        try:
-            # The agent may have far more tasks than ours, so the search is limited.
-            while unseen and calls < 3 * pages and (await agent.client.profile(account)).lists:
-                calls += 1
-                async with asyncio.timeout(agent.patience):
-                    page = await agent.client.list_tasks(
-                        account=account, page_token=token, with_artifacts=True
-                    )
-                ours = {each.task_id: each for each in page.tasks if each.task_id in unseen}
-                # An agent may leave artifacts out of a list, so an ending without any is polled.
-                whole = [e for e in ours.values() if e.artifacts or e.status.state not in TERMINAL]
-                has_helped |= bool(whole)
-                await asyncio.gather(*(self._record(e, unseen.pop(e.task_id)) for e in whole))
-                self._to_poll |= {each: unseen.pop(each) for each in ours if each in unseen}
-                if (token := page.next_token) is None:
-                    break
-        except (AgentError, TimeoutError) as error:
-            reason = str(error) or "it took longer than reconcile_hold"
-            log.info("reconcile.not_listed", source=self._source, error=reason)
-            if isinstance(error, AgentError) and concerns_all(error):
-                agent.reads(account).pause(agent.retry_after(error))
-                await agent.note_failure(error, account)
-                return calls
-            has_helped = False
-        if has_helped:
-            await agent.note_health(None)
-        else:
-            self._lists_again_at = time.monotonic() + _AFTER_USELESS_LIST
-        return calls
-
-    async def _record(self, listed: Snapshot, task: FollowedTask) -> None:
+    async def _record_listed(self, listed: Snapshot, task: FollowedTask) -> None:
         self._poll_next.discard(task.task_id)
         if not _is_unchanged(listed, task):
             await self._after_fetch(task, await self._agent.record(listed, task))
@@ -387,41 +311,3 @@ def _is_unchanged(snapshot: Snapshot, task: FollowedTask) -> bool:
         and not (status.message or snapshot.artifacts or snapshot.metadata)
         and task.gone_at is None
     )
-
-
-async def reconcile(agent: Agent, result: Reconciled) -> None:
-    """Ask for every unfinished task now, and add to `result`."""
-    tasks = await agent.ledger.following.unfinished(agent.source)
-    result.tasks += len(tasks)
-    waiting, following = iter(tasks), agent.ledger.following
-
-    async def fetch(task: FollowedTask) -> Fetched | None:
-        """It waits for one Retry-After, if that is no longer than an answer may take."""
-        for is_last in (False, True):
-            pause = agent.reads(task.account).retry_at - agent.clock.now()
-            if pause > agent.settings.agent_timeout:
-                break
-            await asyncio.sleep(pause)
-            try:
-                return await agent.fetch(await following.task(agent.source, task.task_id) or task)
-            except AgentError as error:
-                if is_last or error.retry_after is None:
-                    raise
-        raise AgentError(
-            f"the agent of source {agent.source!r} asks to be called later (Retry-After)"
-        )
-
-    async def work() -> None:
-        for task in waiting:
-            try:
-                if found := await fetch(task):
-                    result.updates += found.new_updates
-                else:
-                    await agent.mark_gone(task.task_id)
-                    result.gone += 1
-            except (AgentError, LedgerUnavailable) as error:
-                result.failed += 1
-                if str(error) not in result.errors and len(result.errors) < _MAX_REASONS:
-                    result.errors.append(str(error))
-
-    await asyncio.gather(*(work() for _ in range(agent.settings.reconcile_concurrency)))

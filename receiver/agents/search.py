@@ -39,10 +39,8 @@ class Search:
 
     async def look_for(self, sends: Sequence[Send]) -> None:
         """Mark as sent what is found of one reply, or of sends of one account and context."""
-        agent, unseen = self._agent, {message_id_of(send): send for send in sends}
-        for message_id, send in list(unseen.items()):
-            if heard := await self._sends.task_heard_of(send.key):  # in an earlier format
-                await self._sends.mark_sent(unseen.pop(message_id), heard[0], (*heard, None))
+        agent = self._agent
+        unseen = {message_id_of(send): send for send in sends if not await self._is_in_ledger(send)}
         if not unseen or agent.reads(sends[0].account).retry_at > agent.clock.now():
             return
         try:
@@ -55,6 +53,19 @@ class Search:
             log.info("send.not_found", source=agent.source, error=str(error))
 
     # Sends
+
+    async def _is_in_ledger(self, send: Send) -> bool:
+        """Mark a send as sent if its task was recorded apart from it."""
+        if heard := await self._sends.task_heard_of(send.key):  # by an earlier version
+            await self._sends.mark_sent(send, heard[0], (*heard, None))
+            return True
+        # An answer that is a message alone is recorded first, and the process may then have died.
+        task = await self._agent.ledger.tasks.load(send.source, message_id_of(send))
+        if task and task.ended and task.status.message:
+            answer = (None, task.context_id, task.status.message.to_dict())
+            await self._sends.mark_sent(send, task.id, answer)
+            return True
+        return False
 
     async def _read_list(self, unseen: dict[str, Send]) -> None:
         agent, first = self._agent, next(iter(unseen.values()))
@@ -131,8 +142,7 @@ class Search:
                 await self._sends.mark_sent(each, task.task_id, answer)
                 if each.key == reply.key:
                     return None
-        profile = agent.client.known
-        if task and found is None and profile and profile.fetches:
+        if task and found is None and not agent.may_know(task):
             await agent.mark_gone(task.task_id)
         else:
             task = await self._following.task_by_key(key)

@@ -1,6 +1,7 @@
 """An agent's card: where it may be, and what it says."""
 
 import math
+import re
 from typing import Annotated, Any
 
 import httpx
@@ -30,6 +31,10 @@ class Interface(Struct, rename="camel"):
     transport: str | None = None  # A2A 0.3's name for the binding
     protocol_version: str | None = None
     tenant: str | None = None
+
+    def __post_init__(self) -> None:
+        if re.match(r"[\w.-]+:\d+(/|$)", self.url):  # such as "localhost:9999/a2a"
+            self.url = "//" + self.url
 
     @property
     def named_binding(self) -> str:

@@ -6,6 +6,7 @@ The SDK's client is not used: it drops `generation`, and calls whatever URL a ca
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 import httpx
@@ -255,12 +256,12 @@ class Client:
                 return route, await self._ask(route, call)
             except Refusal as refusal:
                 refusals[route] = refusal
-                left = routes_after(refusal, call, route, untried, has_worked=route == proven)
-                if route == proven and left:
+                left = partial(routes_after, refusal, call, route, has_worked=route == proven)
+                if route == proven and left(untried):
                     with suppress(AgentError):  # the agent may have moved, and say where to
                         profile = await self.profile(call.account, fresh=True)
                         untried = [each for each in routes_for(call, profile) if each != route]
-                untried = routes_after(refusal, call, route, untried, has_worked=route == proven)
+                untried = left(untried)
         raise await self._conclude(call, profile, refusals)
 
     async def _conclude(
@@ -318,7 +319,9 @@ class Client:
             routes = tuple(dict.fromkeys([route, *profile.routes]))
             facts = {"routes": routes, "lists": route.version == "1.0"}
             facts |= {"route_works": False, "fetch_route": None}
-        if call.verb == "get":
+        if call.verb == "get" and is_accepted:
+            facts |= {"fetch_route": route, "fetches": True, "has_fetched": True}
+        elif call.verb == "get" and (facts or route != profile.fetch_route):
             facts |= {"fetch_route": route, "fetches": True}
         elif call.verb == "send" and is_accepted:
             facts["route_works"] = True

@@ -200,5 +200,6 @@ class Discovery:
                 route_works=earlier.route_works,
                 fetch_route=earlier.fetch_route,
                 fetches=earlier.fetches,
+                has_fetched=earlier.has_fetched,
             )
         return replace(found, lists=found.route.version == "1.0")

@@ -43,7 +43,10 @@ _CODE_BY_REASON = {
     "EXTENSION_SUPPORT_REQUIRED": EXTENSION_REQUIRED,
     "INTERNAL_ERROR": INTERNAL_ERROR,
 }
-_EXPLANATIONS = ("message", "title", "detail", "error", "error_description", "data")
+_EXPLANATIONS = (
+    *("message", "msg", "title", "detail", "reason"),
+    *("error", "errors", "errorMessage", "error_description", "data"),
+)
 _ENVELOPE = ("code", "details", "id", "jsonrpc", "status")
 _MARKUP = re.compile(r"<(script|style)\b.*?(</\1|$)[^<>]*>?|<[^<>]*>", re.DOTALL | re.IGNORECASE)
 _ABOUT_A_TASK = re.compile(r"\btask\b", re.IGNORECASE)

@@ -82,7 +82,8 @@ class Profile(Struct, frozen=True, kw_only=True):
     offers_push: bool = True
     offers_streams: bool = False
     lists: bool = True
-    fetches: bool = True
+    fetches: bool = True  # False: it has no call that gets a task, or keeps no tasks
+    has_fetched: bool = False  # a get has returned a task, so "not found" is no mere habit
     keeps_keys_for: float | None = None  # seconds for which it recognises a repeated send
     required_extensions: tuple[str, ...] = ()
     security: tuple[tuple[Need, ...], ...] = ()  # a call must meet all needs of one of these

@@ -241,3 +241,22 @@ async def test_a_failing_agent_is_probed_with_the_account_whose_call_failed(quic
         await agents._sender("default").agent.recheck()
 
         assert not await following.is_failing("default")
+
+
+async def test_a_result_that_was_recorded_before_a_crash_settles_its_send(quick, monkeypatch):
+    message = {"messageId": "m", "role": "ROLE_AGENT", "parts": [{"text": "Hello."}]}
+    quick.always(result({"message": message}))
+    async with quick.open(still=True, send_wait=10) as agents:
+        sends = quick.components.ledger.sends
+        mark_sent = sends.mark_sent
+
+        async def break_once(*arguments):
+            monkeypatch.setattr(sends, "mark_sent", mark_sent)
+            raise RuntimeError
+
+        monkeypatch.setattr(sends, "mark_sent", break_once)
+        sent = await agents.enqueue("go", key="k")
+        await quick.advance(20)
+
+        assert await quick.failures() == []
+        assert (await quick.components.results.wait(sent)).text == "Hello."
