@@ -274,7 +274,7 @@ class Client:
                 refusals.values(),
                 key=lambda each: (not each.is_wrong_route, bool(each.code), each.status != 404),
             )
-        if refusal.code in (errors.TASK_NOT_FOUND, errors.TASK_NOT_CANCELABLE):
+        if call.task_id and refusal.code in (errors.TASK_NOT_FOUND, errors.TASK_NOT_CANCELABLE):
             await self._note_route(route, call, is_accepted=False)
         elif refusal.is_about_credentials and profile.card_denied:
             await self.learn(valid_for=0)  # the right credential may show a card
@@ -323,7 +323,7 @@ class Client:
             facts |= {"fetch_route": route, "fetches": True, "has_fetched": True}
         elif call.verb == "get" and (facts or route != profile.fetch_route):
             facts |= {"fetch_route": route, "fetches": True}
-        elif call.verb == "send" and is_accepted:
+        elif call.verb == "send":
             facts["route_works"] = True
         await self.learn(**facts)
 

@@ -251,3 +251,15 @@ async def test_a_proxy_without_its_agent_rules_nothing_out(server, before):
         start()
         server.clock.advance(31)
         await get(client)
+
+
+async def test_a_version_that_has_refused_a_send_too_is_not_remembered(server):
+    server.serve_card(card())
+    server.answer = lambda call: (
+        httpx.Response(400) if call.name == "SendMessage" else error(-32001)
+    )
+    async with server.client() as client:
+        with pytest.raises(AgentError):
+            await send(client)
+
+        assert (len(server.posts), client.known.route.version) == (2, "1.0")

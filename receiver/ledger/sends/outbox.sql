@@ -167,9 +167,9 @@ WHERE key = :key AND (
 -- name: mark_sent
 -- Any state: sent. The first task stays. The owner stays while it reads the answer's stream.
 UPDATE ledger_sends
-SET state = 'sent', task_key = n.task, answer = n.answered, error = NULL, changed_at = :now,
+SET state = 'sent', task_key = n.task, answer = n.answer, error = NULL, changed_at = :now,
     owner = CASE WHEN state = 'sending' AND follow = 'send' THEN owner END
-FROM rows(:sends, send TEXT, task TEXT, answered TEXT) n
+FROM rows(:sends, send TEXT, task TEXT, answer TEXT) n
 WHERE key = n.send AND (state <> 'sent' OR task_key = n.task)
 RETURNING key, task_key, follow, restored;
 
