@@ -59,13 +59,12 @@ def _call(*, create: bool) -> Callable[[Method], Method]:
 class Receiver(Router):
     """Your handlers, and the calls that send work to agents and read its results.
 
-    `ledger` is a SQLite path or a PostgreSQL URL, and `config` the path of a settings file. What
-    `lifespan` yields is the handlers' `resources`. `schema` is SQL that is run at every start,
-    for the tables of `run.write_on_success`. `name` tells apart the apps that share a ledger. By
-    default, it is the module that made this one.
+    `ledger` is a SQLite path or a PostgreSQL URL, and `config` a settings file. `lifespan` makes
+    an async context manager, which yields the handlers' `resources`. `schema` is SQL that is run at
+    every start. `name` tells apart the apps that share a ledger.
 
-    The calls work in any process. Outside `running`, each awaited call opens the ledger for
-    itself, so async code that calls often should hold `running(dispatch=False)`.
+    Outside `running`, each awaited call opens the ledger for itself, so async code that calls often
+    should hold `running(dispatch=False)`.
     """
 
     def __init__(
@@ -154,15 +153,14 @@ class Receiver(Router):
     async def send(self, content: Content, /, *, key: str, **options: Unpack[SendOptions]) -> Sent:
         """Start a task at the source's agent. A repeat with the same `key` sends nothing more.
 
-        `content` is text, a Struct, dataclass or pydantic model, or a list of parts. The options:
+        `content` is text, a Struct, dataclass or pydantic model, or a list of parts. After
+        `AgentError` or `LedgerUnavailable`, it is safe to repeat the call. The options:
 
         - `source`: whose agent gets it, and `account`: with whose credentials.
         - `ref`, `topic`: what handlers see on the task.
-        - `deadline`: seconds after which `on_overdue` handlers run if the task has not ended.
+        - `deadline`: seconds until the task is overdue.
         - `context_id`, `metadata`, `extensions`, `reference_task_ids`, `accepted_output_modes`:
-          passed to the agent, as A2A defines them.
-
-        After `AgentError` or `LedgerUnavailable`, it is safe to repeat the call.
+          as A2A defines them.
         """
         return await self._parts.agents.send(content, key=key, **options)
 
@@ -183,15 +181,15 @@ class Receiver(Router):
     ) -> Batch:
         """Enqueue a send for each item, all or none. `items` maps each `ref` to its content.
 
-        It takes `source`, `account`, `topic` and `deadline`, as `send` does. Repeating the call
-        adds nothing, and other items under that name raise `KeyConflict`.
+        It takes `source`, `account`, `topic` and `deadline`. Repeating the call adds nothing, and
+        other items under that name raise `KeyConflict`.
         """
         parts = self._parts
         return await batches.send_batch(parts.settings, parts.ledger, name, items, **options)
 
     @_call(create=False)
     async def get_batch(self, name: str, /) -> Batch | None:
-        """A batch's progress, or None if the ledger has no such batch."""
+        """A batch's progress, or None if it is unknown."""
         return await batches.get_batch(self._parts.ledger, name)
 
     @_call(create=True)
@@ -222,9 +220,9 @@ class Receiver(Router):
 
     @_call(create=True)
     async def track(self, task_id: str, **options: Unpack[LabelOptions]) -> Sent:
-        """Adopt a task that was started elsewhere, running or ended, and follow it.
+        """Adopt a task that was started elsewhere. If it has ended, its handlers run at once.
 
-        It takes `source`, `account`, `ref`, `topic` and `deadline`, as `send` does.
+        It takes `source`, `account`, `ref`, `topic` and `deadline`.
         """
         return await self._parts.agents.track(task_id, **options)
 
@@ -251,7 +249,7 @@ class Receiver(Router):
     ) -> AsyncIterator[Update]:
         """The task's stored updates, then new ones as they come, until the task has ended.
 
-        `after` is the id of the last update that the caller has, to resume from.
+        `after` is the id of an update to resume after.
         """
         return in_own_task(self._updates(task, source, after))
 
@@ -292,9 +290,8 @@ class Receiver(Router):
     ) -> list[Task]:
         """The tasks that match every filter given, oldest first. `state` may be several.
 
-        `ref=None` matches the tasks that have no `ref`, and so for `topic`. To read many tasks a
-        page at a time, give a `limit`, and as `after` the last task of the page before, or its id.
-        The tasks of a `batch` come in its order.
+        `ref=None` and `topic=None` match tasks that have none. For the next page, `after` is the
+        last task or its id. The tasks of a `batch` come in its order.
         """
         return await self._parts.results.get_tasks(
             ref=ref, topic=topic, state=state, source=source, batch=batch, limit=limit, after=after
@@ -314,7 +311,8 @@ class Receiver(Router):
         """The `id`, `url` and `token` to give an agent that you call yourself.
 
         With `one_task`, the token is good for one task only, which gets `ref`, `topic` and
-        `deadline`. With `protocol`, the token is also given as that version's `authentication`.
+        `deadline`. For an agent that ignores `token`, `protocol` adds that version's
+        `authentication`.
         """
         return await push_config(
             self._parts.settings,

@@ -24,7 +24,7 @@ _NAME = re.compile(r"[\w.:-]{1,200}")
 
 
 class Options(TypedDict, total=False):
-    """The options of every decorator. docs/handlers.md describes them."""
+    """The options of every decorator. `Router` describes them."""
 
     name: str | None
     source: str | None
@@ -53,11 +53,11 @@ class Router:
 
     Each decorator takes these options:
 
-    - `name`: what the ledger knows the handler by. By default, the function's name.
-    - `source`, `topic`: handle only the tasks of this source, or with this topic.
+    - `name`: what the ledger knows it by, in place of the function's name.
+    - `source`, `topic`: handle only such tasks.
     - `max_attempts` (20), `backoff` (1 s, doubling), `timeout` (300 s): how failures are retried.
     - `at_most_once`: after a failure or a crash, wait for an operator instead of retrying.
-    - `concurrency`, `rate` (such as "5/s"): limits on its attempts, over all processes.
+    - `concurrency`, `rate` (such as "5/s"): limits on its attempts.
     """
 
     def __init__(self) -> None:
@@ -67,10 +67,10 @@ class Router:
     def on_status(
         self, *states: State | str, include_stale: bool = False, **options: Unpack[Options]
     ) -> Callable[[F], F]:
-        """Handle status updates in these states, or in any if none is given.
+        """Handle status updates in these states, or in all. Stale ones need `include_stale`.
 
-        The handler may ask by name for `update`, `task`, `run` and `resources`. A status that has
-        arrived after a newer one is stale, and is left out unless `include_stale` is true.
+        The handler may ask by name for `update`, `task`, `run` and `resources`. A status is stale
+        if it has arrived after a newer one.
         """
         _refuse_arguments("on_status", [each for each in states if callable(each)])
         return self._decorator(("status",), _states(states), include_stale, options)
@@ -91,7 +91,7 @@ class Router:
         return self._decorator(UPDATE_KINDS, (), True, options)
 
     def on_overdue(self, *mistaken: Never, **options: Unpack[Options]) -> Callable[[F], F]:
-        """Handle, once, a task that has missed its deadline or that its agent no longer knows.
+        """Handle, once, a task that has missed its deadline, or is gone or too large.
 
         The handler may ask for `task`, `run` and `resources`. The task is not cancelled for you.
         """

@@ -239,7 +239,7 @@ class Task(_Assembled):
 
     @cached_property
     def data(self) -> Any:
-        """The answer's last data part, else its text if that is a JSON object or array, or None."""
+        """The last data part, else `text` or its code block as a JSON object or array, or None."""
         with suppress(InvalidPayload):
             value = self._answer.value()
             if self._answer.data or isinstance(value, dict | list):

@@ -53,10 +53,10 @@ class _StillClock(Clock):
 
 
 class Harness:
-    """Runs an app's handlers in a test. Use it as `async with Harness(app) as harness`.
+    """Runs an app's handlers in a test, under `async with` or `with`.
 
-    A synchronous test uses `with Harness(app) as harness`, and `harness.sync`. Plain handlers then
-    run on the test's thread, while it is in `harness.sync` or `app.sync.wait`.
+    Under `with`, plain handlers run on the test's thread, while it is in `harness.sync` or
+    `app.sync.wait`.
 
     `resources` stands in for what the app's lifespan yields, which is then not entered. `sources`
     names sources besides `default` and those of the handlers. With `raise_errors`, a handler's
