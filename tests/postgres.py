@@ -1,5 +1,6 @@
 """A throwaway PostgreSQL cluster on loopback."""
 
+import atexit
 import itertools
 import os
 import pwd
@@ -28,6 +29,8 @@ def _place(fsync):
 class Cluster:
     """Without `fsync`, it still survives a crash of its processes, and recovers much sooner."""
 
+    _template = None  # a cluster that is never started. Copying it is quicker than initdb
+
     def __init__(self, programs, *, fsync=True):
         self._fsync = "on" if fsync else "off"
         self._programs = programs
@@ -43,12 +46,13 @@ class Cluster:
 
     def __enter__(self):
         try:
-            self._run("initdb", "-D", self._data, "-U", "receiver", "-A", "trust", "-E", "UTF8",
-                      "--no-locale", "--no-sync")  # fmt: skip
+            self._run(shutil.which("cp"), "-Rp", self._initial_data(), self._data)
             with (self._data / "postgresql.conf").open("a") as conf:
                 conf.write(f"port = {self.port}\nlisten_addresses = '127.0.0.1'\n")
                 conf.write("unix_socket_directories = ''\n")
                 conf.write(f"fsync = {self._fsync}\n")
+                if self._fsync == "off":  # or it would visit each earlier test's database
+                    conf.write("autovacuum = off\n")
             self.start()
         except BaseException:
             self.__exit__()
@@ -109,6 +113,15 @@ class Cluster:
         folders = ["-b", self._programs, "-d", old._data, "-D", self._data]
         self._run("pg_upgrade", "--no-sync", "--link", "-U", "receiver", *ports, *folders)
         self.start()
+
+    def _initial_data(self):
+        if Cluster._template is None:
+            template = Cluster(self._programs, fsync=False)
+            atexit.register(template.__exit__)
+            template._run("initdb", "-D", template._data, "-U", "receiver", "-A", "trust",
+                          "-E", "UTF8", "--no-locale", "--no-sync")  # fmt: skip
+            Cluster._template = template
+        return Cluster._template._data
 
     def _url(self, database):
         return f"postgresql://receiver@127.0.0.1:{self.port}/{database}"

@@ -12,7 +12,8 @@ import httpx
 import pytest
 
 from tests.docs.pages import examples
-from tests.support import ROOT, TOKEN, cli, environment, eventually, free_port, status
+from tests.server.forked import forked_cli
+from tests.support import ROOT, TOKEN, environment, eventually, free_port, status
 
 FASTAPI, LITESTAR = examples(ROOT / "docs" / "how-to" / "embed.md", "python")
 
@@ -156,7 +157,7 @@ def test_the_webhook_works_under_a_prefix(tmp_path, code):
     assert "Traceback" not in output
 
     env = {"RECEIVER_PUBLIC_URL": "https://example.com/a2a"}
-    printed = cli("push-config", "--app", "main:app", cwd=tmp_path, env=env)
+    printed = forked_cli("push-config", "--app", "main:app", cwd=tmp_path, env=env)
     assert json.loads(printed.stdout)["url"] == "https://example.com/a2a/push"
 
 

@@ -15,7 +15,8 @@ from receiver.ledger.tasks.labels import TaskLabels
 from tests.ledger.sends import a_send
 from tests.opened import open_app, recorded
 from tests.server.audit import rows, run_states
-from tests.support import cli, eventually, status
+from tests.server.forked import forked_cli
+from tests.support import eventually, status
 
 AWKWARD = "nul \x00, half \ud83d, \\ and \N{SNOWMAN}"
 HANDLERS = """
@@ -179,7 +180,7 @@ def test_the_command_waits_for_the_sidecar_to_end_and_its_runs_resume(forked, po
 
 
 def test_a_missing_source_is_not_made(tmp_path, postgres, postgres_url):
-    done = cli("migrate", "--ledger", "none.db", "--to", postgres_url, cwd=tmp_path)
+    done = forked_cli("migrate", "--ledger", "none.db", "--to", postgres_url, cwd=tmp_path)
     assert (done.returncode, "no ledger" in done.stderr) == (2, True)
     assert list(tmp_path.iterdir()) == []
     assert postgres.sql(postgres_url, "SELECT to_regnamespace('a2a_receiver') IS NULL") == ["t"]

@@ -11,7 +11,8 @@ from receiver.errors import CommitUnknown, LedgerDamaged, LedgerUnavailable
 from tests.opened import open_app
 from tests.ports import free_port
 from tests.postgres import Cluster, find_programs
-from tests.support import cli, status, until
+from tests.server.forked import forked_cli
+from tests.support import status, until
 
 asyncpg = pytest.importorskip("asyncpg")
 
@@ -20,7 +21,7 @@ class Standby(Cluster):
     """A streaming replica of the server behind a URL."""
 
     def __init__(self, primary_url):
-        super().__init__(find_programs())
+        super().__init__(find_programs(), fsync=False)
         self._primary_url = primary_url
 
     def __enter__(self):
@@ -51,7 +52,10 @@ async def pushed(r, payload):
 
 async def test_several_hosts_lead_to_the_primary_before_and_after_a_failover(postgres):
     # A server of its own, because a base backup copies every database.
-    with Cluster(find_programs()) as primary, Standby(url := primary.create_database()) as standby:
+    with (
+        Cluster(find_programs(), fsync=False) as primary,
+        Standby(url := primary.create_database()) as standby,
+    ):
         standby_url = with_ports(url, standby.port)
         both = with_ports(url, standby.port, primary.port)
         async with open_app(Receiver(), both, dispatch=False) as r:
@@ -85,7 +89,7 @@ async def test_a_host_that_never_answers_is_passed_over(connect, postgres, postg
 def test_a_start_while_the_server_is_down_exits_with_1(tmp_path):
     (tmp_path / "handlers.py").write_text("from receiver import Receiver\napp = Receiver()")
     url = f"postgresql://receiver@127.0.0.1:{free_port()}/shop"
-    done = cli("serve", "--ledger", url, "--port", "0", "--admin-port", "0", cwd=tmp_path)
+    done = forked_cli("serve", "--ledger", url, "--port", "0", "--admin-port", "0", cwd=tmp_path)
     assert (done.returncode, "cannot open the ledger" in done.stderr) == (1, True), done.stderr
 
 

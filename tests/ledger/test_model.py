@@ -2,10 +2,12 @@
 
 import asyncio
 import itertools
+import sqlite3
 from collections import Counter
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, closing
 from operator import itemgetter
 
+import psycopg
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -17,11 +19,11 @@ from hypothesis.stateful import (
 )
 
 from receiver import Receiver, Reject, RetryLater
+from receiver.db.sqlite import _WRITER_PRAGMAS
 from receiver.ledger.runs import manual
 from receiver.settings.values import is_postgres
 from tests.ledger.model import DAY, HANDLERS, MAX_ATTEMPTS, ModelTask
 from tests.opened import StillClock, open_app
-from tests.server.audit import rows
 from tests.support import status
 
 TASKS = ("a", "b")
@@ -30,6 +32,13 @@ tasks, handlers = st.sampled_from(TASKS), st.sampled_from(HANDLERS)
 behaviours = st.sampled_from(["ok", "fail", "reject", "later"])
 updates = st.sampled_from(list(UPDATES))
 SCHEMA = "CREATE TABLE IF NOT EXISTS effects (task TEXT, state TEXT, handler TEXT)"
+
+
+def connect(ledger):
+    """With the database's own driver, past all of the receiver's code."""
+    if is_postgres(ledger):
+        return psycopg.connect(ledger, autocommit=True, options="-csearch_path=public,a2a_receiver")
+    return sqlite3.connect(f"file:{ledger}?mode=ro", uri=True)
 
 
 class Machine(RuleBasedStateMachine):
@@ -50,6 +59,7 @@ class Machine(RuleBasedStateMachine):
         self.runner = asyncio.Runner()
         self.stack = AsyncExitStack()
         self.runner.run(self.start())
+        self.reader = connect(ledger)
 
     def make_handler(self, name):
         async def handler(update, run):
@@ -75,7 +85,7 @@ class Machine(RuleBasedStateMachine):
         await self.start()
 
     def teardown(self):
-        with self.runner:
+        with self.runner, closing(self.reader):
             self.runner.run(self.stack.aclose())
 
     @initialize(hows=st.lists(behaviours, min_size=4, max_size=4))
@@ -134,19 +144,20 @@ class Machine(RuleBasedStateMachine):
             assert sorted(self.calls[name], key=by_handler) == sorted(task.calls, key=by_handler)
             runs += [(name, run.seq, run.handler, run.state, run.attempts) for run in task.runs]
             effects.update({(name, *effect): count for effect, count in task.effects.items()})
-        stored = rows(
-            self.location,
+        stored = self.reader.execute(
             "SELECT t.task_id, r.seq, r.handler, r.state, r.attempt FROM ledger_runs r"
             " JOIN ledger_tasks t ON t.number = r.task",
         )
         assert sorted(stored) == sorted(runs)
-        assert Counter(rows(self.location, "SELECT * FROM effects")) == effects
+        assert Counter(self.reader.execute("SELECT * FROM effects")) == effects
         summary = self.runner.run(self.opened.ledger.reports.summary())
         assert +Counter(summary.runs) == Counter(run[3] for run in runs)
         assert summary.tasks == sum(bool(task.seen) for task in self.model.values())
 
 
-def test_the_ledger_follows_the_model(ledger_url, request):
+def test_the_ledger_follows_the_model(ledger_url, request, monkeypatch):
+    # No power is cut here, and syncing would take much of the time.
+    monkeypatch.setattr("receiver.db.sqlite._WRITER_PRAGMAS", (*_WRITER_PRAGMAS, "synchronous = 0"))
     numbers = itertools.count()
 
     def machine():
