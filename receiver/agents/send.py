@@ -104,7 +104,10 @@ class Sender:
     def room(self, account: str, *, of_replies: bool = False) -> int:
         calls = self.calls(account, of_replies=of_replies)
         free = int(calls.bound) - calls.under_way
-        return free if of_replies else min(free, self._most_calls - len(self.tries))
+        left = self._most_calls - len(self.tries)
+        if not calls.under_way and left > -self._most_calls:
+            left = max(left, 1)  # so that a few accounts whose calls hang do not stop the others
+        return free if of_replies else min(free, left)
 
     def has_room_for(self, send: Send) -> bool:
         return self.room(send.account, of_replies=send.is_reply) > 0

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from receiver import AgentError, ReceiverError, Sent
 from receiver.errors import CommitUnknown
 from receiver.settings.model import Command
-from tests.agents.scripted import ScriptedAgent, error, result
+from tests.agents.scripted import ScriptedAgent, error, forever, result
 from tests.agents.test_outbox import broken, guarded_card, sends_get
 from tests.support import snapshot, status, until
 
@@ -260,3 +260,23 @@ async def test_a_result_that_was_recorded_before_a_crash_settles_its_send(quick,
 
         assert await quick.failures() == []
         assert (await quick.components.results.wait(sent)).text == "Hello."
+
+
+async def test_accounts_whose_calls_hang_do_not_stop_another(quick):
+    command = Command(arguments=("echo", '{"headers": {}}'))
+
+    async def answer(params):
+        if "message" in params and params["message"]["parts"] == [{"text": "hangs"}]:
+            await forever()
+        return await quick.working(params)
+
+    quick.answer, source = answer, {"agent_credentials": command}
+    async with quick.open(source=source, shutdown_grace=0) as agents, agents.following():
+        await asyncio.gather(
+            *(agents.enqueue("hangs", key=str(n), account=str(n % 4)) for n in range(80))
+        )
+        await until(lambda: len(quick.messages) == 64)
+        for key in "abc":
+            await agents.enqueue("go", key=key, account="well")
+
+        await reaches(quick, "c", "sent")
