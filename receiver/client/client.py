@@ -90,6 +90,8 @@ class Client:
         self._credentials = credentials = Credentials(settings, source, clock, connection)
         self._discovery = Discovery(settings, source, clock, memory, connection, credentials)
         self._page_size = PAGE_SIZE
+        self.profile = self._discovery.profile
+        self.learn = self._discovery.learn
 
     async def aclose(self) -> None:
         await self._discovery.aclose()
@@ -100,14 +102,6 @@ class Client:
     def known(self) -> Profile | None:
         """The latest profile, for code that cannot await."""
         return self._discovery.known
-
-    async def profile(self, account: str | None = None, fresh: bool = False) -> Profile:
-        """With `fresh`, the card is read again however recent the known profile is."""
-        return await self._discovery.profile(account, fresh=fresh)
-
-    async def learn(self, **facts: Any) -> None:
-        """Change fields of the profile, because the agent has behaved otherwise than it said."""
-        await self._discovery.learn(**facts)
 
     async def headers(self, account: str | None) -> dict[str, str]:
         """The credentials of an account's calls, by names in lower case."""
@@ -329,21 +323,19 @@ class Client:
 
     async def _ask(self, route: Route, call: Call) -> Answer:
         """Call on one route. A credential that is refused is renewed, and tried once more."""
-        request = build_request(route, call, self._extensions)
-        for is_renewed in (False, True):
+        request, is_renewed = build_request(route, call, self._extensions), False
+        while True:
             credential = await self._credentials.get(call.account)
             if call.identity and call.identity != self._identity(credential):
                 raise AgentError("its credentials have changed since its first try")
             try:
                 return await self._first_result(route, call, request, credential)
             except Refusal as refusal:
-                is_renewable = refusal.is_about_credentials and self._credentials.discard(
-                    credential
-                )
-                is_forbidden = refusal.status == 403 or refusal.code == errors.FORBIDDEN
-                if is_renewed or is_forbidden or not is_renewable:
+                if not (refusal.is_about_credentials and self._credentials.discard(credential)):
                     raise
-        raise AssertionError("the second try returns or raises")
+                if is_renewed or refusal.status == 403 or refusal.code == errors.FORBIDDEN:
+                    raise
+                is_renewed = True
 
     async def _first_result(
         self, route: Route, call: Call, request: Request, credential: Credential

@@ -65,7 +65,8 @@ class Discovery:
     async def aclose(self) -> None:
         await self._finding.aclose()
 
-    async def profile(self, account: str | None, *, fresh: bool = False) -> Profile:
+    async def profile(self, account: str | None = None, fresh: bool = False) -> Profile:
+        """With `fresh`, the card is read again however recent the known profile is."""
         known = self.known
         is_loaded = not fresh and time.monotonic() < self._reload_at
         if known and is_loaded and self._is_valid(known, account):
@@ -74,6 +75,7 @@ class Discovery:
         return await self._finding.run((account, fresh), partial(self._renew, account, fresh))
 
     async def learn(self, **facts: Any) -> None:
+        """Change fields of the profile, because the agent has behaved otherwise than it said."""
         if self.known and (changed := replace(self.known, **facts)) != self.known:
             await self._save(changed)
 
