@@ -15,7 +15,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import asdict
 
 from receiver.admin.pages.batches import stream_results
-from receiver.admin.requests import AnyRequest, context_of
+from receiver.admin.requests import AdminRequest, JsonResponse
 from receiver.agents.sent import Sent
 from receiver.batches import find_batch, send_batch
 from receiver.ledger.ledger import Ledger
@@ -23,7 +23,6 @@ from receiver.ledger.reports.rows import END, Page, SendRow
 from receiver.ledger.sends.model import SendState, send_key
 from receiver.ledger.tasks.notice import Batch
 from receiver.protocol.document import TaskDocument
-from receiver.protocol.jsontext import dumps
 from receiver.settings import DEFAULT_SOURCE
 
 MAX_WAIT = 300  # seconds. A waiter whose client has left lasts no longer than this.
@@ -141,17 +140,17 @@ def _problems(*statuses: int) -> dict[int, ResponseSpec]:
 
 
 @post("/send", status_code=200, operation_id="send", responses=_problems(409, 502))
-async def send(request: AnyRequest, data: JSONBody[SendRequest]) -> SentDocument:
+async def send(request: AdminRequest, data: JSONBody[SendRequest]) -> SentDocument:
     """Start a task at the source's agent, once for each key."""
-    agents, options = context_of(request).agents(), asdict(data)
+    agents, options = request.context.agents(), asdict(data)
     call = agents.enqueue if options.pop("queue") else agents.send
     return _sent_document(await call(**options))
 
 
 @post("/reply", status_code=200, operation_id="reply", responses=_problems(404, 409, 502))
-async def reply(request: AnyRequest, data: JSONBody[ReplyRequest]) -> SentDocument:
+async def reply(request: AdminRequest, data: JSONBody[ReplyRequest]) -> SentDocument:
     """Answer a task's question, once for each key."""
-    context, options = context_of(request), asdict(data)
+    context, options = request.context, asdict(data)
     sent = await context.agents().reply(options.pop("task_id"), **options)
     if sent is None:
         hint = await context.results.other_source_hint(data.source, data.task_id)
@@ -161,16 +160,16 @@ async def reply(request: AnyRequest, data: JSONBody[ReplyRequest]) -> SentDocume
 
 
 @post("/cancel", status_code=204, operation_id="cancel", responses=_problems(404, 502))
-async def cancel(request: AnyRequest, data: JSONBody[CancelRequest]) -> None:
+async def cancel(request: AdminRequest, data: JSONBody[CancelRequest]) -> None:
     """Ask the agent to cancel a task, or discard a queued send. It is safe to repeat."""
     task = await _task_or_send(request, data.task_id, data.key, data.source)
-    await context_of(request).agents().cancel(task, source=data.source)
+    await request.context.agents().cancel(task, source=data.source)
 
 
 @post("/track", status_code=200, operation_id="track", responses=_problems(404, 502))
-async def track(request: AnyRequest, data: JSONBody[TrackRequest]) -> SentDocument:
+async def track(request: AdminRequest, data: JSONBody[TrackRequest]) -> SentDocument:
     """Adopt a task that was started elsewhere."""
-    return _sent_document(await context_of(request).agents().track(**asdict(data)))
+    return _sent_document(await request.context.agents().track(**asdict(data)))
 
 
 _NO_TASK_YET = ResponseSpec(SendRow, description="It has no task yet.", generate_examples=False)
@@ -178,7 +177,7 @@ _NO_TASK_YET = ResponseSpec(SendRow, description="It has no task yet.", generate
 
 @get("/task", operation_id="getTask", responses=_problems(404, 502) | {202: _NO_TASK_YET})
 async def get_task(
-    request: AnyRequest,
+    request: AdminRequest,
     task_id: FromQuery[str | None] = None,
     key: Annotated[str | None, QueryParameter(description="A send's, in place of task_id.")] = None,
     source: FromQuery[str | None] = None,
@@ -191,24 +190,23 @@ async def get_task(
 
     When the time is up, the answer is the task as it then is: look at `ended` and `question`.
     """
-    context = context_of(request)
-    results = context.results
+    results = request.context.results
     watched = await results.resolve(await _task_or_send(request, task_id, key, source), source)
     if wait:
         with suppress(TimeoutError):
             step = await results.outcome(watched, timeout=wait, handled=handled)
-            return _JsonResponse(step.document())
+            return JsonResponse(step.document())
     if (step := await results.current(watched)).task:
-        return _JsonResponse(step.document())
+        return JsonResponse(step.document())
     if task_id is None:
-        return _JsonResponse(await context.ledger.reports.sends.get(watched.key), status_code=202)
+        return JsonResponse(await request.ledger.reports.sends.get(watched.key), status_code=202)
     hint = await results.other_source_hint(watched.source, task_id)
     raise NotFoundException(hint or f"the ledger has no task {task_id!r}")
 
 
 @get("/sends", operation_id="listSends", responses=_problems())
 async def list_sends(
-    request: AnyRequest,
+    request: AdminRequest,
     search: Annotated[str | None, QueryParameter(description="Part of a key or a ref.")] = None,
     in_state: Annotated[SendState | None, QueryParameter(name="state")] = None,
     source: FromQuery[str | None] = None,
@@ -218,9 +216,8 @@ async def list_sends(
     limit: Annotated[int, QueryParameter(ge=1, le=1000)] = 50,
 ) -> Page[SendRow]:
     """List sends and replies, newest first."""
-    context = context_of(request)
-    return await context.ledger.reports.sends.page(
-        context.settings.sources,
+    return await request.ledger.reports.sends.page(
+        request.context.settings.sources,
         search=search,
         state=in_state and in_state.value,
         source=source,
@@ -231,73 +228,72 @@ async def list_sends(
 
 @get("/send", operation_id="getSend", responses=_problems(404))
 async def get_send(
-    request: AnyRequest, key: FromQuery[str], source: FromQuery[str] = DEFAULT_SOURCE
+    request: AdminRequest, key: FromQuery[str], source: FromQuery[str] = DEFAULT_SOURCE
 ) -> SendDocument:
     """Get a send or a reply, with its state, content and last error."""
-    reports = context_of(request).ledger.reports.sends
+    reports = request.ledger.reports.sends
     row = await reports.find(key, source)
     message = await reports.content(row)
     return SendDocument(**asdict(row), message=message.to_dict() if message else None)
 
 
 @post("/resend", status_code=204, operation_id="resend", responses=_problems(404, 409))
-async def resend(request: AnyRequest, data: JSONBody[ResendRequest]) -> None:
+async def resend(request: AdminRequest, data: JSONBody[ResendRequest]) -> None:
     """Queue a refused, unsure or discarded send again."""
-    ledger = context_of(request).ledger
+    ledger = request.ledger
     row = await ledger.reports.sends.find(data.key, data.source)
     await ledger.reports.sends.change(row, partial(ledger.sends.resend, force=data.force))
 
 
 @post("/discard", status_code=204, operation_id="discard", responses=_problems(404, 409))
-async def discard(request: AnyRequest, data: JSONBody[DiscardRequest]) -> None:
+async def discard(request: AdminRequest, data: JSONBody[DiscardRequest]) -> None:
     """Give up a queued, refused or unsure send."""
-    ledger = context_of(request).ledger
+    ledger = request.ledger
     row = await ledger.reports.sends.find(data.key, data.source)
     await ledger.reports.sends.change(row, ledger.sends.discard)
 
 
 @post("/batch", status_code=200, operation_id="sendBatch", responses=_problems(409))
-async def post_batch(request: AnyRequest, data: JSONBody[BatchRequest]) -> BatchDocument:
+async def post_batch(request: AdminRequest, data: JSONBody[BatchRequest]) -> BatchDocument:
     """Queue a send for each item: all of them or none, and once for each name."""
-    context, options = context_of(request), asdict(data)
+    context, options = request.context, asdict(data)
     name, items = options.pop("name"), options.pop("items")
     await send_batch(context.settings, context.ledger, name, items, **options)
     return await _batch_document(context.ledger, name)
 
 
 @get("/batch", operation_id="getBatch", responses=_problems(404))
-async def get_batch(request: AnyRequest, name: FromQuery[str]) -> BatchDocument:
+async def get_batch(request: AdminRequest, name: FromQuery[str]) -> BatchDocument:
     """Get a batch's progress."""
-    return await _batch_document(context_of(request).ledger, name)
+    return await _batch_document(request.ledger, name)
 
 
 @get("/results", operation_id="getResults", responses=_problems(404))
 async def get_results(
-    request: AnyRequest, name: FromQuery[str], csv: FromQuery[bool] = False
+    request: AdminRequest, name: FromQuery[str], csv: FromQuery[bool] = False
 ) -> Stream:
     """Get a batch's results as they stand: a JSON line or a CSV row for each item."""
-    ledger = context_of(request).ledger
-    return stream_results(ledger, await find_batch(ledger, name), csv)
+    return stream_results(request.ledger, await find_batch(request.ledger, name), csv)
 
 
-def create_router(max_body_bytes: int) -> Router:
-    @get("/openapi.json", include_in_schema=False, sync_to_thread=False)
-    def openapi() -> dict[str, Any]:
-        return document()
+@get("/openapi.json", include_in_schema=False, sync_to_thread=False)
+def openapi() -> dict[str, Any]:
+    return _openapi_document()
 
+
+def create_router(max_body_bytes: int | None = None) -> Router:
     for_tasks = [send, reply, cancel, track, get_task]
     for_sends = [list_sends, get_send, resend, discard, post_batch, get_batch, get_results]
-    router = Router(
+    return Router(
         "/api",
         route_handlers=[*for_tasks, *for_sends, openapi],
         request_max_body_size=max_body_bytes,
-        response_class=_JsonResponse,
+        response_class=JsonResponse,
     )
-    document = cache(lambda: _openapi_document(router))
-    return router
 
 
-def _openapi_document(router: Router) -> dict[str, Any]:
+@cache
+def _openapi_document() -> dict[str, Any]:
     """Made from an app of these routes alone, so that it leaves out the dashboard's."""
     token = SecurityScheme(type="http", scheme="bearer", description="The admin_token, if set.")
     config = OpenAPIConfig(
@@ -307,25 +303,21 @@ def _openapi_document(router: Router) -> dict[str, Any]:
         security=[{"adminToken": []}, {}],
         use_handler_docstrings=True,
     )
-    app = Litestar([router], openapi_config=config, logging_config=None)
+    app = Litestar(
+        [create_router()], request_class=AdminRequest, openapi_config=config, logging_config=None
+    )
     return app.openapi_schema.to_schema()
 
 
-class _JsonResponse(Response[Any]):
-    def render(self, content: Any, *_: Any, **__: Any) -> bytes:
-        """An agent's text may hold lone surrogates, which Litestar's encoder refuses."""
-        return b"" if content is None else dumps(content).encode()
-
-
 async def _task_or_send(
-    request: AnyRequest, task_id: str | None, key: str | None, source: str | None
+    request: AdminRequest, task_id: str | None, key: str | None, source: str | None
 ) -> Sent | str:
     if bool(task_id) == bool(key):
         raise ValidationException("Give either task_id or the key of a send.")
     if task_id:
         return task_id
     source = source or DEFAULT_SOURCE
-    if await context_of(request).ledger.sends.get(send_key(source, key or "")) is None:
+    if await request.ledger.sends.get(send_key(source, key or "")) is None:
         raise NotFoundException(f"the source {source!r} has no send {key!r}")
     return Sent(None, None, source=source, key=key)
 

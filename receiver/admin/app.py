@@ -1,7 +1,8 @@
 """The ASGI apps: the sidecar's admin listener, and the dashboard that a program mounts."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import cache
 from http import HTTPStatus
 from importlib.resources import files
 from typing import Annotated, Any, Literal
@@ -13,7 +14,7 @@ from litestar.types import ControllerRouterHandler
 
 from receiver.admin import access, api, metrics, pages
 from receiver.admin.context import AdminContext
-from receiver.admin.requests import AnyRequest, context_of, render_page
+from receiver.admin.requests import AdminRequest
 from receiver.agents.push_config import push_config
 from receiver.client.errors import TASK_NOT_FOUND
 from receiver.errors import (
@@ -42,8 +43,7 @@ class _PushConfigRequest(msgspec.Struct, frozen=True, forbid_unknown_fields=True
 
 def create_app(context: AdminContext) -> App:
     """The admin listener: the dashboard, `/metrics`, and the routes for other programs."""
-    router = api.create_router(context.settings.max_body_bytes)
-    return _serve(lambda: context, [router, _push_configs], "listener")
+    return _serve(lambda: context, _routes("listener", context.settings.max_body_bytes))
 
 
 def create_dashboard(get_context: Callable[[], AdminContext | None], *, guarded: bool) -> App:
@@ -54,23 +54,26 @@ def create_dashboard(get_context: Callable[[], AdminContext | None], *, guarded:
     `/api` and `/push-configs` are left out. The host program has Python calls for both, and a
     person who may use the dashboard should not thereby be able to start work or issue tokens.
     """
-    return _serve(get_context, [], "mounted" if guarded else "behind sign-in")
+    return _serve(get_context, _routes("mounted" if guarded else "behind sign-in"))
 
 
-def _serve(
-    get_context: Callable[[], AdminContext | None],
-    more_routes: Sequence[ControllerRouterHandler],
-    place: access.Place,
-) -> App:
-    async def check_access(request: AnyRequest) -> None:
+@cache
+def _routes(place: access.Place, max_body_bytes: int | None = None) -> App:
+    """They are slow to build, and hold no state: each request brings its receiver's context."""
+
+    async def check_access(request: Any) -> None:
         path = request.scope["path"]
         if path.startswith("/static/"):
             return  # the error pages need these files, which hold nothing from the ledger
-        token = context_of(request).settings.admin_token
+        token = request.context.settings.admin_token
         access.check(request.method, path, request.headers, token, place)
 
+    handlers: list[ControllerRouterHandler] = [*pages.ROUTES, _static, _metrics]
+    if place == "listener":
+        handlers += [api.create_router(max_body_bytes), _push_configs]
     routes: App = Litestar(
-        [*pages.ROUTES, _static, _metrics, *more_routes],
+        handlers,
+        request_class=AdminRequest,
         before_request=check_access,
         exception_handlers={Exception: _answer_error},
         response_headers=access.HEADERS,
@@ -79,7 +82,10 @@ def _serve(
         logging_config=None,  # the default would replace a host program's logging
         debug=False,
     )
+    return routes
 
+
+def _serve(get_context: Callable[[], AdminContext | None], routes: App) -> App:
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await routes(scope, receive, send)
@@ -102,7 +108,7 @@ def _relative_root(scope: Scope) -> str:
     return "/".join([".."] * depth) or "."
 
 
-def _answer_error(request: AnyRequest, error: Exception) -> Response[Any]:
+def _answer_error(request: Any, error: Exception) -> Response[Any]:
     """A page for a browser, else a problem document."""
     headers, detail, spool = dict(access.HEADERS), str(error), None
     is_for_programs = access.is_for_programs(request.scope["path"])
@@ -124,7 +130,7 @@ def _answer_error(request: AnyRequest, error: Exception) -> Response[Any]:
                 headers["Retry-After"] = str(math.ceil(error.retry_after))
         case LedgerUnavailable():
             status, headers["Retry-After"] = 503, "5"
-            spool = context_of(request).intake.spool_status()
+            spool = request.context.intake.spool_status()
         case ReceiverError():  # such as a used key, or a send that cannot be sent again
             status = 409
         case _:
@@ -134,25 +140,25 @@ def _answer_error(request: AnyRequest, error: Exception) -> Response[Any]:
         problem = problem_document(status, detail)
         return Response(problem, status_code=status, headers=headers, media_type=PROBLEM_TYPE)
     values = {"status": status, "title": HTTPStatus(status).phrase, "detail": detail}
-    text = render_page(request, "error.html", feedback=None, spool=spool, **values)
+    text = request.render("error.html", feedback=None, spool=spool, **values)
     return Response(text, status_code=status, headers=headers, media_type=MediaType.HTML)
 
 
 @get("/static/{name:str}")
-async def _static(request: AnyRequest) -> Response[bytes]:
+async def _static(request: AdminRequest) -> Response[bytes]:
     if (name := request.path_params["name"]) not in _STATIC:
         raise NotFoundException()
     return Response((files(__package__) / "static" / name).read_bytes(), media_type=_STATIC[name])
 
 
 @get("/metrics", media_type="text/plain; version=0.0.4")
-async def _metrics(request: AnyRequest) -> bytes:
-    return await metrics.scrape(context_of(request))
+async def _metrics(request: AdminRequest) -> bytes:
+    return await metrics.scrape(request.context)
 
 
 @post("/push-configs")
-async def _push_configs(request: AnyRequest) -> dict[str, str]:
-    context = context_of(request)
+async def _push_configs(request: AdminRequest) -> dict[str, str]:
+    context = request.context
     try:
         asked = msgspec.json.decode(await request.body() or b"{}", type=_PushConfigRequest)
         return await push_config(context.settings, context.ledger, **msgspec.structs.asdict(asked))

@@ -8,7 +8,6 @@ That row is read again at each refresh, so the message about it never goes out o
 """
 
 import re
-from collections.abc import Mapping
 from typing import Any
 
 from litestar import MediaType, Request, Response
@@ -18,6 +17,7 @@ from litestar.response import Redirect
 
 from receiver.admin.context import AdminContext
 from receiver.admin.rendering import link, render
+from receiver.ledger.ledger import Ledger
 from receiver.ledger.runs.model import RunId
 from receiver.protocol.jsontext import dumps
 
@@ -25,90 +25,99 @@ PAGE_SIZE = 50
 NUMBER = r"[0-9]{1,18}"
 _OWN_PAGE = re.compile(r"/([a-z]+(/[0-9]+)?)?(\?[\w=&%.+~-]*)?(#[\w-]+)?", re.ASCII)
 
-AnyRequest = Request[Any, Any, State]
+
+class Fields(dict[str, str]):
+    """A request's query parameters or form fields. An empty one counts as missing."""
+
+    def text(self, name: str, pattern: str = "(?s).*") -> str | None:
+        """A value that does not match the pattern gives a 400."""
+        value = self.get(name, "").strip()
+        if value and not re.fullmatch(pattern, value):
+            raise ValidationException(f"The parameter {name} cannot be {value!r}.")
+        return value or None
+
+    def number(self, name: str) -> int | None:
+        return int(text) if (text := self.text(name, NUMBER)) else None
+
+    def time(self, name: str) -> float | None:
+        return float(text) if (text := self.text(name, rf"{NUMBER}(\.[0-9]+)?")) else None
+
+    def back(self, default: str) -> str:
+        """The page that a form came from. Anything but a page of the dashboard gives `default`."""
+        back = self.text("back") or ""
+        return back if _OWN_PAGE.fullmatch(back) else default
 
 
-def context_of(request: AnyRequest) -> AdminContext:
-    context: AdminContext | None = request.state.context
-    if context is None:
-        raise ServiceUnavailableException(
-            "The receiver is not running. Hold app.running() in the host's lifespan."
+class AdminRequest(Request[Any, Any, State]):
+    @property
+    def context(self) -> AdminContext:
+        context: AdminContext | None = self.state.context
+        if context is None:
+            raise ServiceUnavailableException(
+                "The receiver is not running. Hold app.running() in the host's lifespan."
+            )
+        return context
+
+    @property
+    def ledger(self) -> Ledger:
+        return self.context.ledger
+
+    @property
+    def query(self) -> Fields:
+        return Fields({name: self.query_params[name] for name in self.query_params})
+
+    async def fields(self) -> Fields:
+        return Fields({name: str(value) for name, value in (await self.form()).items()})
+
+    def path_number(self, name: str = "number") -> int:
+        if not re.fullmatch(NUMBER, number := self.path_params[name]):
+            raise NotFoundException()
+        return int(number)
+
+    def redirect(self, page: str, **query: object) -> Redirect:
+        """Go to `page`, a path within the dashboard that may have a query and a fragment."""
+        return Redirect(
+            self._link(page, **query), status_code=303 if self.method == "POST" else 302
         )
-    return context
+
+    async def page(self, template: str, **values: Any) -> Response[str]:
+        text = self.render(template, feedback=await self._feedback(), **values)
+        return Response(text, media_type=MediaType.HTML)
+
+    def render(self, template: str, **values: Any) -> str:
+        path = self.scope["path"]
+        view: dict[str, Any] = self.query_params.dict() | {"did": [], "row": []}
+        return render(
+            template,
+            url=self._link,
+            now=self.ledger.clock.now() if self.state.context else None,
+            here=link(path, **view),
+            here_with=lambda **changes: link(path, **view | changes),
+            # The cursor of this page of a list, then those of the newer pages that led to it.
+            cursors=view.get("before", []),
+            size=PAGE_SIZE,
+            **values,
+        )
+
+    def _link(self, page: str, /, **query: object) -> str:
+        return f"{self.state.root}{link(page, **query)}"
+
+    async def _feedback(self) -> dict[str, Any] | None:
+        if not (did := self.query.text("did", rf"[a-z]+\.{NUMBER}")):
+            return None
+        action, changed = did.split(".")
+        row: object = None
+        if name := self.query.text("row"):
+            if action in ("pause", "resume"):
+                row = (await self.context.handler_statuses()).get(name)
+            elif action in ("retry", "discard"):
+                row = await self.ledger.reports.run(RunId.parse(name))
+            else:
+                row = await self.ledger.reports.sends.get(name)
+        return {"action": action, "changed": int(changed), "row": row}
 
 
-def field(values: Mapping[str, Any], name: str, pattern: str = "(?s).*") -> str | None:
-    """A query parameter or form field, or None if it is empty. A mismatch gives a 400."""
-    value = str(values.get(name, "")).strip()
-    if value and not re.fullmatch(pattern, value):
-        raise ValidationException(f"The parameter {name} cannot be {value!r}.")
-    return value or None
-
-
-def number_field(values: Mapping[str, Any], name: str) -> int | None:
-    return int(text) if (text := field(values, name, NUMBER)) else None
-
-
-def time_field(values: Mapping[str, Any], name: str) -> float | None:
-    return float(text) if (text := field(values, name, rf"{NUMBER}(\.[0-9]+)?")) else None
-
-
-def path_number(request: AnyRequest, name: str = "number") -> int:
-    if not re.fullmatch(NUMBER, number := request.path_params[name]):
-        raise NotFoundException()
-    return int(number)
-
-
-def back_field(values: Mapping[str, Any], default: str) -> str:
-    """The page that a form came from. Anything but a page of the dashboard gives `default`."""
-    back = field(values, "back") or ""
-    return back if _OWN_PAGE.fullmatch(back) else default
-
-
-def redirect(request: AnyRequest, page: str, **query: object) -> Redirect:
-    """Go to `page`, a path within the dashboard that may have a query and a fragment."""
-    return Redirect(
-        request.state.root + link(page, **query),
-        status_code=303 if request.method == "POST" else 302,
-    )
-
-
-def json_response(value: object) -> Response[bytes]:
-    return Response(dumps(value).encode(), media_type=MediaType.JSON)
-
-
-async def page(request: AnyRequest, template: str, **values: Any) -> Response[str]:
-    text = render_page(request, template, feedback=await _feedback(request), **values)
-    return Response(text, media_type=MediaType.HTML)
-
-
-def render_page(request: AnyRequest, template: str, **values: Any) -> str:
-    context: AdminContext | None = request.state.context
-    path = request.scope["path"]
-    view: dict[str, Any] = request.query_params.dict() | {"did": [], "row": []}
-    return render(
-        template,
-        url=lambda path, **query: request.state.root + link(path, **query),
-        now=context.ledger.clock.now() if context else None,
-        here=link(path, **view),
-        here_with=lambda **changes: link(path, **view | changes),
-        # The cursor of this page of a list, then those of the newer pages that led to it.
-        cursors=view.get("before", []),
-        size=PAGE_SIZE,
-        **values,
-    )
-
-
-async def _feedback(request: AnyRequest) -> dict[str, Any] | None:
-    if not (did := field(request.query_params, "did", rf"[a-z]+\.{NUMBER}")):
-        return None
-    context, (action, changed) = context_of(request), did.split(".")
-    row: object = None
-    if name := field(request.query_params, "row"):
-        if action in ("pause", "resume"):
-            row = (await context.handler_statuses()).get(name)
-        elif action in ("retry", "discard"):
-            row = await context.ledger.reports.run(RunId.parse(name))
-        else:
-            row = await context.ledger.reports.sends.get(name)
-    return {"action": action, "changed": int(changed), "row": row}
+class JsonResponse(Response[Any]):
+    def render(self, content: Any, *_: Any, **__: Any) -> bytes:
+        """An agent's text may hold lone surrogates, which Litestar's encoder refuses."""
+        return b"" if content is None else dumps(content).encode()

@@ -24,8 +24,9 @@ from receiver.ledger.ledger import Ledger
 from receiver.ledger.sends.model import NewSend, Send, SendState, send_key
 from receiver.ledger.tasks.labels import NO_LABELS
 from receiver.logs import log
+from receiver.protocol import jsontext
 from receiver.protocol.digest import task_key
-from receiver.protocol.model import QUESTIONS, Content
+from receiver.protocol.model import QUESTIONS, Content, Part
 from receiver.settings import DEFAULT_SOURCE, Settings
 from receiver.util.background import Jobs, with_role
 
@@ -140,13 +141,24 @@ class Agents:
         return sent_from(send, source, key) if send.state == SendState.SENT else None
 
     async def answer_by_hand(self, source: str, task_id: str, question: str, text: str) -> bool:
-        """An operator's reply. False: the question has another answer, or is no longer current."""
+        """An operator's reply. False: the question has another answer, or is no longer current.
+
+        To a question that is data, a JSON object is sent as data.
+        """
+        content: Content = text
+        task = await self._ledger.tasks.load(source, task_id)
+        if task and task.question and task.question.data is not None and text.lstrip()[:1] == "{":
+            try:
+                content = Part(data=jsontext.loads(text))
+            except InvalidPayload as error:
+                raise InvalidPayload(str(error).replace("the body", "the answer")) from None
         sends, asking = self._ledger.sends, task_key(source, task_id)
         replies = await sends.replies(asking, await sends.question_seq(asking, question) or 0)
         given_up = sum(each.state == SendState.DISCARDED for each in replies)
         key = f"operator-{question}-{given_up + 1}"
         with suppress(KeyConflict):
-            return bool(await self.reply(task_id, text, key=key, source=source, question=question))
+            sent = await self.reply(task_id, content, key=key, source=source, question=question)
+            return sent is not None
         return False
 
     async def _refresh(self, agent: Agent, task_id: str) -> None:

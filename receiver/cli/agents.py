@@ -6,20 +6,20 @@ import sys
 import uuid
 from contextlib import closing, redirect_stdout
 from functools import partial
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 import click
 from msgspec.structs import asdict, replace
 
+from receiver.agents.calls import LabelOptions
 from receiver.agents.sent import Sent
-from receiver.batches import BatchOptions
 from receiver.cli import output
 from receiver.cli.batches import send_file
-from receiver.cli.filters import read_with, source_filter
+from receiver.cli.filters import F, read_with, source_filter
 from receiver.cli.narration import Narrator
 from receiver.cli.process import fail_if
 from receiver.cli.results import watch_task
-from receiver.cli.target import Target, json_option, with_target
+from receiver.cli.target import Target, command
 from receiver.ledger.tasks.following import AgentStatus
 from receiver.protocol.digest import digest
 from receiver.settings import (
@@ -30,6 +30,7 @@ from receiver.settings import (
     token_path,
     values,
 )
+from receiver.wiring import Components
 
 if TYPE_CHECKING:
     from receiver.agents.checkup import Checkup
@@ -38,18 +39,8 @@ if TYPE_CHECKING:
 source_option = click.option(
     "--source", default=DEFAULT_SOURCE, show_default=True, metavar="NAME", help="The source."
 )
-ref_option = click.option("--ref", metavar="TEXT", help="What handlers see as task.ref.")
-topic_option = click.option(
-    "--topic", metavar="TEXT", help="What handlers see as task.topic, and may be limited to."
-)
 account_option = click.option(
     "--account", metavar="NAME", help="Whose credentials to use, through agent_credentials."
-)
-deadline_option = click.option(
-    "--deadline",
-    metavar="PERIOD",
-    type=read_with(values.period),
-    help="Run on_overdue handlers if the task has not ended by then, such as 90s or 2h.",
 )
 wait_option = click.option(
     "--wait",
@@ -58,41 +49,45 @@ wait_option = click.option(
 )
 
 
-@click.command("push-config")
+def label_options(function: F) -> F:
+    ref = click.option("--ref", metavar="TEXT", help="What handlers see as task.ref.")
+    topic = click.option(
+        "--topic", metavar="TEXT", help="What handlers see as task.topic, and may be limited to."
+    )
+    deadline = click.option(
+        "--deadline",
+        metavar="PERIOD",
+        type=read_with(values.period),
+        help="Run on_overdue handlers if the task has not ended by then, such as 90s or 2h.",
+    )
+    return ref(topic(deadline(function)))
+
+
+@command(json=False)
 @click.option("--one-task", is_flag=True, help="Issue a token that is good for one task.")
-@ref_option
-@topic_option
-@deadline_option
+@label_options
 @click.option(
     "--protocol",
     type=click.Choice(["1.0", "0.3"]),
     help="Add `authentication`, in the spelling of this A2A version.",
 )
 @source_option
-@with_target
 async def push_config(
     target: Target,
     one_task: bool,
-    ref: str | None,
-    topic: str | None,
-    deadline: float | None,
     protocol: Literal["1.0", "0.3"] | None,
     source: str,
+    **labels: Any,
 ) -> None:
     """Print the push config to give an agent: id, url and token."""
-    for name, label in {"--ref": ref, "--topic": topic, "--deadline": deadline}.items():
+    for name, label in labels.items():
         if label is not None and not one_task:
-            raise click.UsageError(f"{name} needs --one-task.")
+            raise click.UsageError(f"--{name} needs --one-task.")
     settings = target.settings
     settings.source(source)
     async with target.open(create=True):
         config = await target.app.push_config(
-            source=source,
-            one_task=one_task,
-            ref=ref,
-            topic=topic,
-            deadline=deadline,
-            protocol=protocol,
+            source=source, one_task=one_task, protocol=protocol, **labels
         )
     output.print_json(config)
     # Agents do not retry, so a token that the sidecar refuses loses every push.
@@ -109,14 +104,12 @@ async def push_config(
         )
 
 
-@click.command()
+@command()
 @click.argument("text", required=False)
 @click.option(
     "--key", help="Names this send, so that repeating it sends nothing more. Optional with --wait."
 )
-@ref_option
-@topic_option
-@deadline_option
+@label_options
 @click.option("--context-id", metavar="ID", help="Continue this conversation.")
 @source_option
 @click.option(
@@ -135,24 +128,19 @@ async def push_config(
     help="One prompt a line or, in a .jsonl file, objects with ref and content.",
 )
 @wait_option
-@json_option
-@with_target
 async def send(
     target: Target,
     text: str | None,
     key: str | None,
     ref: str | None,
-    topic: str | None,
-    deadline: float | None,
     context_id: str | None,
     source: str,
     agent: str | None,
-    account: str | None,
     queue: bool,
     batch: str | None,
     file: io.BufferedReader | None,
     wait: bool,
-    as_json: bool,
+    **shared: Any,  # by the items of a batch: topic, deadline and account
 ) -> None:
     """Start a task on a source's agent, once for each key. Or send a file of prompts as a batch."""
     configured = target.settings
@@ -163,13 +151,13 @@ async def send(
     is_configured = target.settings is configured
     if (queue or batch is not None) and not is_configured:
         raise click.UsageError("No sidecar could make these sends. Name the agent in the settings.")
-    shared = BatchOptions(source=source, topic=topic, deadline=deadline, account=account)
+    shared["source"] = source
     if batch is not None or file is not None:
         if batch is None or file is None or (text, key, ref, context_id) != (None,) * 4:
             raise click.UsageError(
                 "A batch takes --batch and --from, and no TEXT, --key, --ref or --context-id."
             )
-        return await send_file(target, batch, file, wait=wait, as_json=as_json, **shared)
+        return await send_file(target, batch, file, wait=wait, **shared)
     if text is None:
         raise click.UsageError("Missing argument 'TEXT'.")
     if key is None and not wait:
@@ -179,11 +167,8 @@ async def send(
         call = agents.enqueue if queue else partial(agents.send, may_push=is_configured)
         key = str(uuid.uuid4()) if key is None else key
         sent = await call(text, key=key, ref=ref, context_id=context_id, **shared)
-        if wait:
-            await watch_task(components.results, sent, as_json=as_json, stop_at_question=True)
-            return
-    _print_sent(sent, as_json)
-    if not is_configured and sent.message is None:
+        await _print_or_watch(target, components, sent, wait)
+    if not (is_configured or wait) and sent.message is None:
         output.note("No sidecar knows this agent. Repeat the command with --wait for the answer.")
 
 
@@ -204,60 +189,40 @@ def _with_agent(settings: Settings, source: str, url: str) -> tuple[str, Setting
     return name, replace(settings, sources=settings.sources | {name: Source(agent=url)})
 
 
-@click.command()
+@command()
 @click.argument("task_id", metavar="TASK")
-@ref_option
-@topic_option
-@deadline_option
+@label_options
 @source_option
 @account_option
 @wait_option
-@json_option
-@with_target
-async def track(
-    target: Target,
-    task_id: str,
-    ref: str | None,
-    topic: str | None,
-    deadline: float | None,
-    source: str,
-    account: str | None,
-    wait: bool,
-    as_json: bool,
-) -> None:
+async def track(target: Target, task_id: str, wait: bool, **labels: Unpack[LabelOptions]) -> None:
     """Adopt a task that was started elsewhere, running or ended."""
-    target.settings.source(source)
+    target.settings.source(labels["source"])
     target.log_only_problems()
     async with target.open(create=True) as components:
-        sent = await components.agents.track(
-            task_id, source=source, ref=ref, topic=topic, deadline=deadline, account=account
-        )
-        if wait:
-            await watch_task(components.results, sent, as_json=as_json, stop_at_question=True)
-        else:
-            _print_sent(sent, as_json)
+        sent = await components.agents.track(task_id, **labels)
+        await _print_or_watch(target, components, sent, wait)
 
 
-def _print_sent(sent: Sent, as_json: bool) -> None:
-    if as_json:
-        output.print_json(asdict(sent) | {"message": sent.message and sent.message.to_dict()})
-        return
-    if sent.task_id is None and sent.message is None:
-        print(f"Queued   {output.printable(sent.key or '')}")
-    if sent.task_id is not None:
-        print(f"Task     {output.printable(sent.task_id)}")
-    if sent.context_id is not None:
-        print(f"Context  {output.printable(sent.context_id)}")
-    if sent.message is not None:
-        print(f"Message  {output.printable(sent.message.text)}")
+async def _print_or_watch(target: Target, components: Components, sent: Sent, wait: bool) -> None:
+    if wait:
+        return await watch_task(target, components.results, sent, stop_at_question=True)
+    facts = {
+        "Queued": sent.key if sent.task_id is None and sent.message is None else None,
+        "Task": sent.task_id,
+        "Context": sent.context_id,
+        "Message": sent.message.text if sent.message else None,
+    }
+    lines = [
+        f"{name:9}{output.printable(text)}" for name, text in facts.items() if text is not None
+    ]
+    target.report(asdict(sent) | {"message": sent.message and sent.message.to_dict()}, *lines)
 
 
-@click.command()
+@command()
 @source_filter
-@click.option("--account", help="Call with this account's credentials.")
-@json_option
-@with_target
-async def agents(target: Target, source: str | None, account: str | None, as_json: bool) -> None:
+@account_option
+async def agents(target: Target, source: str | None, account: str | None) -> None:
     """Show how each source's agent is reached, and what is wrong.
 
     It reads each card anew and starts no task. It exits with 1 if an agent cannot be reached.
@@ -265,10 +230,9 @@ async def agents(target: Target, source: str | None, account: str | None, as_jso
     async with target.open(create=True, upgrade=False) as components:
         earlier = {each.source: each for each in await components.ledger.following.agents()}
         checkups = await components.agents.check(source, account)
-    if as_json:
-        output.print_json(checkups)
-    else:
-        print("\n\n".join(_describe(each, earlier.get(each.source)) for each in checkups))
+    target.report(
+        checkups, "\n\n".join(_describe(each, earlier.get(each.source)) for each in checkups)
+    )
     fail_if(not all(each.reachable for each in checkups))
 
 
@@ -290,16 +254,14 @@ def _describe(checkup: "Checkup", earlier: AgentStatus | None) -> str:
     return "\n".join(f"{name:9} {output.printable(text)}" for name, text in fields if text)
 
 
-@click.command()
+@command()
 @source_filter
-@json_option
-@with_target
-async def reconcile(target: Target, source: str | None, as_json: bool) -> None:
+async def reconcile(target: Target, source: str | None) -> None:
     """Ask agents for every unfinished task now. Then run what that makes due."""
     # An update that is recorded without its handlers would be a duplicate to them ever after.
     target.require_handlers()
-    narrator = Narrator(target.settings, quiet=as_json)
-    with redirect_stdout(sys.stderr if as_json else sys.stdout), closing(narrator):
+    narrator = Narrator(target.settings, quiet=target.as_json)
+    with redirect_stdout(sys.stderr if target.as_json else sys.stdout), closing(narrator):
         async with (
             target.open(create=True, dispatch=True) as components,
             narrator.running_handlers(components),
@@ -307,13 +269,11 @@ async def reconcile(target: Target, source: str | None, as_json: bool) -> None:
             found = await components.agents.reconcile_now(source)
     for error in found.errors:
         output.note(output.printable(error))
-    if as_json:
-        output.print_json(found)
-    else:
-        print(
-            f"{output.count(found.tasks, 'unfinished task')}: "
-            f"{output.count(found.updates, 'new update')}, {found.gone:,} gone, "
-            f"{found.failed:,} without an answer."
-        )
-        print(narrator.about_runs())
+    target.report(
+        found,
+        f"{output.count(found.tasks, 'unfinished task')}: "
+        f"{output.count(found.updates, 'new update')}, {found.gone:,} gone, "
+        f"{found.failed:,} without an answer.",
+        narrator.about_runs(),
+    )
     fail_if(found.failed or narrator.gave_up)

@@ -16,7 +16,7 @@ from structlog.typing import EventDict
 from receiver import batches
 from receiver.cli import output
 from receiver.cli.process import fail_if
-from receiver.cli.target import Target, with_target
+from receiver.cli.target import Target, command
 from receiver.errors import InvalidPayload
 from receiver.ledger.sends.batches import BatchProgress, BatchRow
 from receiver.protocol import jsontext
@@ -78,7 +78,6 @@ async def send_file(
     file: io.BufferedReader,
     *,
     wait: bool,
-    as_json: bool,
     **options: Unpack[batches.BatchOptions],
 ) -> None:
     """Store a batch. With `wait`, exit with 1 unless every item is completed."""
@@ -94,12 +93,8 @@ async def send_file(
         )
         if wait:
             batch = (await _wait_for(parts, await batches.find_batch(parts.ledger, name))).batch
-    if as_json:
-        output.print_json(batch)
-    else:
-        print(
-            f"{output.printable(name)}: {output.count(batch.size, 'item')}{_counts(batch.counts)}"
-        )
+    items_by_state = output.count(batch.size, "item") + _counts(batch.counts)
+    target.report(batch, f"{output.printable(name)}: {items_by_state}")
     fail_if(wait and batch.counts.get("completed", 0) < batch.size)
 
 
@@ -140,10 +135,9 @@ def _counts(counts: dict[str, int]) -> str:
     return "".join(f", {count:,} {state}" for state, count in counts.items())
 
 
-@click.command()
+@command(json=False)
 @click.argument("name")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV in place of JSON lines.")
-@with_target
 async def results(target: Target, name: str, as_csv: bool) -> None:
     """Print a batch's results as they stand: one JSON line for each item, in the batch's order."""
     async with target.open() as parts:

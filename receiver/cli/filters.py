@@ -1,6 +1,6 @@
 """Options that select, and telling a misspelt one from one that merely matches nothing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import click
@@ -41,7 +41,10 @@ task_source_option = click.option(
     "--source", metavar="NAME", help="The task's source, if several have this id."
 )
 run_state_option = filter_option(
-    "--run-state", type=click.Choice([*map(str, RunState)]), help="Only runs in this state."
+    "--run-state",
+    "state",
+    type=click.Choice([*map(str, RunState)]),
+    help="Only runs in this state.",
 )
 handler_option = filter_option("--handler", metavar="NAME", help="Only this handler's runs.")
 task_option = filter_option("--task", "task_id", metavar="ID", help="Only this task's runs.")
@@ -59,17 +62,18 @@ async def check_filters(
     if handler is not None and handler not in components.handlers:
         with_runs = await ledger.reports.runs(handler=handler, limit=1)
         if not with_runs.items:
-            names = dict.fromkeys(
-                [*components.handlers, *(await ledger.reports.summary()).handlers]
-            )
-            raise SetupError(
-                f"there is no handler {handler!r}; the handlers are {', '.join(names) or 'none'}"
-            )
+            waiting = (await ledger.reports.summary()).handlers
+            raise unknown_handler(handler, dict.fromkeys([*components.handlers, *waiting]))
     sources = components.settings.sources
     if source is not None and source not in sources and not await ledger.reports.has_source(source):
         raise SetupError(f"there is no source {source!r}; the sources are {', '.join(sources)}")
     if task_id is not None:
         await find_task(components, task_id, source)
+
+
+def unknown_handler(name: str, known: Iterable[str]) -> SetupError:
+    names = ", ".join(known) or "none"
+    return SetupError(f"there is no handler {name!r}; the handlers are {names}")
 
 
 async def find_task(components: Components, task_id: str, source: str | None) -> TaskRow:

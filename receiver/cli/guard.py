@@ -23,7 +23,7 @@ def _agent_url(context: click.Context, option: click.Parameter, value: str) -> s
     return url
 
 
-@click.command()
+@process.receiver.command()
 @click.option("--agent", required=True, metavar="URL", callback=_agent_url, help="The agent.")
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--port", default=9000, show_default=True, type=click.IntRange(0, 65535))

@@ -6,14 +6,13 @@ from pathlib import Path
 import click
 
 from receiver.cli import output, process
-from receiver.cli.target import json_option
+from receiver.cli.target import JSON_OPTION
 
 _STARTER = Path(__file__).with_name("starter")
 
 
-@click.command()
+@process.receiver.command(params=[JSON_OPTION])
 @click.argument("folder", default=".", type=click.Path(file_okay=False, path_type=Path))
-@json_option
 def init(folder: Path, as_json: bool) -> None:
     """Write a starter handlers/, receiver.toml and samples/. Nothing is overwritten."""
     written, kept = [], []

@@ -21,7 +21,7 @@ from receiver.cli.filters import (
 from receiver.cli.output import each_item, limit_option, print_list
 from receiver.cli.process import fail_if
 from receiver.cli.show import load_task
-from receiver.cli.target import Target, json_option, with_target
+from receiver.cli.target import Target, command
 from receiver.intake import spool_file
 from receiver.ledger.reports.refused import file_name
 from receiver.ledger.reports.rows import TASK_PROBLEMS, Page, RefusedRow, RunRow, Summary
@@ -31,10 +31,8 @@ from receiver.protocol.model import State
 from receiver.settings import values
 
 
-@click.command()
-@json_option
-@with_target
-async def status(target: Target, as_json: bool) -> None:
+@command()
+async def status(target: Target) -> None:
     """Count tasks, updates and runs, and say what needs attention."""
     async with target.open() as components:
         ledger, sources = components.ledger, components.settings.sources
@@ -53,7 +51,7 @@ async def status(target: Target, as_json: bool) -> None:
     missing = {name: states for name, states in summary.handlers.items() if name not in known}
     spool = target.settings.spool_path
     is_spooling = spool_file.has_entries(str(spool))
-    if as_json:
+    if target.as_json:
         errors = {a.source: {"error": a.last_error, "since": a.failing_since} for a in failing}
         extras = {"missing_handlers": missing, "paused_handlers": paused, "failing_sources": errors}
         output.print_json(asdict(summary) | extras | {"spooled": is_spooling, "restored": restored})
@@ -119,7 +117,7 @@ def _by_state(counts: dict[str, int]) -> str:
     return ", ".join(f"{n:,} {output.word(state)}" for state, n in counts.items() if n)
 
 
-@click.command()
+@command()
 @click.argument("search", required=False)
 @filter_option("--state", type=click.Choice([*map(str, State)]), help="Only tasks in this state.")
 @click.option("--gone", is_flag=True, help="Only tasks that their agent no longer knows.")
@@ -135,21 +133,9 @@ def _by_state(counts: dict[str, int]) -> str:
 @click.option("--answers", is_flag=True, help="With --json, add each answer. It is much slower.")
 @source_filter
 @limit_option
-@json_option
-@with_target
-async def tasks(
-    target: Target,
-    search: str | None,
-    state: str | None,
-    silent: float | None,
-    topic: str | None,
-    answers: bool,
-    source: str | None,
-    limit: int | None,
-    as_json: bool,
-    **problems: bool,
-) -> None:
+async def tasks(target: Target, answers: bool, limit: int | None, **filters: Any) -> None:
     """List tasks, newest first. SEARCH is any part of an id or a ref."""
+    filters["problems"] = [name for name in TASK_PROBLEMS if filters.pop(name, False)]
 
     def cells(task: dict[str, Any]) -> dict[str, object]:
         notes = {"gone": task["gone_at"], "overdue": task["overdue"], "pruned": task["pruned"]}
@@ -167,41 +153,28 @@ async def tasks(
         }
 
     async with target.open() as components:
-        await check_filters(components, source=source)
+        await check_filters(components, source=filters["source"])
 
         async def fetch(before: str | None, limit: int) -> Page[dict[str, Any]]:
-            page = await components.ledger.reports.tasks(
-                search=search,
-                state=state,
-                problems=[name for name in problems if problems[name]],
-                silent=silent,
-                source=source,
-                topic=topic,
-                before=before,
-                limit=limit,
-            )
+            page = await components.ledger.reports.tasks(before=before, limit=limit, **filters)
             items = [asdict(row) for row in page.items]
-            if answers or not as_json:
+            if answers or not target.as_json:
                 for row, item in zip(page.items, items, strict=True):
                     task = await load_task(components.ledger, row)
                     item["answer"] = task and task.text
             return Page(items, page.next)
 
         optional = ("Topic", "Deadline", "Answer", "Error")
-        await print_list(fetch, limit, as_json, "tasks", cells, optional)
+        await print_list(fetch, limit, target.as_json, "tasks", cells, optional)
 
 
-@click.command()
+@command()
 @run_state_option
 @handler_option
 @task_option
 @source_filter
 @limit_option
-@json_option
-@with_target
-async def runs(
-    target: Target, run_state: str | None, limit: int | None, as_json: bool, **filters: str | None
-) -> None:
+async def runs(target: Target, limit: int | None, **filters: Any) -> None:
     """List runs, those of the newest task first."""
 
     def cells(run: RunRow) -> dict[str, object]:
@@ -216,17 +189,11 @@ async def runs(
 
     async with target.open() as components:
         await check_filters(components, handler=filters["handler"], source=filters["source"])
-        fetch = functools.partial(
-            components.ledger.reports.runs,
-            state=run_state,
-            handler=filters["handler"],
-            task_id=filters["task_id"],
-            source=filters["source"],
-        )
-        await print_list(fetch, limit, as_json, "runs", cells)
+        fetch = functools.partial(components.ledger.reports.runs, **filters)
+        await print_list(fetch, limit, target.as_json, "runs", cells)
 
 
-@click.command()
+@command()
 @click.argument("numbers", nargs=-1, type=click.IntRange(1, 2**63 - 1), metavar="[NUMBER]...")
 @click.option("--clear", is_flag=True, help="Delete the bodies with these numbers, or all.")
 @click.option(
@@ -237,8 +204,6 @@ async def runs(
 )
 @source_filter
 @limit_option
-@json_option
-@with_target
 async def refused(
     target: Target,
     numbers: tuple[int, ...],
@@ -246,14 +211,12 @@ async def refused(
     out: Path | None,
     source: str | None,
     limit: int | None,
-    as_json: bool,
 ) -> None:
     """List refused bodies and the reasons, newest first."""
     if clear:
         if out or limit:
             raise click.UsageError("--clear goes with neither --out nor --limit.")
-        await _clear(target, set(numbers), source, as_json)
-        return
+        return await _clear(target, set(numbers), source)
     if numbers:
         raise click.UsageError("Numbers need --clear.")
 
@@ -269,7 +232,7 @@ async def refused(
     async with target.open() as components:
         await check_filters(components, source=source)
         fetch = functools.partial(components.ledger.reports.refused, source=source)
-        await print_list(fetch, limit, as_json, "refused bodies", cells)
+        await print_list(fetch, limit, target.as_json, "refused bodies", cells)
         if out is None:
             return
         out.mkdir(parents=True, exist_ok=True)
@@ -285,15 +248,15 @@ async def refused(
         output.note(f"Wrote {output.count(written, 'new file')} to {out}.")
 
 
-async def _clear(target: Target, numbers: set[int], source: str | None, as_json: bool) -> None:
+async def _clear(target: Target, numbers: set[int], source: str | None) -> None:
     async with target.open() as components:
         await check_filters(components, source=source)
         cleared = await components.ledger.refused.clear(numbers, source)
     missing = sorted(numbers - cleared)
-    if as_json:
-        output.print_json({"cleared": len(cleared), "missing": missing})
-    else:
-        print(f"{output.count(len(cleared), 'refused body', 'refused bodies')} cleared.")
+    target.report(
+        {"cleared": len(cleared), "missing": missing},
+        f"{output.count(len(cleared), 'refused body', 'refused bodies')} cleared.",
+    )
     for number in missing:
         output.note(f"There is no refused body {number}{f' from {source}' if source else ''}.")
     fail_if(missing)

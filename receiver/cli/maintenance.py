@@ -10,7 +10,7 @@ from msgspec.structs import asdict, replace
 from receiver.cli import output
 from receiver.cli.filters import check_filters, filter_option, source_filter
 from receiver.cli.process import fail_if
-from receiver.cli.target import Target, json_option, with_target
+from receiver.cli.target import Target, command
 from receiver.db.database import LEDGER
 from receiver.db.sqlite_upkeep import back_up
 from receiver.errors import LedgerDamaged, SetupError
@@ -19,9 +19,8 @@ from receiver.settings import Settings, token_path
 from receiver.settings.values import is_postgres
 
 
-@click.command()
+@command(json=False)
 @source_filter
-@with_target
 async def export(target: Target, source: str | None) -> None:
     """Print the kept updates as JSON Lines that `replay` reads. No credential is among them."""
     async with target.open() as components:
@@ -30,11 +29,9 @@ async def export(target: Target, source: str | None) -> None:
             output.print_json(recording)
 
 
-@click.command()
+@command()
 @click.argument("path", type=click.Path(dir_okay=False, path_type=Path))
-@json_option
-@with_target
-async def backup(target: Target, path: Path, as_json: bool) -> None:
+async def backup(target: Target, path: Path) -> None:
     """Write a compact copy of a SQLite ledger, of any format, unless it is damaged."""
     if is_postgres(target.settings.ledger):
         raise SetupError(
@@ -43,37 +40,23 @@ async def backup(target: Target, path: Path, as_json: bool) -> None:
         )
     await asyncio.to_thread(back_up, Path(target.settings.ledger), path)
     size = path.stat().st_size
-    if as_json:
-        output.print_json({"path": str(path), "bytes": size})
-    else:
-        print(f"Wrote {path}, {size:,} bytes.")
+    target.report({"path": str(path), "bytes": size}, f"Wrote {path}, {size:,} bytes.")
 
 
-@click.command()
-@json_option
-@with_target
-async def prune(target: Target, as_json: bool) -> None:
+@command()
+async def prune(target: Target) -> None:
     """Delete now what is older than keep_payloads and keep_keys."""
     async with target.open() as components:
         pruned = await components.ledger.retention.prune(components.settings)
-    if as_json:
-        output.print_json(asdict(pruned))
-    else:
-        print(
-            f"Deleted the payloads of {output.count(pruned.payloads, 'task')}, "
-            f"and all that was left of {output.count(pruned.tasks, 'task')}."
-        )
+    payloads, tasks = output.count(pruned.payloads, "task"), output.count(pruned.tasks, "task")
+    target.report(pruned, f"Deleted the payloads of {payloads}, and all that was left of {tasks}.")
 
 
-@click.command()
+@command()
 @filter_option("--task", "task_id", metavar="ID", help="Erase this task.")
 @filter_option("--ref", metavar="REF", help="Erase every task with this reference.")
 @source_filter
-@json_option
-@with_target
-async def erase(
-    target: Target, task_id: str | None, ref: str | None, source: str | None, as_json: bool
-) -> None:
+async def erase(target: Target, task_id: str | None, ref: str | None, source: str | None) -> None:
     """Remove tasks' content, reference, errors and refused bodies, for good.
 
     Their digests stay, so a redelivery is still a duplicate. A SQLite file is rewritten, and
@@ -87,7 +70,7 @@ async def erase(
             task_id, source=source, ref=ref, record_spooled=components.intake.record_spooled
         )
     is_found = erased.tasks or erased.sends or erased.refused
-    if as_json:
+    if target.as_json:
         output.print_json(asdict(erased))
     elif is_found:
         bodies = output.count(erased.refused, "refused body", "refused bodies")
@@ -103,10 +86,8 @@ async def erase(
     fail_if(not is_found)
 
 
-@click.command()
-@json_option
-@with_target
-async def check(target: Target, as_json: bool) -> None:
+@command()
+async def check(target: Target) -> None:
     """Read the whole ledger, and exit with 1 if it is damaged. The sidecar can go on running."""
     try:
         async with target.open() as components:
@@ -114,7 +95,7 @@ async def check(target: Target, as_json: bool) -> None:
     except LedgerDamaged as error:
         problems = [str(error)]
     name = output.ledger_name(target.settings.ledger)
-    if as_json:
+    if target.as_json:
         output.print_json({"ok": not problems, "problems": problems})
     elif problems:
         print(f"{name} is damaged:", *map(output.printable, problems), sep="\n  ")
@@ -124,11 +105,9 @@ async def check(target: Target, as_json: bool) -> None:
     fail_if(problems)
 
 
-@click.command()
+@command()
 @click.option("--to", "url", required=True, metavar="URL", help="A postgresql:// URL.")
-@json_option
-@with_target
-async def migrate(target: Target, url: str, as_json: bool) -> None:
+async def migrate(target: Target, url: str) -> None:
     """Copy a SQLite ledger whole into an empty PostgreSQL one. Stop the sidecar first."""
     ledger = target.settings.ledger
     if "://" in ledger:
@@ -145,7 +124,7 @@ async def migrate(target: Target, url: str, as_json: bool) -> None:
 
     copied = await copy(Path(ledger), url)
     _carry_token(target.settings, url)
-    if as_json:
+    if target.as_json:
         output.print_json(copied)
     else:
         output.print_table(("Table", "Rows"), copied.items())

@@ -1,4 +1,4 @@
-"""The command's process: its event loop, its exit code, and that it does exit."""
+"""The `receiver` group of commands, and its process: the event loop, and how it exits."""
 
 import asyncio
 import functools
@@ -19,10 +19,23 @@ from receiver import logs
 from receiver.cli import output
 from receiver.errors import InvalidPayload, ReceiverError, SetupError
 from receiver.server.signals import Signals, Stopped, exit_within
+from receiver.util import tracing
 
 P = ParamSpec("P")
 
 _LINGER = 3.0  # seconds that cleaning up may take before the process ends regardless
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="a2a-receiver", message="%(package)s %(version)s")
+def receiver() -> None:
+    """Receive A2A push notifications, and hand each distinct update to its handlers once.
+
+    \b
+    To begin:  receiver init && receiver replay samples && receiver serve
+    Exit 0: done. 1: something was refused or failed. 2: a wrong call or setting.
+    """
+    tracing.configure()
 
 
 def current() -> Signals:

@@ -3,7 +3,6 @@
 import os
 import stat
 import sys
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import aclosing, closing, contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
@@ -14,7 +13,7 @@ from receiver import logs
 from receiver.cli import output
 from receiver.cli.narration import Narrator
 from receiver.cli.process import fail_if
-from receiver.cli.target import Target, json_option, with_target
+from receiver.cli.target import Target, command
 from receiver.errors import ReceiverError
 from receiver.replay import feed as feeding
 from receiver.replay.files import STANDARD_INPUT, FileEntry, find_files, read_paths
@@ -22,22 +21,15 @@ from receiver.replay.files import STANDARD_INPUT, FileEntry, find_files, read_pa
 _LONG_INPUT = 200_000  # bytes: about 500 deliveries
 
 
-@click.command()
+@command()
 @click.argument(
     "paths", nargs=-1, required=True, type=click.Path(exists=True, allow_dash=True, path_type=Path)
 )
 @click.option("--to", "url", metavar="URL", help="Push to a running sidecar instead.")
 @click.option("--source", metavar="NAME", help="The source of every entry.  [default: its own]")
 @click.option("--quiet", "-q", is_flag=True, help="Print only problems and the summary.")
-@json_option
-@with_target
 async def replay(
-    target: Target,
-    paths: tuple[Path, ...],
-    url: str | None,
-    source: str | None,
-    quiet: bool,
-    as_json: bool,
+    target: Target, paths: tuple[Path, ...], url: str | None, source: str | None, quiet: bool
 ) -> None:
     """Feed saved payloads through the intake, and run what is due.
 
@@ -49,9 +41,12 @@ async def replay(
     if quiet and target.settings.log_level != "error":
         logs.configure("warning")
     files = find_files(paths, _mention_skipped)
-    narrator = Narrator(target.settings, quiet=quiet or as_json)
+    narrator = Narrator(target.settings, quiet=quiet or target.as_json)
     # What handlers print must not spoil the JSON.
-    with redirect_stdout(sys.stderr) if as_json else nullcontext(), _progress(files) as on_read:
+    with (
+        redirect_stdout(sys.stderr) if target.as_json else nullcontext(),
+        _progress(files) as on_read,
+    ):
         entries = read_paths(files, on_read)
         try:
             with closing(narrator):
@@ -63,17 +58,19 @@ async def replay(
             raise ReceiverError(
                 "the replay stopped early, because its output was closed. Replay again to finish"
             ) from None
-    totals = _totals(narrator.fates)
-    if as_json:
-        output.print_json(totals)
-    else:
-        print(
-            f"{output.count(totals['deliveries'], 'delivery', 'deliveries')}: "
-            f"{totals['accepted']:,} accepted, {output.count(totals['duplicates'], 'duplicate')}, "
-            f"{totals['refused']:,} refused."
-        )
-        if url is None:
-            print(narrator.about_runs())
+    fates = narrator.fates
+    accepted, duplicates, refused = fates["accepted"], fates["duplicate"], fates["refused"]
+    target.report(
+        {
+            "deliveries": fates.total(),
+            "accepted": accepted,
+            "duplicates": duplicates,
+            "refused": refused,
+        },
+        f"{output.count(fates.total(), 'delivery', 'deliveries')}: {accepted:,} accepted, "
+        f"{output.count(duplicates, 'duplicate')}, {refused:,} refused.",
+        *([narrator.about_runs()] if url is None else []),
+    )
     fail_if(narrator.fates["refused"] or narrator.gave_up)
 
 
@@ -109,15 +106,6 @@ async def _push(
 def _mention_skipped(file: Path) -> None:
     if file.suffix.lower() != ".md":
         output.note(f"Skipped {output.printable(str(file))} for its extension. Name it to read it.")
-
-
-def _totals(fates: Counter[str]) -> dict[str, int]:
-    return {
-        "deliveries": fates.total(),
-        "accepted": fates["accepted"],
-        "duplicates": fates["duplicate"],
-        "refused": fates["refused"],
-    }
 
 
 @contextmanager

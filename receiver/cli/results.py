@@ -10,19 +10,17 @@ from receiver.agents.sent import Sent
 from receiver.cli import output
 from receiver.cli.filters import find_task, task_source_option
 from receiver.cli.process import fail_if
-from receiver.cli.target import Target, json_option, with_target
+from receiver.cli.target import Target, command
 from receiver.protocol.model import ArtifactUpdate, State, StatusUpdate, Task, Update
 from receiver.results import Results, Step, Watched
 
 _NOT_LAYOUT = re.compile(r"(?:[^\r\n\t]|\r(?!\n))+")
 
 
-@click.command()
+@command()
 @click.argument("task_id", metavar="TASK")
 @task_source_option
-@json_option
-@with_target
-async def watch(target: Target, task_id: str, source: str | None, as_json: bool) -> None:
+async def watch(target: Target, task_id: str, source: str | None) -> None:
     """Print a task's progress until it ends, then its answer.
 
     Progress goes to standard error and the answer to standard output. It exits with 1 unless the
@@ -30,11 +28,11 @@ async def watch(target: Target, task_id: str, source: str | None, as_json: bool)
     """
     async with target.open() as components:
         task = Sent(task_id, None, source=(await find_task(components, task_id, source)).source)
-        await watch_task(components.results, task, as_json=as_json)
+        await watch_task(target, components.results, task)
 
 
 async def watch_task(
-    results: Results, sent: Sent, *, as_json: bool, stop_at_question: bool = False
+    target: Target, results: Results, sent: Sent, *, stop_at_question: bool = False
 ) -> None:
     """Print progress, then the answer. Exits with 1 unless the task is completed.
 
@@ -48,8 +46,7 @@ async def watch_task(
             progress.ended or bool(progress.problem) or unanswered
         ) and not progress.has_more_updates
 
-    if results.settings.log_level == "info":
-        logs.configure("warning")  # the progress lines tell the same
+    target.log_only_problems()
     watched = Watched.of(sent, None)
     if sent.task_id is not None:
         _tell("task", sent.task_id)
@@ -64,7 +61,7 @@ async def watch_task(
                 noted_question = step.progress.status_seq
                 output.note("Waiting for a handler or a person to reply.")
     assert step.task
-    if as_json:
+    if target.as_json:
         output.print_json(step.document())
     elif step.progress.ended:
         _print_answer(step.task)

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -16,21 +17,21 @@ from receiver.cli.filters import (
     task_source_option,
 )
 from receiver.cli.process import fail_if
-from receiver.cli.target import Target, json_option, with_target
-from receiver.errors import LedgerUnavailable, ReceiverError
+from receiver.cli.target import Target, command
+from receiver.errors import InvalidPayload, LedgerUnavailable, ReceiverError
 from receiver.ledger.reports.rows import SendRow
 from receiver.ledger.sends.model import Send, SendState
-from receiver.wiring import Components
+from receiver.ledger.sends.outbox import Outbox
+from receiver.protocol import jsontext
+from receiver.protocol.model import Message
 
 
-@click.command()
+@command()
 @click.argument("search", required=False)
 @filter_option("--state", type=click.Choice([*map(str, SendState)]), help="Only in this state.")
 @source_filter
 @output.limit_option
-@json_option
-@with_target
-async def sends(target: Target, limit: int | None, as_json: bool, **filters: Any) -> None:
+async def sends(target: Target, limit: int | None, **filters: Any) -> None:
     """List sends and replies, newest first. SEARCH is any part of a key or a ref."""
 
     def cells(send: SendRow) -> dict[str, object]:
@@ -50,76 +51,64 @@ async def sends(target: Target, limit: int | None, as_json: bool, **filters: Any
         await check_filters(components, source=filters["source"])
         page = components.ledger.reports.sends.page
         fetch = functools.partial(page, components.settings.sources, **filters)
-        await output.print_list(fetch, limit, as_json, "sends", cells, ("Topic", "Error"))
+        await output.print_list(fetch, limit, target.as_json, "sends", cells, ("Topic", "Error"))
 
 
-@click.command()
+@command()
 @click.argument("keys", nargs=-1, metavar="[KEY]...")
 @filter_option("--state", type=click.Choice(["refused"]), help="Take every send in this state.")
 @click.option("--force", is_flag=True, help="Take unsure sends too. Their work may run twice.")
 @source_filter
-@json_option
-@with_target
 async def resend(
-    target: Target,
-    keys: tuple[str, ...],
-    state: str | None,
-    force: bool,
-    source: str | None,
-    as_json: bool,
+    target: Target, keys: tuple[str, ...], state: str | None, force: bool, source: str | None
 ) -> None:
     """Queue refused, unsure or discarded sends again. The sidecar makes the calls."""
     if bool(keys) == bool(state):
         raise click.UsageError("Give either keys or --state refused.")
-    async with target.open() as components:
-        change = functools.partial(components.ledger.sends.resend, force=force)
-        await change_sends(components, change, "queued", keys, state, source, as_json=as_json)
+    change = functools.partial(Outbox.resend, force=force)
+    await change_sends(target, change, "queued", keys, source, state)
 
 
 async def change_sends(
-    components: Components,
-    change: Callable[[Send], Awaitable[bool]],
+    target: Target,
+    change: Callable[[Outbox, Send], Awaitable[bool]],
     verb: str,
     keys: Sequence[str],
-    state: str | None,
     source: str | None,
-    *,
-    as_json: bool,
+    state: str | None = None,
 ) -> None:
     """Change the sends with these keys, or all in a state. One that fails stops no other."""
-    reports, sources = components.ledger.reports.sends, components.settings.sources
-    await check_filters(components, source=source)
-    # Every key is looked up first, so that a misspelt one changes nothing.
-    named = {row.digest: row for row in [await reports.find(key, source, sources) for key in keys]}
-    changed, skipped = 0, []
+    changed, skipped = 0, list[str]()
 
     async def change_one(row: SendRow) -> None:
         nonlocal changed
         try:
-            await reports.change(row, change)
+            await reports.change(row, functools.partial(change, components.ledger.sends))
             changed += 1
         except LedgerUnavailable:
             raise
         except ReceiverError as error:
             skipped.append(str(error))
 
-    await asyncio.gather(*map(change_one, named.values()))
-    before = None
-    while state:
-        page = await reports.page((), state=state, source=source, before=before, limit=200)
-        await asyncio.gather(*map(change_one, page.items))  # together, to share a commit
-        if (before := page.next) is None:
-            break
-    if as_json:
-        output.print_json({verb: changed, "skipped": skipped})
-    else:
-        print(f"{output.count(changed, 'send')} {verb}.")
+    async with target.open() as components:
+        reports, sources = components.ledger.reports.sends, components.settings.sources
+        await check_filters(components, source=source)
+        # Every key is looked up first, so that a misspelt one changes nothing.
+        named = [await reports.find(key, source, sources) for key in keys]
+        await asyncio.gather(*map(change_one, {row.digest: row for row in named}.values()))
+        before = None
+        while state:
+            page = await reports.page((), state=state, source=source, before=before, limit=200)
+            await asyncio.gather(*map(change_one, page.items))  # together, to share a commit
+            if (before := page.next) is None:
+                break
+    target.report({verb: changed, "skipped": skipped}, f"{output.count(changed, 'send')} {verb}.")
     for reason in skipped:
         output.note(output.printable(f"Left alone: {reason}."))
     fail_if(skipped)
 
 
-@click.command()
+@command()
 @click.argument("task_id", metavar="TASK")
 @click.argument("text")
 @click.option(
@@ -128,43 +117,56 @@ async def change_sends(
     help="Answer only this question, as `receiver show` names it.  [default: the open one]",
 )
 @task_source_option
-@json_option
-@with_target
 async def reply(
-    target: Target, task_id: str, text: str, question: str | None, source: str | None, as_json: bool
+    target: Target, task_id: str, text: str, question: str | None, source: str | None
 ) -> None:
-    """Answer a task's question. Each question gets one answer."""
+    """Answer a task's question, once. A JSON object goes as data, if the question is data."""
     target.log_only_problems()
     async with target.open() as components:
-        row = await find_task(components, task_id, source)
-        task = await components.ledger.tasks.load(row.source, task_id)
+        row, ledger = await find_task(components, task_id, source), components.ledger
+        if row.continued_by:
+            raise ReceiverError(f"nothing was sent: the task goes on as {row.continued_by!r}")
+        task = await ledger.tasks.load(row.source, task_id)
         asked = task and task.question
         if not asked or question not in (None, asked.id):
             problem = "asks another question now" if asked else f"is {row.state}, and asks nothing"
             raise ReceiverError(f"nothing was sent: the task {task_id!r} {problem}")
+        words = output.printable(asked.text or output.to_json(asked.data), 300)
+        # A repeated "yes" to "Spend $5?" must not answer "Spend $5000?".
+        earlier = await ledger.reports.sends.other_answers(row, asked.id)
+        if question is None and any(_says(message, text) for message in earlier):
+            raise ReceiverError(
+                f"nothing was sent: an earlier question has had this answer. The task now asks: "
+                f"{words}\nTo give that the same answer, add --question {asked.id}"
+            )
         if not await components.agents.answer_by_hand(row.source, task_id, asked.id, text):
             raise ReceiverError(
                 "nothing was sent: that question has another answer, or is no longer open"
             )
-    if as_json:
-        output.print_json({"task_id": task_id, "source": row.source, "question": asked.id})
-    else:
-        print(f"Answered: {output.printable(asked.text or output.to_json(asked.data), 300)}")
+    answered = {"task_id": task_id, "source": row.source, "question": asked.id}
+    target.report(answered, f"Answered: {words}")
 
 
-@click.command()
+def _says(message: Message, text: str) -> bool:
+    """Whether the message is what was typed, as text or as data."""
+    with suppress(InvalidPayload):
+        if jsontext.loads(text) in [part.data for part in message.parts if part.data is not None]:
+            return True
+    return message.text == text
+
+
+@command()
 @click.argument("task_id", metavar="TASK")
 @task_source_option
-@json_option
-@with_target
-async def cancel(target: Target, task_id: str, source: str | None, as_json: bool) -> None:
+async def cancel(target: Target, task_id: str, source: str | None) -> None:
     """Ask a task's agent to cancel it. It is safe to repeat."""
     target.log_only_problems()
     async with target.open() as components:
         source = (await find_task(components, task_id, source)).source
         await components.agents.cancel(task_id, source=source)
+        task_id = await components.ledger.following.latest_id(source, task_id)
         state = (await find_task(components, task_id, source)).state
-    if as_json:
-        output.print_json({"task_id": task_id, "source": source, "state": state})
-    else:
-        print(f"The task is {output.word(state or 'unknown')}.")
+    target.report(
+        {"task_id": task_id, "source": source, "state": state},
+        f"The task is {output.word(state or 'unknown')}.",
+    )

@@ -14,7 +14,7 @@ import click
 
 from receiver import logs
 from receiver.cli import output, process
-from receiver.cli.target import Target, target_options
+from receiver.cli.target import TARGET_OPTIONS, Target
 from receiver.errors import ReceiverError, SetupError
 from receiver.server.http.activation import inherited_sockets
 from receiver.server.loading import is_outage
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 _FIRST_PUSH = '{"statusUpdate": {"taskId": "t1", "status": {"state": "TASK_STATE_COMPLETED"}}}'
 
 
-@click.command()
+@process.receiver.command(params=[*TARGET_OPTIONS])
 @click.option("--host", help="The webhook's address.  [default: 127.0.0.1]")
 @click.option("--port", type=int, help="The webhook's port.  [default: 8080]")
 @click.option("--admin-host", help="The dashboard's address.  [default: 127.0.0.1]")
@@ -39,7 +39,6 @@ _FIRST_PUSH = '{"statusUpdate": {"taskId": "t1", "status": {"state": "TASK_STATE
 @click.option("--no-auth", is_flag=True, default=None, help="Accept pushes from anyone.")
 @click.option("--workers", type=int, help="Processes that run handlers. 0: this one.  [default: 1]")
 @click.option("--reload", is_flag=True, help="Reload when a .py or .toml file here changes.")
-@target_options
 def serve(app: str | None, reload: bool, **flags: object) -> None:
     """Run the sidecar: receive pushes and run handlers. SIGHUP reloads code and settings."""
     try:

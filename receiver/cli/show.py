@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 from receiver.cli import output
 from receiver.cli.filters import find_task, task_source_option
 from receiver.cli.output import printable
-from receiver.cli.target import Target, json_option, with_target
+from receiver.cli.target import Target, command
 from receiver.errors import LedgerDamaged, NotFound
 from receiver.ledger.ledger import Ledger
 from receiver.ledger.reports.rows import SendRow, TaskRow, TimelineRun, TimelineUpdate
@@ -20,24 +20,22 @@ from receiver.protocol.document import task_document
 from receiver.protocol.model import Json, Message, Task
 
 
-@click.command()
+@command()
 @click.argument("task_id", metavar="TASK|KEY")
 @task_source_option
-@json_option
-@with_target
-async def show(target: Target, task_id: str, source: str | None, as_json: bool) -> None:
+async def show(target: Target, task_id: str, source: str | None) -> None:
     """Show a task, with its answer, updates, runs and errors. Or show a send, by its key."""
     async with target.open() as components:
         reports, sources = components.ledger.reports, components.settings.sources
         if not await reports.find(task_id, [source] if source else sources):
             with suppress(NotFound):
                 send = await reports.sends.find(task_id, source, sources)
-                _print_send(send, await reports.sends.content(send), as_json)
+                _print_send(send, await reports.sends.content(send), target.as_json)
                 return
         row = await find_task(components, task_id, source)
         task = await load_task(components.ledger, row)
         updates = _updates(components.ledger, row.number)
-        if as_json:
+        if target.as_json:
             head: Json = {  # which the row gives even for a task that cannot be read
                 "task": None,
                 "source": row.source,
@@ -76,8 +74,7 @@ async def _updates(ledger: Ledger, number: int) -> AsyncIterator[TimelineUpdate]
 
 def _print_send(send: SendRow, message: Message | None, as_json: bool) -> None:
     if as_json:
-        output.print_json(asdict(send) | {"message": message and message.to_dict()})
-        return
+        return output.print_json(asdict(send) | {"message": message and message.to_dict()})
     facts = {
         "Reply" if send.is_reply else "Send": send.key,
         "State": send.state,

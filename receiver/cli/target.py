@@ -9,7 +9,7 @@ import click
 
 from receiver import logs
 from receiver.app import Receiver
-from receiver.cli import process
+from receiver.cli import output, process
 from receiver.db.opening import open_database
 from receiver.server.loading import FORWARDS_APP, import_app, require_forwards
 from receiver.settings import Settings
@@ -19,12 +19,17 @@ from receiver.wiring import Components
 class Target:
     """The user's app with its settings. Without a module, an app that has no handlers."""
 
-    def __init__(self, app_name: str | None, flags: dict[str, object]) -> None:
+    def __init__(self, app_name: str | None, flags: dict[str, object], as_json: bool = False):
+        self.as_json = as_json
         found = import_app(app_name)
         self.has_module = found is not None
         self.app = found or Receiver(name=FORWARDS_APP)
         self.settings: Settings = self.app._settings(**flags)
         logs.configure(self.settings.log_level)
+
+    def report(self, result: object, *lines: str) -> None:
+        """Print the command's result: as JSON with --json, and else as these lines."""
+        print(output.to_json(result) if self.as_json else "\n".join(lines))
 
     def log_only_problems(self) -> None:
         """For a command whose own output says what its info lines would."""
@@ -48,32 +53,30 @@ class Target:
             yield components
 
 
-_OPTIONS = [
-    click.option(
-        "--app",
+TARGET_OPTIONS = [
+    click.Option(
+        ["--app"],
         metavar="MODULE:NAME",
         envvar="RECEIVER_APP",
         help="The Receiver, imported from the current folder.  [default: handlers:app]",
     ),
-    click.option("--ledger", metavar="PATH|URL", help="A SQLite file or a postgresql:// URL."),
-    click.option("--config", metavar="PATH", help="The settings file.  [default: receiver.toml]"),
+    click.Option(["--ledger"], metavar="PATH|URL", help="A SQLite file or a postgresql:// URL."),
+    click.Option(["--config"], metavar="PATH", help="The settings file.  [default: receiver.toml]"),
 ]
-
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-
-
-def target_options(command: Callable[..., None]) -> Callable[..., None]:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
+JSON_OPTION = click.Option(["--json", "as_json"], is_flag=True, help="Print JSON.")
 
 
-def with_target(command: Callable[..., Any]) -> Callable[..., None]:
-    """Give an async command --app, --ledger and --config, and call it with their Target."""
-    run = process.asynchronous(command)
+def command(*, json: bool = True) -> Callable[[Callable[..., Any]], click.Command]:
+    """Make an async function a command with the common options. It is given their `Target`."""
 
-    @functools.wraps(command)
-    def call(app: str | None, ledger: str | None, config: str | None, **options: object) -> None:
-        run(Target(app, {"ledger": ledger, "config": config}), **options)
+    def add(function: Callable[..., Any]) -> click.Command:
+        @functools.wraps(function)
+        def call(app: str | None, as_json: bool = False, **options: object) -> None:
+            flags = {name: options.pop(name) for name in ("ledger", "config")}
+            process.asynchronous(function)(Target(app, flags, as_json), **options)
 
-    return target_options(call)
+        added = process.receiver.command()(call)
+        added.params += [JSON_OPTION, *TARGET_OPTIONS] if json else TARGET_OPTIONS
+        return added
+
+    return add

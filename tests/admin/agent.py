@@ -14,7 +14,7 @@ MARKUP = "<img src=x onerror=alert(1)>\x1b[2J"
 class Agent(ThreadingHTTPServer):
     """It asks about a message that starts with "ask" or "form", fails "fail", and completes others.
 
-    While `status` is set, a message gets that HTTP status. `heard` has each message's text.
+    While `status` is set, a message gets that HTTP status. `heard` has their text or data.
     """
 
     request_queue_size = 100
@@ -62,7 +62,8 @@ class _Calls(BaseHTTPRequestHandler):
         agent, call = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         method, params = call["method"], call["params"]
         if method == "SendMessage":
-            agent.heard.append(params["message"]["parts"][0].get("text", ""))
+            part = params["message"]["parts"][0]
+            agent.heard.append(part.get("text", part.get("data")))
             if agent.status:
                 return self._send(agent.status, {"detail": "the key has expired"})
         answer = {"error": {"code": -32001 if method.endswith("Task") else -32601, "message": "no"}}

@@ -40,20 +40,35 @@ window.setTimeout = (call, delay) => later(call, delay === 3000 ? 150 : delay);
 
 
 @pytest.fixture(scope="module")
-def browser():
-    with chromium() as launched:
-        yield launched
+def tabs():
+    """Gives the one tab with these options. Opening a tab takes longer than most tests do."""
+    opened = {}
+    with chromium() as browser:
+
+        def tab(**options):
+            if (name := repr(options)) not in opened:
+                opened[name] = browser.new_page(**options)
+                opened[name].add_init_script(HURRY)
+            return opened[name]
+
+        yield tab
 
 
 @pytest.fixture
-def new_page(browser):
+def new_page(tabs):
     errors = []
+
+    def note(error):
+        errors.append(error)
+
     with ExitStack() as stack:
 
         def open_page(**options):
-            page = stack.enter_context(browser.new_context(**options)).new_page()
-            page.add_init_script(HURRY)
-            page.on("pageerror", lambda error: errors.append(error))
+            page = tabs(**options)
+            page.on("pageerror", note)
+            stack.callback(page.remove_listener, "pageerror", note)
+            stack.callback(page.mouse.move, 0, 0)
+            stack.callback(page.goto, "about:blank")
             return page
 
         yield open_page
@@ -154,12 +169,22 @@ def test_an_operator_finds_a_failure_reads_it_and_mends_it(forked, new_page):
     assert all(url.startswith(served.admin_url) for url in requested)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("label", ["Discard", "Retry"])
-def test_a_second_click_on_the_same_spot_hits_no_other_row(mounted, new_page, device, label):
-    mounted.push(*(status(f"bad-{number}") for number in range(3)))
+@pytest.mark.parametrize(
+    ("device", "label", "ledger_url"),
+    [
+        ("mouse", "Discard", "sqlite"),
+        ("mouse", "Retry", "postgresql"),
+        ("phone", "Discard", "postgresql"),
+        ("phone", "Retry", "sqlite"),
+        ("no script", "Discard", "sqlite"),
+        ("no script", "Retry", "postgresql"),
+    ],
+    indirect=["ledger_url"],
+)
+def test_a_second_click_on_the_same_spot_hits_no_other_row(site, new_page, device, label):
+    site.push(*(status(f"bad-{number}") for number in range(3)))
     page = new_page(**DEVICES[device])
-    page.goto(f"{mounted.url}/runs?state=failed")
+    page.goto(f"{site.url}/runs?state=failed")
     press(page, spot := centre(button(page, label).first))
     expect(page.get_by_role("status")).to_contain_text("the run of refund for the task bad-2")
     page.wait_for_load_state()
@@ -169,22 +194,26 @@ def test_a_second_click_on_the_same_spot_hits_no_other_row(mounted, new_page, de
     if device != "no script":
         expect(page.get_by_role("status")).to_contain_text("Nothing was done")
     outcome = {"Discard": "discarded", "Retry": "succeeded"}[label]
-    assert mounted.states() == {"bad-0": "failed", "bad-1": "failed", "bad-2": outcome}
+    assert site.states() == {"bad-0": "failed", "bad-1": "failed", "bad-2": outcome}
 
     page.get_by_text("Continue" if device == "no script" else "Show", exact=True).click()
     expect(page.locator("td.lead")).to_have_text(["bad-1", "bad-0"])
     expect(button(page, label)).to_have_count(2)
 
 
-@pytest.mark.parametrize("device", ["mouse", "phone"])
-def test_a_new_row_does_not_move_the_one_that_is_aimed_at(mounted, new_page, device):
-    mounted.push(status("t1", "canceled"))
+@pytest.mark.parametrize(
+    ("device", "ledger_url"),
+    [("mouse", "postgresql"), ("phone", "sqlite")],
+    indirect=["ledger_url"],
+)
+def test_a_new_row_does_not_move_the_one_that_is_aimed_at(site, new_page, device):
+    site.push(status("t1", "canceled"))
     page = new_page(**DEVICES[device])
-    page.goto(f"{mounted.url}/runs?state=held")
+    page.goto(f"{site.url}/runs?state=held")
     spot = centre(button(page, "Discard"))
     if device == "mouse":
         page.mouse.move(*spot)
-    mounted.push(status("t2", "canceled"))
+    site.push(status("t2", "canceled"))
     expect(page.get_by_role("link", name="held 2")).to_be_visible()  # the counts go on
     expect(page.get_by_role("alert")).to_contain_text("This page has changed")
     press(page, spot)
@@ -192,7 +221,7 @@ def test_a_new_row_does_not_move_the_one_that_is_aimed_at(mounted, new_page, dev
     refreshed(page)
     press(page, spot)
     refreshed(page)
-    assert mounted.states() == {"t1": "discarded", "t2": "held"}
+    assert site.states() == {"t1": "discarded", "t2": "held"}
     if device == "mouse":
         page.mouse.move(0, 0)
         expect(page.locator("td.lead")).to_have_text(["t2"])
@@ -336,21 +365,32 @@ def test_a_batch_shows_its_progress_and_failures_and_is_downloaded(site, new_pag
     ]
 
 
-def test_keyboard_focus_outlasts_refreshes_and_actions(mounted, new_page):
-    mounted.push(status("bad-0"), status("bad-1"))
+def test_a_refused_body_is_dismissed_after_a_question(site, new_page):
+    site.push(b"[1]", b"{")
     page = new_page()
-    page.goto(f"{mounted.url}/tasks")
+    page.goto(f"{site.url}/refused")
+    button(row(page, "is not JSON"), "Dismiss").click()
+    expect(page.get_by_text("deletes a body for good")).to_be_visible()
+    button(page, "Dismiss 1 refused body").click()
+    expect(page.get_by_role("status")).to_have_text("Dismissed 1 body.")
+    assert [body.number for body in site.call(site.admin.ledger.reports.refused).items] == [1]
+
+
+def test_keyboard_focus_outlasts_refreshes_and_actions(site, new_page):
+    site.push(status("bad-0"), status("bad-1"))
+    page = new_page()
+    page.goto(f"{site.url}/tasks")
     page.keyboard.press("Tab")
     (link := page.get_by_role("link", name="bad-0")).focus()
-    mounted.push(status("t1"))
+    site.push(status("t1"))
     expect(page.get_by_role("link", name="t1")).to_be_visible()
     expect(link).to_be_focused()
 
     for path, task_id in {"/runs?state=failed": "bad-0", "/runs": "bad-1"}.items():
-        page.goto(mounted.url + path)
+        page.goto(site.url + path)
         page.keyboard.press("Tab")
         button(row(page, task_id), "Discard").focus()
-        mounted.push(status(f"worse-than-{path}"))
+        site.push(status(f"worse-than-{path}"))
         refreshed(page)
         page.keyboard.press("Enter")
         expect(page.get_by_role("status")).to_contain_text(f"{task_id}. It is now discarded")

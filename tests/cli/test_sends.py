@@ -23,6 +23,16 @@ def states(project):
     return {send["key"]: send["state"] for send in project.json("sends")}
 
 
+def ask_next(agent, task_id, question):
+    """From now on the agent answers each message with this question."""
+    usual = agent.answer
+    agent.answer = lambda method, params: (
+        agent.set_state(task_id, "input-required", {"text": question})
+        if method == "SendMessage"
+        else usual(method, params)
+    )
+
+
 def test_a_send_that_got_401_is_found_by_key_or_ref_with_its_reason(either, agent):
     agent.status = 401
     either.run("send", MARKUP, "--key", "refund-7", "--ref", "order-17", code=1)
@@ -88,6 +98,36 @@ def test_each_question_gets_one_answer(either, agent):
         )
     assert "another answer" in either.run("reply", "t1", "n", code=1).stderr
     assert agent.heard == ["form", "ask again", "y"]
+
+
+@pytest.mark.parametrize("answer", ["yes", '{"ok": true}'])
+def test_a_repeated_reply_does_not_answer_the_next_question(either, agent, answer):
+    either.run("send", "form", "--key", "k")
+    ask_next(agent, "t1", "Spend $5000?")
+    either.run("reply", "t1", answer)
+    refusal = either.run("reply", "t1", answer, code=1).stderr
+    assert ("Spend $5000?" in refusal, len(agent.heard)) == (True, 2)
+    either.run("reply", "t1", answer, *refusal.split()[-2:])
+    assert agent.heard[2:] == [answer]  # as text, since this question is
+
+
+def test_a_json_object_answers_a_data_question_as_data(project, agent):
+    project.run("send", "form", "--key", "k")
+    assert "the answer is not JSON" in project.run("reply", "t1", "{ok: true}", code=2).stderr
+    project.run("reply", "t1", '{"ok": true}')
+    assert agent.heard == ["form", {"ok": True}]
+
+
+def test_reply_and_cancel_know_of_a_task_that_goes_on_as_another(project, agent):
+    project.run("send", "ask", "--key", "k")
+    ask_next(agent, "t2", "Sure?")
+    project.run("reply", "t1", "yes")
+    assert "goes on as 't2'" in project.run("reply", "t1", "no", code=1).stderr
+    assert project.json("cancel", "t1") == {
+        "task_id": "t2",
+        "source": "default",
+        "state": "canceled",
+    }
 
 
 def test_a_task_is_cancelled_and_then_takes_no_answer(project, agent):

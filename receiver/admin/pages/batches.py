@@ -6,14 +6,7 @@ from litestar import Response, get
 from litestar.exceptions import NotFoundException
 from litestar.response import Stream
 
-from receiver.admin.requests import (
-    PAGE_SIZE,
-    AnyRequest,
-    context_of,
-    number_field,
-    page,
-    path_number,
-)
+from receiver.admin.requests import PAGE_SIZE, AdminRequest
 from receiver.batches import as_csv, read_results, results_of
 from receiver.ledger.ledger import Ledger
 from receiver.ledger.reports.rows import END, numbered_page
@@ -24,27 +17,23 @@ _MOST_COUNTED = 100_000  # items of finished batches that the list counts by sta
 
 
 @get("/batches")
-async def batches(request: AnyRequest) -> Response[str]:
-    stored, before = (
-        context_of(request).ledger.batches,
-        number_field(request.query_params, "before"),
-    )
+async def batches(request: AdminRequest) -> Response[str]:
+    stored, before = request.ledger.batches, request.query.number("before")
     found = numbered_page(await stored.newest(before=before or END, limit=PAGE_SIZE + 1), PAGE_SIZE)
     progress, counted = {}, 0
     for row in found.items:
         counted += row.size if row.done_at else 0
         if not row.done_at or counted <= _MOST_COUNTED:
             progress[row.number] = await stored.progress(row)
-    return await page(request, "batches.html", page=found, progress=progress)
+    return await request.page("batches.html", page=found, progress=progress)
 
 
 @get("/batches/{number:str}")
-async def batch(request: AnyRequest) -> Response[str]:
-    ledger, row = context_of(request).ledger, await _row(request)
-    after = number_field(request.query_params, "after") or 0
+async def batch(request: AdminRequest) -> Response[str]:
+    ledger, row = request.ledger, await _row(request)
+    after = request.query.number("after") or 0
     failed = await ledger.batches.items(row, after=after, limit=PAGE_SIZE + 1, only_failed=True)
-    return await page(
-        request,
+    return await request.page(
         "batch.html",
         progress=await ledger.batches.progress(row),
         failed=failed,
@@ -54,9 +43,9 @@ async def batch(request: AnyRequest) -> Response[str]:
 
 
 @get(["/batches/{number:str}/csv", "/batches/{number:str}/jsonl"])
-async def download(request: AnyRequest) -> Stream:
+async def download(request: AdminRequest) -> Stream:
     wants_csv = request.scope["path"].endswith("/csv")
-    return stream_results(context_of(request).ledger, await _row(request), wants_csv)
+    return stream_results(request.ledger, await _row(request), wants_csv)
 
 
 ROUTES = [batches, batch, download]
@@ -82,9 +71,9 @@ def stream_results(ledger: Ledger, row: BatchRow, wants_csv: bool) -> Stream:
     )
 
 
-async def _row(request: AnyRequest) -> BatchRow:
-    number = path_number(request)
-    found = await context_of(request).ledger.batches.newest(before=number + 1, limit=1)
+async def _row(request: AdminRequest) -> BatchRow:
+    number = request.path_number()
+    found = await request.ledger.batches.newest(before=number + 1, limit=1)
     if not found or found[0].number != number:
         raise NotFoundException("There is no such batch. It may have been pruned.")
     return found[0]

@@ -3,18 +3,16 @@
 from litestar import Response, get
 
 from receiver.admin import chart
-from receiver.admin.requests import AnyRequest, context_of, field, page
+from receiver.admin.requests import AdminRequest
 
 
 @get("/")
-async def overview(request: AnyRequest) -> Response[str]:
-    context = context_of(request)
-    ledger = context.ledger
-    span_name = field(request.query_params, "span", "|".join(chart.SPANS)) or "1h"
+async def overview(request: AdminRequest) -> Response[str]:
+    context, ledger = request.context, request.ledger
+    span_name = request.query.text("span", "|".join(chart.SPANS)) or "1h"
     span = chart.SPANS[span_name]
     traffic = await ledger.reports.traffic(steps=span.steps, minutes=span.minutes)
-    return await page(
-        request,
+    return await request.page(
         "overview.html",
         summary=await ledger.reports.summary(),
         ledger_bytes=await ledger.reports.size(),
@@ -35,10 +33,10 @@ async def overview(request: AnyRequest) -> Response[str]:
 
 
 @get("/agents")
-async def agents(request: AnyRequest) -> Response[str]:
-    context = context_of(request)
+async def agents(request: AdminRequest) -> Response[str]:
+    context = request.context
     statuses = {agent.source: agent for agent in await context.agent_statuses()}
-    return await page(request, "agents.html", sources=context.settings.sources, statuses=statuses)
+    return await request.page("agents.html", sources=context.settings.sources, statuses=statuses)
 
 
 ROUTES = [overview, agents]

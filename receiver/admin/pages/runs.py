@@ -9,17 +9,7 @@ from litestar.response import Redirect
 from msgspec.structs import replace
 
 from receiver.admin.context import AdminContext
-from receiver.admin.requests import (
-    PAGE_SIZE,
-    AnyRequest,
-    back_field,
-    context_of,
-    field,
-    number_field,
-    page,
-    redirect,
-    time_field,
-)
+from receiver.admin.requests import PAGE_SIZE, AdminRequest, Fields
 from receiver.ledger.reports.rows import RunRow
 from receiver.ledger.runs.manual import Selection
 from receiver.ledger.runs.model import DISCARDABLE, RETRIABLE, RunId, RunState
@@ -29,18 +19,17 @@ _APPLIES_TO = {"retry": RETRIABLE, "discard": DISCARDABLE}
 
 
 @get("/runs")
-async def runs(request: AnyRequest) -> Response[str]:
-    context, query = context_of(request), request.query_params
+async def runs(request: AdminRequest) -> Response[str]:
+    context, query = request.context, request.query
     filters: dict[str, Any] = {
-        "state": field(query, "state", f"({_STATE})(,({_STATE}))*"),
-        "handler": field(query, "handler"),
-        "overdue": bool(field(query, "overdue")),
+        "state": query.text("state", f"({_STATE})(,({_STATE}))*"),
+        "handler": query.text("handler"),
+        "overdue": bool(query.text("overdue")),
     }
     reports = context.ledger.reports
-    return await page(
-        request,
+    return await request.page(
         "runs.html",
-        page=await reports.runs(before=field(query, "before"), limit=PAGE_SIZE, **filters),
+        page=await reports.runs(before=query.text("before"), limit=PAGE_SIZE, **filters),
         counts=(await reports.summary()).runs,
         handlers=await context.handler_statuses(),
         **filters,
@@ -48,51 +37,49 @@ async def runs(request: AnyRequest) -> Response[str]:
 
 
 @get("/runs/confirm")
-async def confirm(request: AnyRequest) -> Response[str]:
+async def confirm(request: AdminRequest) -> Response[str]:
     """Say which runs a retry or discard would change, and ask."""
-    context, query = context_of(request), request.query_params
-    action = field(query, "action", "|".join(_APPLIES_TO)) or "retry"
+    context, query = request.context, request.query
+    action = query.text("action", "|".join(_APPLIES_TO)) or "retry"
     selection, run, counts = await _select(context, query)
-    return await page(
-        request,
+    return await request.page(
         "confirm_runs.html",
         action=action,
         selection=selection,
         run=run,
         counts=counts if selection.state in _APPLIES_TO[action] else {},
         repeating=await _may_repeat(context, selection, counts) if action == "retry" else [],
-        back=back_field(query, "/runs"),
+        back=query.back("/runs"),
     )
 
 
 @post("/runs/retry")
-async def retry(request: AnyRequest) -> Redirect:
+async def retry(request: AdminRequest) -> Redirect:
     """Retry the run `id`, or all runs in a `state`. Ask first where that could do harm."""
-    context, form = context_of(request), await request.form()
+    context, form = request.context, await request.fields()
     selection, _, counts = await _select(context, form)
     if counts and "confirmed" not in form:
         was_given_up = selection.state == RunState.DISCARDED
         if was_given_up or await _may_repeat(context, selection, counts):
             names = ("id", "state", "attempt", "as_of", "handler", "back")
-            return redirect(request, "/runs/confirm", **{name: form.get(name) for name in names})
+            return request.redirect("/runs/confirm", **{name: form.get(name) for name in names})
     changed = (await context.ledger.manual.retry(selection)).changed
-    return redirect(request, back_field(form, "/runs"), did=f"retry.{changed}", row=form.get("id"))
+    return request.redirect(form.back("/runs"), did=f"retry.{changed}", row=form.get("id"))
 
 
 @post("/runs/discard")
-async def discard(request: AnyRequest) -> Redirect:
+async def discard(request: AdminRequest) -> Redirect:
     """Discard the run `id`, or all runs in a `state`."""
-    context, form = context_of(request), await request.form()
+    context, form = request.context, await request.fields()
     selection, _, _ = await _select(context, form)
     did = f"discard.{(await context.ledger.manual.discard(selection)).changed}"
-    return redirect(request, back_field(form, "/runs"), did=did, row=form.get("id"))
+    return request.redirect(form.back("/runs"), did=did, row=form.get("id"))
 
 
 @get("/handlers")
-async def handlers(request: AnyRequest) -> Response[str]:
-    context = context_of(request)
-    return await page(
-        request,
+async def handlers(request: AdminRequest) -> Response[str]:
+    context = request.context
+    return await request.page(
         "handlers.html",
         handlers=await context.handler_statuses(),
         counts=(await context.ledger.reports.summary()).handlers,
@@ -101,35 +88,35 @@ async def handlers(request: AnyRequest) -> Response[str]:
 
 
 @post(["/handlers/pause", "/handlers/resume"])
-async def pause_or_resume(request: AnyRequest) -> Redirect:
-    context, form = context_of(request), await request.form()
-    name, action = field(form, "handler") or "", request.scope["path"].rpartition("/")[2]
+async def pause_or_resume(request: AdminRequest) -> Redirect:
+    context, form = request.context, await request.fields()
+    name, action = form.text("handler") or "", request.scope["path"].rpartition("/")[2]
     if (handler := (await context.handler_statuses()).get(name)) is None:
         raise NotFoundException(f"There is no handler {name!r}.")
     manual, pausing = context.ledger.manual, action == "pause"
     await (manual.pause(name) if pausing else manual.resume(name))
     did = f"{action}.{handler.paused != pausing:d}"
-    return redirect(request, back_field(form, "/handlers"), did=did, row=name)
+    return request.redirect(form.back("/handlers"), did=did, row=name)
 
 
 ROUTES = [runs, confirm, retry, discard, handlers, pause_or_resume]
 
 
 async def _select(
-    context: AdminContext, values: Mapping[str, Any]
+    context: AdminContext, values: Fields
 ) -> tuple[Selection, RunRow | None, dict[str, int]]:
     """What a form selects, the run if it names one, and how many runs of each handler that is.
 
     A version that the form leaves out is the current one. A run that has changed is not counted.
     """
     reports = context.ledger.reports
-    state, handler = field(values, "state", _STATE), field(values, "handler")
+    state, handler = values.text("state", _STATE), values.text("handler")
     selection = Selection(
         state=RunState(state) if state else None,
-        attempt=number_field(values, "attempt"),
-        unchanged_since=time_field(values, "as_of"),
+        attempt=values.number("attempt"),
+        unchanged_since=values.time("as_of"),
     )
-    if name := field(values, "id"):
+    if name := values.text("id"):
         selection = replace(selection, ids=[RunId.parse(name)])
         if (run := await reports.run(selection.ids[0])) is None:
             return selection, None, {}

@@ -158,25 +158,23 @@ class Reports(Store):
         }
 
     async def refused(
-        self, *, source: str | None = None, before: str | None = None, limit: int = 50
+        self,
+        *,
+        number: int | None = None,
+        source: str | None = None,
+        before: str | None = None,
+        limit: int = 50,
     ) -> Page[RefusedRow]:
         """The refused bodies that are kept, newest first."""
-        rows = await self._db.fetch(
-            RefusedRow,
-            "report_refused",
-            source=source,
-            before=int(before or END),
-            limit=limit + 1,
-        )
+        filters = {"number": number, "source": source, "before": int(before or END)}
+        rows = await self._db.fetch(RefusedRow, "report_refused", limit=limit + 1, **filters)
         return numbered_page(rows, limit)
 
     async def refused_file(self, number: int) -> tuple[str, bytes] | None:
         """The name and content of a payload file that replays a refused body, once it is mended."""
-        page = await self.refused(before=str(min(number + 1, END)), limit=1)
+        rows = (await self.refused(number=number)).items
         bodies = await self._db.values("report_refused_body", number=number)
-        if not bodies or [row.number for row in page.items] != [number]:
-            return None
-        return recording_file(page.items[0], bytes(bodies[0]))
+        return recording_file(rows[0], bytes(bodies[0])) if rows and bodies else None
 
     async def traffic(self, *, steps: int = 60, minutes: int = 1) -> list[Traffic]:
         """Deliveries in the last `steps` steps of `minutes` each, oldest first, without gaps."""

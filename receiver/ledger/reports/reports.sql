@@ -133,7 +133,7 @@ WHERE r.task = n.task AND r.seq = n.seq AND r.handler = n.handler AND t.number =
 -- name: report_refused
 -- A page of refused bodies, newest first, without the bodies.
 SELECT number, source, received_at, reason, sender_key, ref, size FROM ledger_refused
-WHERE number < :before AND (CAST(:source AS TEXT) IS NULL OR source = :source)
+WHERE number < :before AND number = coalesce(:number, number) AND source = coalesce(:source, source)
 ORDER BY number DESC LIMIT :limit;
 
 -- name: report_refused_body

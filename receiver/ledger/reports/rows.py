@@ -8,9 +8,8 @@ T = TypeVar("T")
 N = TypeVar("N", bound="_Numbered")
 
 END = 2**63 - 1  # after every row's number
-_BEHIND_AFTER = (
-    60.0  # seconds for which a run may be due, or a send queued, before that needs attention
-)
+# Seconds for which a run may be due, or a send queued, before that needs attention.
+_BEHIND_AFTER = 60.0
 # What can be wrong with an unfinished task, as the end of the phrase "tasks ...".
 TASK_PROBLEMS = {
     "questions": "with an open question",

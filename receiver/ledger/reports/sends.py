@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from receiver.db.database import Transaction
 from receiver.db.text import search_pattern
 from receiver.errors import NotFound, ReceiverError, SetupError
-from receiver.ledger.reports.rows import END, Page, SendRow, numbered_page
+from receiver.ledger.reports.rows import END, Page, SendRow, TaskRow, numbered_page
 from receiver.ledger.sends.model import Send, SendState, send_key
 from receiver.ledger.store import Store
 from receiver.protocol.decode import decode_value
@@ -81,6 +81,11 @@ class SendReports(Store):
 
     async def content(self, row: SendRow) -> Message | None:
         return (await self.contents([row])).get(row.digest)
+
+    async def other_answers(self, task: TaskRow, question: str) -> Iterable[Message]:
+        """The replies to a task's other questions, which the agent has or may have."""
+        rows = await self._select("report_other_answers", task=task.number, question=question)
+        return (await self.contents(rows)).values()
 
     async def change(self, row: SendRow, change: Callable[[Send], Awaitable[bool]]) -> None:
         """Apply the outbox's `resend` or `discard`, unless the send has changed since `row`."""

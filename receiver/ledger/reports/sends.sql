@@ -31,6 +31,12 @@ ORDER BY number DESC LIMIT :limit;
 -- The digests of the sends of all sources that have this key. It reads the whole table.
 SELECT key FROM ledger_sends WHERE name = :name AND source = coalesce(:source, source);
 
+-- name: report_other_answers
+-- The digests of the replies to a task's other questions, apart from refused ones.
+SELECT s.key FROM ledger_tasks t CROSS JOIN ledger_sends s CROSS JOIN ledger_updates u
+WHERE t.number = :task AND s.reply_to = t.key AND s.state <> 'refused'
+    AND u.task = t.number AND u.seq = s.question AND u.id <> :question;
+
 -- name: report_sends
 -- The sends with these digests, newest first.
 SELECT s.number, coalesce(s.name, s.key) AS key, s.key AS digest, s.source, s.state, s.ref, s.topic,
