@@ -107,7 +107,7 @@ def restart(plan):
             folder = plan.folder()
             for name in ("receiver.db", "receiver.toml"):
                 shutil.copy(original / name, folder)
-            processes.command(folder, "status", **code)  # Migrating is no part of a usual start.
+            _replay(folder, [], code)  # This upgrades the ledger, which a usual start need not.
             calls_before = processes.counts(agent)["calls"]
             # The routine questions that follow a minute later are no part of the start either.
             settings = code | {"RECEIVER_RECONCILE_AFTER": "1h"}
@@ -130,13 +130,17 @@ def _working_task(since):
     return {"id": workload.new_id(), "contextId": workload.new_id(), "status": status}
 
 
-def _write_ledger(folder, tasks, released):
-    """A ledger that both versions can open, whose tasks were last heard of an hour ago."""
+def _replay(folder, tasks, code):
     path = folder / "tasks.jsonl"
     path.write_text("".join(json.dumps({"task": task}) + "\n" for task in tasks))
     app = "tests.bench.handlers:completing"
-    replayed = processes.command(folder, "replay", path, "--app", app, **released)
+    replayed = processes.command(folder, "replay", path, "--app", app, **code)
     require("Accepted tasks", replayed.result["accepted"], len(tasks))
+
+
+def _write_ledger(folder, tasks, released):
+    """A ledger that both versions can open, whose tasks were last heard of an hour ago."""
+    _replay(folder, tasks, released)
     with closing(sqlite3.connect(folder / "receiver.db")) as db:
         db.executescript(
             "UPDATE ledger_tasks SET created_at = created_at - 3600, heard_at = heard_at - 3600;"
