@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from receiver import AgentError, ReceiverError, Sent
 from receiver.errors import CommitUnknown
+from receiver.ledger.sends.outbox import tasks_arrived
 from receiver.settings.model import Command
 from tests.agents.scripted import ScriptedAgent, error, forever, result
 from tests.agents.test_outbox import broken, guarded_card, sends_get
@@ -280,3 +281,24 @@ async def test_accounts_whose_calls_hang_do_not_stop_another(quick):
             await agents.enqueue("go", key=key, account="well")
 
         await reaches(quick, "c", "sent")
+
+
+async def test_pushes_and_the_outbox_do_not_deadlock_over_the_same_sends(postgres, postgres_url):
+    stand, replica = ScriptedAgent(postgres_url), ScriptedAgent(postgres_url)
+    waiting = "SELECT 1 FROM pg_locks WHERE NOT granted"
+    async with stand.open(still=True), replica.open(still=True):
+        ledger = stand.components.ledger
+        for name in "ab":
+            await stand.app.enqueue("go", key=name)
+        first, second = [await stand.send(name) for name in "ab"]
+        discards = []
+
+        async def record_in_the_other_order(tx):
+            await tasks_arrived(tx, [(second.key, "key of b", "b", None)], 0)
+            discards.append(asyncio.gather(*map(ledger.sends.discard, (first, second))))
+            await until(lambda: asyncio.to_thread(postgres.sql, postgres_url, waiting))
+            await tasks_arrived(tx, [(first.key, "key of a", "a", None)], 0)
+
+        await replica.components.ledger.db.write(record_in_the_other_order)
+
+        assert await discards[0] == [False, False]

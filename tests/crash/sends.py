@@ -141,13 +141,18 @@ class Stand:
 
     async def audit(self, prompts):
         """Wait for the end, assert the promises, and return what happened."""
-        await self.until(
-            lambda: not (self.proxy.faults_under_way or self._unfinished()), self._unfinished
-        )
-        for sidecar in self.sidecars:
-            await asyncio.to_thread(sidecar.wait_until_up)
-            assert await asyncio.to_thread(sidecar.stop) == 0
-            assert not sidecar.events("background.failed"), sidecar.events("background.failed")[0]
+        while True:
+            await self.until(
+                lambda: not (self.proxy.faults_under_way or self._unfinished()), self._unfinished
+            )
+            for sidecar in self.sidecars:
+                await asyncio.to_thread(sidecar.wait_until_up)
+                assert await asyncio.to_thread(sidecar.stop) == 0
+                assert not (errors := sidecar.events("background.failed")), errors[0]
+            if not await asyncio.to_thread(self._unfinished):
+                break
+            for sidecar in self.sidecars:  # a late push has brought more work
+                sidecar.start(wait=False)
         listed = json.loads(
             await self.command("sends", "--state=unsure", "--limit=100000", "--json")
         )

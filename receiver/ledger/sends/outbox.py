@@ -44,6 +44,9 @@ Change = Callable[[Transaction, Sequence[Item]], Awaitable[list[T]]]
 
 RESTORED = "the ledger was restored from a backup, and it may have been sent since"
 
+# Held while sends change, and taken after any task's lock. It makes the limits exact, and keeps two
+# transactions from locking the same rows in different orders.
+_SENDS_LOCK = "sends"
 _STEP = 200  # changes in one transaction
 _CLOCK_SKEW = 2.0  # seconds by which replicas' clocks may differ
 # A send that starts this late still counts as on time, so that delays do not lower the rate.
@@ -138,10 +141,8 @@ class Outbox:
             return await self._write_with_others(self._begin, (send, planned, owner))
 
         async def work(tx: Transaction) -> bool:
-            await tx.lock([sends_topic(send.source) if is_limited else f"replies-{send.reply_to}"])
-            room = (
-                await _room(tx, send.source, limits, self._clock.now()) if is_limited else Room(1)
-            )
+            now = self._clock.now()
+            room = await _room(tx, send.source, limits, now) if is_limited else Room(1)
             if room.sends < 1 or not all(await self._begin(tx, [(send, planned, owner)])):
                 return False
             if is_limited and limits.rate:
@@ -364,6 +365,7 @@ class Outbox:
 
     async def _commit(self, changes: Sequence[_Waiting]) -> None:
         async def work(tx: Transaction) -> list[Any]:
+            await tx.lock([_SENDS_LOCK])
             results = []
             for change, group in groupby(changes, key=lambda each: each.change):
                 results += await change(tx, [each.item for each in group])
@@ -394,6 +396,8 @@ async def queue_sends(
     by_key: dict[str, NewSend] = {}
     for new in sends:
         _require_same_content(by_key.setdefault(new.key, new).content, new)
+    if any(new.batch is None for new in sends):  # a batch takes long, and changes no other send
+        await tx.lock([_SENDS_LOCK])
     stored = await tx.run("queue_sends", sends=list(by_key.values()), owner=owner, now=now)
     renewed = [key for key, was_refused in stored if was_refused]
     if renewed:
@@ -445,6 +449,7 @@ async def erase_sends(
 
 async def _mark_sent(tx: Transaction, sends: Sequence[tuple[str, str, str]], now: float) -> None:
     """Each item is a send's key, its task's key, and the agent's answer."""
+    await tx.lock([_SENDS_LOCK])
     tasks: list[tuple[str, Mode | None]] = []
     for key, task, follow, restored in await tx.run("mark_sent", sends=sends, now=now):
         tasks.append((task, "poll" if follow == "send" else follow))
