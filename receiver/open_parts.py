@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from receiver.dispatch.registry import Handler
@@ -14,7 +13,6 @@ from receiver.ledger.sends.model import NewSend
 from receiver.settings import Settings
 from receiver.sync import LoopThread
 from receiver.util.clock import Clock
-from receiver.util.shared_context import SharedContext
 from receiver.wiring import Components, open_components
 
 if TYPE_CHECKING:
@@ -33,6 +31,59 @@ class Sandbox:
     agent_transport: "httpx.AsyncBaseTransport"
     wait_for_handlers: Callable[[Future[Any]], None]  # blocks until that call has ended
     enqueue_on_commit: Callable[[Any, NewSend], None]  # of that connection's transaction
+
+
+class _SharedParts:
+    """Parts that are opened for their first user and closed after their last.
+
+    A task of its own opens and closes them, so that a user's cancellation cannot interrupt either.
+    With `keep`, their maker counts as a user until it calls `release`.
+    """
+
+    def __init__(self, opening: AbstractAsyncContextManager[Components], *, keep: bool) -> None:
+        loop = asyncio.get_running_loop()
+        self._value: asyncio.Future[Components] = loop.create_future()
+        self._unused = asyncio.Event()
+        self._users = int(keep)
+        self._holder = loop.create_task(self._hold(opening), name="receiver.shared")
+
+    @property
+    def is_closing(self) -> bool:
+        return self._unused.is_set() or self._holder.done()
+
+    @property
+    def value(self) -> Components | None:
+        """None until they are open, and once they are closed."""
+        return self._value.result() if self._value.done() and not self._holder.done() else None
+
+    @asynccontextmanager
+    async def use(self) -> AsyncIterator[Components]:
+        self._users += 1
+        try:
+            either: list[asyncio.Future[Any]] = [self._value, self._holder]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            if not self._value.done():
+                self._holder.result()  # raises what opening has raised
+            yield self._value.result()
+        finally:
+            if self._leave():
+                await asyncio.wait([self._holder])
+
+    async def release(self) -> None:
+        """Stop keeping them, and wait until the other users have left and they are closed."""
+        self._leave()
+        await asyncio.wait([self._holder])
+
+    def _leave(self) -> bool:
+        self._users -= 1
+        if not self._users:
+            self._unused.set()
+        return not self._users
+
+    async def _hold(self, opening: AbstractAsyncContextManager[Components]) -> None:
+        async with opening as value:
+            self._value.set_result(value)
+            await self._unused.wait()
 
 
 class OpenParts:
@@ -56,7 +107,7 @@ class OpenParts:
         self._handlers = handlers
         self._load_settings = load_settings
         self._parents_settings: Settings | None = parent._settings_in_use() if parent else None
-        self._shared: dict[tuple[Loop, Sandbox | None, bool], SharedContext[Components]] = {}
+        self._shared: dict[tuple[Loop, Sandbox | None, bool], _SharedParts] = {}
 
     @asynccontextmanager
     async def run(
@@ -88,8 +139,8 @@ class OpenParts:
                 self._shared.pop(key, None)
             elif key[:2] == (loop, sandbox) and (shared.value or key[2] == create):
                 return shared.use()
-        shared = self._shared[loop, sandbox, create] = SharedContext(
-            partial(self._open, sandbox, create), keep=self.thread.is_current
+        shared = self._shared[loop, sandbox, create] = _SharedParts(
+            self._open(sandbox, create), keep=self.thread.is_current
         )
         return shared.use()
 

@@ -161,6 +161,8 @@ async def test_a_server_that_falls_silent_fails_calls_before_any_statement_times
         async with open_app(Receiver(), url, dispatch=False) as r:
             await r.push(status("a"))
             await r.ledger.reports.summary()
+            for wait in ("_SLOW_TRANSACTION", "_CONNECT_WAIT"):
+                monkeypatch.setattr(f"receiver.db.postgres_server.{wait}", 0.25)
             passing.clear()
             for _ in range(2):  # on the connections that were open, and then without any
                 calls = r.push(status("b")), r.ledger.reports.summary()

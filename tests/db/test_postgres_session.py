@@ -65,7 +65,11 @@ async def test_an_unreachable_foreign_table_fails_only_its_attempt(postgres_url)
         assert "could not connect" in str(failed.error)
 
 
-async def test_a_deferred_foreign_key_that_waits_fails_only_its_attempt(postgres_url):
+async def test_a_deferred_foreign_key_that_waits_fails_only_its_attempt(postgres_url, monkeypatch):
+    from receiver.db import postgres_server
+
+    shorter = postgres_server._SESSION_SETTINGS.replace("'2s'", "'0.2s'")  # the lock_timeout
+    monkeypatch.setattr(postgres_server, "_SESSION_SETTINGS", shorter)
     app = Receiver(
         schema="""CREATE TABLE orders (id INT PRIMARY KEY); INSERT INTO orders VALUES (1), (2);
         CREATE TABLE refunds (id INT REFERENCES orders DEFERRABLE INITIALLY DEFERRED)"""
