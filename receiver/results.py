@@ -163,7 +163,9 @@ class Results:
             if task.ended and (row.held_until or 0) > now:
                 # Not `wait`, which refuses a source that these settings lack.
                 watched = Watched.of(task.id, task.source)
-                task = (await self.outcome(watched, timeout=None, handled=False)).task or task
+                limit = max(self.settings.reconcile_hold, self.settings.ending_grace) + 1
+                with suppress(TimeoutError):  # a read does not wait out an agent's outage
+                    task = (await self.outcome(watched, timeout=limit, handled=False)).task or task
             tasks.append(task)
         return tasks
 

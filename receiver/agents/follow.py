@@ -117,7 +117,9 @@ class Follower:
         quiet, settings = pace.quiet_so_far(task), self._settings
         profile = self._agent.client.known
         if task.has_ended:  # its runs are waiting for the answer
-            return Turn(wait=QUICKEST_POLL, quiet_for=0)
+            return Turn(
+                wait=max(QUICKEST_POLL, (self._clock.now() - task.heard_at) / 4), quiet_for=0
+            )
         if self._wants_stream(task) and quiet < 5 * _STREAM_CHECK:
             return pace.turn_after(_STREAM_CHECK, quiet)
         if self._gets_pushes_or_stream(task):
@@ -165,15 +167,25 @@ class Follower:
                 await self._after_fetch(task, found)
             elif not task.has_ended:
                 await self._not_found(task)
+            if task.has_ended and not (found and found.snapshot.status.state in TERMINAL):
+                await self._expect_no_result(task)
         except AgentError as error:
             log.warning("reconcile.failed", source=source, task=task_id, error=str(error))
-            if not (concerns_all(error) or isinstance(error, AnswerTooLarge)):
+            if isinstance(error, AnswerTooLarge):
+                await self._expect_no_result(task)
+            elif not concerns_all(error):
                 turn = pace.turn_after_failure(pace.quiet_so_far(task), self._settings)
                 if turn.wait > self._next_turn(task).wait:
                     await self._following.schedule(source, {task_id: turn})
         finally:
             del self._polling[task_id]
             self._poll_next.discard(task_id)
+
+    async def _expect_no_result(self, task: FollowedTask) -> None:
+        """The agent has answered, but not with the task's ending, so runs wait only briefly."""
+        settings, key = self._settings, task_key(self._source, task.task_id)
+        until = task.heard_at + max(settings.reconcile_hold, settings.ending_grace)
+        await self._agent.ledger.commits.shorten_hold(key, until)
 
     async def _is_being_sent(self, task: FollowedTask) -> bool:
         """Whether the stream of its send is still open, and brings all updates."""

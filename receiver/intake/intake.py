@@ -62,6 +62,7 @@ class Intake:
         self._rules = Rules(
             first_check=settings.first_check,
             reconcile_hold=settings.reconcile_hold,
+            reconcile_max=settings.reconcile_max,
             ending_grace=settings.ending_grace,
             listening_since=self._listening_since,
             max_task_bytes=settings.max_task_bytes,

@@ -60,6 +60,19 @@ class Commits:
         await runs.notify(notices)
         await runs.close()
 
+    async def shorten_hold(self, task_key: str, until: float) -> None:
+        """Let the runs that wait for a task's result start by this time, even without it."""
+
+        async def work(tx: Transaction) -> None:
+            await tx.lock([task_key])
+            for number in await tx.values("shorten_hold", key=task_key, until=until):
+                runs = Transitions(tx, self._clock.now(), self._subscriptions.own)
+                await runs.release(number, until)
+                await runs.close()
+                tx.announce(task_key)
+
+        await self._db.write(work)
+
     async def _commit(self, items: Sequence[_Item], again: bool) -> Sequence[_Result]:
         claimant, scan = self.claimant, any(item is None for item in items)
         # The claim may be what has failed the first try.

@@ -91,6 +91,43 @@ async def test_a_pushed_ending_waits_for_the_agents_own_version(stand, pushed):
         assert ((await stand.task("t")).text, stand.asked("t")) == ("ABC", 2)
 
 
+@pytest.mark.parametrize(
+    ("then", "text"),
+    [
+        (result(snapshot("t1", at=2, artifacts={"a": "ABC"})), "ABC"),
+        (error(-32001), ""),  # the agent has forgotten the task
+        (result(snapshot("t1", "working", at=1)), ""),  # it never stores the ending
+        (None, "late"),  # it stays down, but the artifact's push arrives
+    ],
+)
+async def test_a_sent_task_that_lacks_its_result_waits_out_an_outage(quick, then, text):
+    async def held_for():
+        key = task_key("default", "t1")
+        return (await quick.components.ledger.results.progress(key, updates_after=None)).held_for
+
+    async def is_released():
+        quick.components.clock.advance(10)
+        return not await held_for()
+
+    async with quick.open(public_url="http://127.0.0.1") as agents:
+        await agents.send("go", key="k")
+        quick.always(httpx.Response(503))
+        await quick.push(status("t1", at=2), token=quick.token(0))
+        quick.components.clock.advance(60)
+        async with agents.following():
+            await until(lambda: quick.asked("t1"))
+            assert await held_for() > 3000
+
+            if then is None:
+                await quick.push(artifact("t1", "late", last=True), token=quick.token(0))
+            else:
+                quick.always(then)
+            began = quick.components.clock.now()
+            await until(is_released)
+        assert quick.components.clock.now() - began < 3000
+        assert (await quick.task("t1")).text == text
+
+
 @pytest.mark.parametrize("by", ["start", "reconcile"])
 async def test_a_task_that_was_gone_is_asked_for_again(stand, by):
     async def is_gone():

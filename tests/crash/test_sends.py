@@ -8,7 +8,6 @@ FAULTS = list(WEIGHTS)
 QUICK_SETTINGS = """
 send_wait = "0.3s"
 reconcile_after = "1s"
-reconcile_hold = "60s"  # on a busy machine, an ending's fetch may come later than the default 5 s
 """
 
 

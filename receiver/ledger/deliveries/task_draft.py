@@ -153,11 +153,14 @@ class TaskDraft:
             elif ends and waiting.must_fetch_ending(entry, changes, self._created_at):
                 row.reconcile_at, hold = now, rules.reconcile_hold
         if ends and waiting.awaits_artifacts(entry, changes):
+            if hold and entry.token:  # an outage must not give a sent task an empty result
+                hold = max(hold, rules.reconcile_max)
             hold = max(hold, rules.ending_grace)
         if hold:
             row.held_until = now + hold
         elif is_final:
             row.held_until, self.is_released = None, True
-        elif row.held_until and not entry.has_agent and waiting.completes_result(changes):
-            row.held_until = min(row.held_until, now + waiting.AFTER_LATE_ARTIFACT)
+        elif row.held_until and waiting.completes_result(changes):
+            rest = rules.reconcile_hold if entry.has_agent else 0
+            row.held_until = min(row.held_until, now + max(rest, waiting.AFTER_LATE_ARTIFACT))
         return bool(hold)

@@ -96,6 +96,11 @@ SET gone_at = NULL, error = NULL,
     reconcile_at = CASE WHEN stage = 0 THEN coalesce(reconcile_at, :now) ELSE reconcile_at END
 WHERE key = :key AND (gone_at IS NOT NULL OR error IS NOT NULL);
 
+-- name: shorten_hold
+-- The agent cannot give an ended task's result.
+UPDATE ledger_tasks SET held_until = :until WHERE key = :key AND held_until > :until
+RETURNING number;
+
 -- name: next_deadlines
 -- The tasks of a source that are not overdue yet. A task that is gone is due at once.
 SELECT task_id, coalesce(gone_at, deadline_at) AS due_at
