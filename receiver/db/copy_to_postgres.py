@@ -1,14 +1,15 @@
 """Copying a SQLite ledger into PostgreSQL. Both have the same tables, so rows go as they are."""
 
 import sqlite3
-from contextlib import AsyncExitStack, closing
+from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
+
+import aiosqlite
 
 from receiver.db.database import LEDGER
 from receiver.db.opening import open_database
 from receiver.db.sqlite import Sqlite
-from receiver.db.sqlite_transaction import connect
 from receiver.errors import ReceiverError, SetupError
 from receiver.logs import log
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from receiver.db.postgres import Postgres
     from receiver.db.postgres_transaction import PostgresConnection
 
+_PAGE = 32  # rows in memory at once. One may hold a whole body.
 _NO_HURRY = 24 * 3600  # seconds
 # A replica that was started and given nothing has left rows only in these tables.
 _BOOKKEEPING = {
@@ -44,7 +46,9 @@ async def migrate(source_path: Path, url: str) -> dict[str, int]:
             )
         target = await stack.enter_async_context(new.separate_connection())
         try:
-            source = stack.enter_context(closing(connect(old.path, "ro")))
+            source = await stack.enter_async_context(
+                aiosqlite.connect(f"{old.path.as_uri()}?mode=ro", uri=True, iter_chunk_size=_PAGE)
+            )
             await target.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
             copied = await _copy(source, target)
             await target.execute("UPDATE ledger_dispatchers SET lock_number = NULL")  # none lives
@@ -64,12 +68,12 @@ def _require_unused(ledger: Sqlite) -> None:
         )
 
 
-async def _copy(source: sqlite3.Connection, target: "PostgresConnection") -> dict[str, int]:
+async def _copy(source: aiosqlite.Connection, target: "PostgresConnection") -> dict[str, int]:
     tables = await _lock_empty_tables(target)
-    version = source.execute("PRAGMA data_version").fetchall()
+    version = await source.execute_fetchall("PRAGMA data_version")
     copied = {}
     for table in tables:
-        with closing(source.execute(f"SELECT * FROM {table}")) as rows:
+        async with source.execute(f"SELECT * FROM {table}") as rows:
             columns = [column[0] for column in rows.description]
             status = await target.copy_records_to_table(
                 table, records=rows, columns=columns, schema_name=LEDGER.name, timeout=_NO_HURRY
@@ -78,15 +82,15 @@ async def _copy(source: sqlite3.Connection, target: "PostgresConnection") -> dic
         await target.execute(f"ANALYZE {table}", timeout=_NO_HURRY)
 
     # Not max(number): a run id must not come to mean another run once its task is pruned.
-    for table, last in source.execute("SELECT name, seq FROM sqlite_sequence").fetchall():
+    for table, last in await source.execute_fetchall("SELECT name, seq FROM sqlite_sequence"):
         if table in tables:
             await target.execute(f"ALTER TABLE {table} ALTER number RESTART WITH {last + 1}")
 
-    if source.execute("PRAGMA data_version").fetchall() != version:
+    if await source.execute_fetchall("PRAGMA data_version") != version:
         raise ReceiverError(
             "another process wrote to the ledger meanwhile, so nothing was copied; stop it first"
         )
-    present = source.execute(
+    present = await source.execute_fetchall(
         "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT GLOB 'sqlite_*'"
     )
     if left := sorted({name for (name,) in present} - {*tables, "ledger_mark"}):

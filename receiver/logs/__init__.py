@@ -20,7 +20,7 @@ from receiver.logs.rendering import json_info_line, json_processors, printable, 
 __all__ = ["configure", "dropped_lines", "flush", "log", "printable"]
 
 # Below warning, these log URLs and SQL parameters, which may hold credentials and payloads.
-_LIBRARIES = ("asyncio", "httpcore", "httpx", "uvicorn", "watchfiles")
+_LIBRARIES = ("aiosqlite", "asyncio", "httpcore", "httpx", "uvicorn", "watchfiles")
 _STDERR = 2
 
 _queue: LogQueue | None = None
