@@ -27,7 +27,7 @@ from receiver.ledger.reports.refused import file_name
 from receiver.ledger.reports.rows import TASK_PROBLEMS, Page, RefusedRow, RunRow, Summary
 from receiver.ledger.runs.model import NEEDS_OPERATOR
 from receiver.ledger.tasks.following import AgentStatus
-from receiver.protocol.model import State
+from receiver.protocol.model import QUESTIONS, State
 from receiver.settings import values
 
 
@@ -139,6 +139,7 @@ async def tasks(target: Target, answers: bool, limit: int | None, **filters: Any
 
     def cells(task: dict[str, Any]) -> dict[str, object]:
         notes = {"gone": task["gone_at"], "overdue": task["overdue"], "pruned": task["pruned"]}
+        asks, text = task["state"] in QUESTIONS, output.printable(task["answer"] or "", 60) or None
         return {
             "Task": task["task_id"],
             "Source": task["source"],
@@ -148,7 +149,8 @@ async def tasks(target: Target, answers: bool, limit: int | None, **filters: Any
             "Ref": task["ref"],
             "Topic": task["topic"],
             "Deadline": task["deadline_at"] and output.moment(task["deadline_at"]),
-            "Answer": output.printable(task["answer"], 60) if task["answer"] else None,
+            "Answer": None if asks else text,
+            "Question": text if asks else None,
             "Error": task["error"] and output.printable(task["error"], 200),
         }
 
@@ -164,7 +166,7 @@ async def tasks(target: Target, answers: bool, limit: int | None, **filters: Any
                     item["answer"] = task and task.text
             return Page(items, page.next)
 
-        optional = ("Topic", "Deadline", "Answer", "Error")
+        optional = ("Topic", "Deadline", "Answer", "Question", "Error")
         await print_list(fetch, limit, target.as_json, "tasks", cells, optional)
 
 

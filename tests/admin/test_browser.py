@@ -37,6 +37,11 @@ HURRY = """
 const later = window.setTimeout;
 window.setTimeout = (call, delay) => later(call, delay === 3000 ? 150 : delay);
 """
+WIDTH_AND_EDGES = """[
+  document.documentElement.scrollWidth,
+  ...[...document.querySelectorAll("main :is(button:enabled, .error:not(:empty))")]
+    .map(each => each.getBoundingClientRect().right),
+]"""
 
 
 @pytest.fixture(scope="module")
@@ -520,10 +525,8 @@ def test_every_page_fits_a_phone(tmp_path, new_page, agent):
             *("/agents", "/refused", "/runs/confirm?state=failed", "/", "/?span=7d"),
         ):
             page.goto(site.url + path)
-            assert page.evaluate("document.documentElement.scrollWidth") == 360, path
-            edges = page.locator("main :is(button:enabled, .error:not(:empty))").evaluate_all(
-                "all => all.map(each => each.getBoundingClientRect().right)"
-            )
+            width, *edges = page.evaluate(WIDTH_AND_EDGES)
+            assert width == 360, path
             assert all(0 < edge <= 360 for edge in edges), path
 
         heights = page.locator(".top nav a").evaluate_all("all => all.map(a => a.offsetHeight)")

@@ -84,6 +84,7 @@ def test_each_question_gets_one_answer(either, agent):
     either.run("send", "form", "--key", "k", "--source", "b")
     assert "1 task with an open question" in either.run("status").stdout
     assert [task["task_id"] for task in either.json("tasks", "--questions")] == ["t1"]
+    assert either.run("tasks").stdout.splitlines()[0].endswith("Ref  Question")
     assert (
         r'{"approve": "<img src=x onerror=alert(1)>\u001b[2J"}' in either.run("show", "t1").stdout
     )

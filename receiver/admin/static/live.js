@@ -216,7 +216,7 @@ function showStatus() {
   const time = `${shownAt.toISOString().slice(11, 19)} UTC`;
   let text = held ?? "";
   if (failure) text = failure.message + (live ? ` This page shows the state at ${time}.` : "");
-  else if (Date.now() < refusal?.until) text = `That did not work. ${refusal.message}`;
+  else if (Date.now() < refusal?.until) text = `That did not work: ${refusal.message}`;
   if (warningText.textContent !== text) warningText.textContent = text;
   warning.className = failure ? "offline" : "";
   warning.hidden = !text;
