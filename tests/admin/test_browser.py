@@ -109,7 +109,11 @@ def refreshed(page):
 
 
 def press(page, spot):
-    (page.touchscreen.tap if page.evaluate("navigator.maxTouchPoints") else page.mouse.click)(*spot)
+    if page.evaluate("navigator.maxTouchPoints"):
+        page.touchscreen.tap(1, 1)  # or two quick presses would be a double tap, which is ignored
+        page.touchscreen.tap(*spot)
+    else:
+        page.mouse.click(*spot)
 
 
 def centre(locator):
