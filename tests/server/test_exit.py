@@ -59,7 +59,7 @@ def test_a_thread_that_outlives_its_timeout_does_not_hold_a_replay(project, hand
 
 def test_a_closed_pipe_ends_a_command_quietly_unless_work_is_left_undone(project):
     project.handlers("")
-    name = project.payloads(*(artifact(f"task-{n}" * 120) for n in range(300)))
+    name = project.payloads(*(artifact(f"task-{n}" * 120) for n in range(800)))  # 4 batches
     project.run("replay", name, "--quiet")
     for call in (["export"], ["tasks", "--json"], ["tasks", "--limit", 300], ["replay", name]):
         process = project.start(*call)
