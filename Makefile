@@ -27,8 +27,9 @@ demo: .venv/.runtime
 example: .venv/.test
 	$(BIN)/python docs/examples/run.py
 
+# Many tests mostly wait for a process, so there are more workers than a small machine has cores.
 test: .venv/.test .venv-a2a03/.ready
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 -rfEs $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 5 --dist worksteal -rfEs $(ARGS)
 
 lint: .venv/.lint
 	$(BIN)/ruff check .

@@ -88,7 +88,7 @@ async def test_a_send_whose_answer_was_lost_learns_its_task_from_a_push(shop, ag
 
 
 async def test_a_caller_that_gave_up_finds_its_task_on_the_next_call(shop, agent):
-    async with shop.open() as app:
+    async with shop.open(shutdown_grace="0.5s") as app:  # the first call hangs until the end
         agent.steer(faults={"send": ["hang"]})
         first = asyncio.create_task(app.send("go", key="k"))
         await until(lambda: agent.tasks)

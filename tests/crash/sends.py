@@ -193,8 +193,9 @@ async def many_prompts(folder, count, cluster=None, *, as_batch, down_for=20, se
     stand, prompts = Stand(folder, ledger, (kind,)), [f"{kind}/enqueue/{n}" for n in range(count)]
 
     async def progress(share):
-        def started():
-            return len(noted(folder, "work"))
+        def started():  # a kill leaves sends unsure that have not reached the agent
+            unsure = rows(ledger, "SELECT ref FROM ledger_sends WHERE state = 'unsure'")
+            return len({*noted(folder, "work"), *(ref for (ref,) in unsure)})
 
         await stand.until(lambda: started() >= share * count, started)
 

@@ -49,4 +49,5 @@ def test_watch_gives_the_answer_as_text_and_the_ending_as_its_exit_code(project)
 def test_watch_stops_when_the_agent_does_not_know_the_task(project, agent):
     project.handlers(NOTE_ENDINGS)
     project.replay(status("lost", "working"))
-    assert "does not know this task" in project.run("watch", "lost", code=1).stderr
+    project.env["RECEIVER_RECONCILE_AFTER"] = "0.2s"  # for so long, pushes might still know it
+    assert "does not know the task" in project.run("watch", "lost", code=1).stderr
