@@ -19,7 +19,7 @@ class Contestant:
     tasks_per_connection: int  # fewer for slow servers, so that a trial takes a few seconds
     guarantees: Guarantees = ALL_GUARANTEES
     needs: str | None = None  # a package that must be installed
-    has_ledger: bool = False
+    ledger_variables: dict | None = None  # with which its own version reads its ledger
 
     def measure(self, plan, tasks, connections=trial.CONNECTIONS):
         """One trial on a new process and an empty database."""
@@ -28,8 +28,8 @@ class Contestant:
             warm = trial.warm_up([server], self.guarantees)
             load = workload.lifecycles(tasks)
             result = trial.run([server], load, connections=connections, guarantees=self.guarantees)
-        if self.has_ledger:
-            trial.require_recorded(folder, warm, result)
+        if self.ledger_variables is not None:
+            trial.require_recorded(folder, warm, result, **self.ledger_variables)
         report.progress(f"{self.title}: {result.rate:,.0f}/s for {result.seconds:.1f} s")
         return result
 
@@ -38,10 +38,10 @@ def _peer(module):
     return partial(processes.peer, module=module)
 
 
-def sidecar(title, tasks_per_connection=40, **options):
-    """A contestant that runs `receiver serve`. The options are those of `processes.sidecar`."""
-    start = partial(processes.sidecar, **options)
-    return Contestant(title, start, tasks_per_connection, has_ledger=True)
+def sidecar(title, tasks_per_connection=40, app="counting", **variables):
+    """A contestant that runs `receiver serve`, with these environment variables."""
+    start = partial(processes.sidecar, app=app, **variables)
+    return Contestant(title, start, tasks_per_connection, ledger_variables=variables)
 
 
 SIDECAR = sidecar("a2a-receiver")

@@ -179,9 +179,9 @@ def caller(folder, *arguments):
     return Process(folder, "-m", "tests.bench.caller", *arguments, RECEIVER_TOKEN=TOKEN)
 
 
-def released_code(folder):
-    """Export the released commit, and return the variables that make a process run it."""
-    source.export(folder, "receiver")
+def released_code(folder, commit=source.COMMIT):
+    """Export a released commit, and return the variables that make a process run it."""
+    source.export(folder, "receiver", commit=commit)
     variables = {"PYTHONPATH": f"{folder}{os.pathsep}{ROOT}"}
     with Process(
         folder.parent, "-c", "import receiver; print(*receiver.__path__)", **variables

@@ -90,10 +90,10 @@ def require_each_once(runs, tasks, *, in_order=True):
         raise WorkNotDone("A task's updates were handled out of order.")
 
 
-def require_recorded(folder, *trials, before=0, ledger="receiver.db"):
+def require_recorded(folder, *trials, before=0, ledger="receiver.db", **variables):
     """The ledger of a stopped sidecar holds each update, with a run that succeeded."""
     updates = before + sum(len(trial.handled_at) for trial in trials)
-    status = command(folder, "status", ledger=ledger).result
+    status = command(folder, "status", ledger=ledger, **variables).result
     require("Updates in the ledger", status["updates"], updates)
     runs = {state: count for state, count in status["runs"].items() if count}
     require("Runs in the ledger", runs, {"succeeded": updates})

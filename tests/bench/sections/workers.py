@@ -7,12 +7,15 @@ from statistics import median, quantiles
 
 from tests.bench import client, contestants, processes, report, trial, workload
 from tests.bench.processes import require
-from tests.released.source import COMMIT
+from tests.released.source import COMMITS
 
 
 def released(plan):
-    """Beside the released version"""
-    old = contestants.sidecar(f"Commit {COMMIT}", **processes.released_code(plan.folder()))
+    """Beside the released versions"""
+    releases = [
+        contestants.sidecar(f"Version {name}", **processes.released_code(plan.folder(), commit))
+        for name, commit in COMMITS.items()
+    ]
     one_worker = contestants.sidecar("One worker")
     no_worker = contestants.sidecar("`--workers 0`", RECEIVER_WORKERS="0")
     loads = {
@@ -20,9 +23,9 @@ def released(plan):
         "From a lone sender": lambda each: each.measure(plan, plan.size(300), connections=1),
     }
     for title, measure in loads.items():
-        results, rows = plan.interleave([old, one_worker, no_worker], measure), []
+        results, rows = plan.interleave([*releases, one_worker, no_worker], measure), []
         for contestant, trials in results.items():
-            ratio = report.median_rate(trials) / report.median_rate(results[old])
+            ratio = report.median_rate(trials) / report.median_rate(results[releases[0]])
             cpu = report.cpu_per_delivery(trials)
             rows.append([contestant.title, report.rates(trials), cpu, f"{ratio:.2f}"])
         report.table(["", title, "Server CPU a delivery", "Ratio"], rows)
