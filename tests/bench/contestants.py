@@ -12,7 +12,7 @@ from tests.bench.trial import ALL_GUARANTEES, Guarantees
 ANSWERS_ONLY = Guarantees(handles=False, tells_duplicates=False)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Contestant:
     title: str
     start: Callable
