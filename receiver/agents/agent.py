@@ -13,7 +13,7 @@ from msgspec import Struct
 from receiver.agents.pace import Backoff
 from receiver.client import errors
 from receiver.client.errors import AnswerTooLarge, CannotFetch, Refusal
-from receiver.client.model import Call, Mode, Profile, can_subscribe, update_mode
+from receiver.client.model import Call, Mode, Profile, mode_without_push, update_mode
 from receiver.errors import AgentError, CommitUnknown, LedgerDamaged, LedgerUnavailable
 from receiver.intake.intake import Intake, Receipt
 from receiver.ledger.ledger import Ledger
@@ -86,7 +86,7 @@ class Agent:
             await self.ledger.following.save_profile(status, encoded)
 
     def mode_without_push(self, profile: Profile) -> Mode:
-        return "stream" if can_subscribe(profile, self.settings, self.source) else "poll"
+        return mode_without_push(profile, self.settings, self.source)
 
     def reads(self, account: str | None) -> Backoff:
         """The pause in an account's polls and searches. Accounts differ only by credentials."""

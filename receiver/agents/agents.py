@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Unpack
 from receiver.agents import calls
 from receiver.agents.agent import Agent
 from receiver.agents.calls import LabelOptions, SendOptions, require_text
-from receiver.agents.deliver import Delivery
+from receiver.agents.deliver import AwaitedSend
 from receiver.agents.enqueued import find_send
 from receiver.agents.reconcile import Reconciled, reconcile
 from receiver.agents.scheduler import Scheduler
@@ -77,7 +77,7 @@ class Agents:
 
     async def _deliver(self, new: NewSend) -> Send:
         following = partial(self.following, [new.source])
-        return await Delivery(self._sender(new.source), following).run(new)
+        return await AwaitedSend(self._sender(new.source), following).run(new)
 
     async def enqueue(self, content: Content, *, key: str, **options: Unpack[SendOptions]) -> Sent:
         new = calls.new_send(self._settings, self._ledger.clock.now(), content, key, **options)

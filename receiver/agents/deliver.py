@@ -16,7 +16,7 @@ from receiver.util.background import sleep_until
 _PROMPT_TURN = 0.5  # seconds. A send whose turn comes so soon is made whatever its deadline.
 
 
-class Delivery:
+class AwaitedSend:
     """`following` runs the scheduler, while the caller waits for other tasks to end."""
 
     def __init__(

@@ -117,9 +117,7 @@ class Follower:
         quiet, settings = pace.quiet_so_far(task), self._settings
         profile = self._agent.client.known
         if task.has_ended:  # its runs are waiting for the answer
-            return Turn(
-                wait=max(QUICKEST_POLL, (self._clock.now() - task.heard_at) / 4), quiet_for=0
-            )
+            return pace.turn_after_ending(self._clock.now() - task.heard_at)
         if self._wants_stream(task) and quiet < 5 * _STREAM_CHECK:
             return pace.turn_after(_STREAM_CHECK, quiet)
         if self._gets_pushes_or_stream(task):

@@ -69,5 +69,10 @@ def turn_after_failure(quiet: float, settings: Settings) -> Turn:
     return turn_after(min(max(quiet, 2 * QUICKEST_POLL), settings.reconcile_after), quiet)
 
 
+def turn_after_ending(waited: float) -> Turn:
+    """For an ended task whose runs have waited so long for its result: after a quarter of that."""
+    return Turn(wait=max(QUICKEST_POLL, waited / 4), quiet_for=0)
+
+
 def turn_after(wait: float, quiet: float) -> Turn:
     return Turn(wait=wait, quiet_for=quiet + wait)

@@ -71,7 +71,7 @@ class Scheduler:
         if sender:
             self._agent, self._sender = sender.agent, sender
             self._follower = Follower(self._agent, streams, self._start_poll)
-            self._steps += [self._tend_sends, self._start_sends, self._finish_batches]
+            self._steps += [self._review_sends, self._start_sends, self._finish_batches]
 
     async def run(self) -> None:
         """Work until cancelled."""
@@ -193,7 +193,7 @@ class Scheduler:
         """One whose deadline has passed is about to be refused."""
         return send.due_at <= self._clock.now() < (send.deadline_at or math.inf)
 
-    async def _tend_sends(self) -> float:
+    async def _review_sends(self) -> float:
         """Recover the sends of dead processes, expire queued ones, and look for unsure ones."""
         sends = self._ledger.sends
         await sends.recover(self._source)
@@ -208,7 +208,7 @@ class Scheduler:
                 self._searching.add(send.key)
                 groups[send.reply_to and send.key, send.account, send.context_id].append(send)
         for group in groups.values():
-            self._start(self._tend_sends, self._search(group))
+            self._start(self._review_sends, self._search(group))
         return next_at
 
     async def _search(self, group: Sequence[Send]) -> None:

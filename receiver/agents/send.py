@@ -29,7 +29,7 @@ _OWNER_CHECK = 0.5  # seconds
 
 
 class Calls:
-    """One account's calls at once, bounded as TCP bounds its segments.
+    """How many calls one account may make at once: more after a success, half after a pause.
 
     Each call that is under way at a crash or an outage becomes unsure, so the bound stays near
     what the agent has been seen to take.
@@ -192,7 +192,9 @@ class Sender:
             if send.is_reply:  # another reply to its question is on its way
                 await self.wait_for_change(send, 0.25)
             return
-        keeping = asyncio.create_task(self._keep(attempt, owner), name="receiver.background")
+        keeping = asyncio.create_task(
+            self._reclaim_after_reconnect(attempt, owner), name="receiver.background"
+        )
         try:
             task_id = await exchange.run()
         finally:
@@ -201,7 +203,7 @@ class Sender:
         log.info("send.answered", source=send.source, task=task_id, tries=send.tries + 1)
         await self.agent.note_health(None)
 
-    async def _keep(self, attempt: RunningTry, owner: int) -> None:
+    async def _reclaim_after_reconnect(self, attempt: RunningTry, owner: int) -> None:
         """A process that loses its database connection is taken for dead, but its call goes on."""
         while True:
             await asyncio.sleep(_OWNER_CHECK)

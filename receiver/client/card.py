@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from receiver.client.model import IDEMPOTENT_SEND, Binding, Need, Version
 from receiver.errors import InvalidPayload
+from receiver.protocol.model import object_or_empty
 
 _WELL_KNOWN = ("/.well-known/agent-card.json", "/.well-known/agent.json")
 _BY_BINDING = ("/v1/card", "/extendedAgentCard")  # where HTTP+JSON has it, in 0.3 and in 1.0
@@ -90,7 +91,7 @@ class Card(Struct, rename="camel"):
         offers = self.capabilities or _Capabilities()
         extensions = {str(each.get("uri")): each for each in _objects(offers.extensions)}
         required = [uri[:2000] for uri, each in extensions.items() if each.get("required") is True]
-        keep = _object(extensions.get(IDEMPOTENT_SEND, {}).get("params")).get("keep")
+        keep = object_or_empty(extensions.get(IDEMPOTENT_SEND, {}).get("params")).get("keep")
         is_period = isinstance(keep, int | float) and keep is not True and 0 < keep < math.inf
         return {
             "name": self.name and self.name[:_MAX_NAME],
@@ -99,16 +100,18 @@ class Card(Struct, rename="camel"):
             "keeps_keys_for": float(min(keep or 0, 2**53)) if is_period else None,
             "required_extensions": tuple(required[:_MAX_ITEMS]),
             "security": tuple(
-                tuple(map(self._need, list(_object(each.get("schemes", each)))[:_MAX_ITEMS]))
+                tuple(
+                    map(self._need, list(object_or_empty(each.get("schemes", each)))[:_MAX_ITEMS])
+                )
                 for each in _objects(self.security_requirements or self.security)[:_MAX_ITEMS]
             ),
         }
 
     def _need(self, name: str) -> Need:
-        scheme = _object(_object(self.security_schemes).get(name))
+        scheme = object_or_empty(object_or_empty(self.security_schemes).get(name))
         kind = scheme.get("type")
         if kind is None and scheme:  # 1.0 wraps a scheme in a field that is named for its type
-            kind, scheme = next((kind, _object(inner)) for kind, inner in scheme.items())
+            kind, scheme = next((kind, object_or_empty(inner)) for kind, inner in scheme.items())
         kind, name = str(kind).lower(), name[:_MAX_NAME]
         if kind.startswith("apikey"):
             place = str(scheme.get("in") or scheme.get("location") or "header").lower()
@@ -167,10 +170,6 @@ def describes(card: Card, found_at: httpx.URL, agent: httpx.URL) -> bool:
     prefix = httpx.URL(base_of(found_at) or "").path.rstrip("/")
     paths = (found_at.join(each.url).path.rstrip("/") for each in card.interfaces if each.binding)
     return any(agent.path.rstrip("/") in (path, prefix + path) for path in paths)
-
-
-def _object(value: Any) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}
 
 
 def _objects(value: Any) -> list[dict[str, Any]]:

@@ -20,7 +20,15 @@ from receiver.client.credentials import Credentials
 from receiver.client.discovery import RECHECK_AFTER, Discovery, Memory
 from receiver.client.errors import AnswerTooLarge, CannotFetch, Refusal
 from receiver.client.event_stream import is_event_stream
-from receiver.client.model import PAGE_SIZE, WHOLE_HISTORY, Call, Page, Profile, Route
+from receiver.client.model import (
+    PAGE_SIZE,
+    SHORT_HISTORY,
+    WHOLE_HISTORY,
+    Call,
+    Page,
+    Profile,
+    Route,
+)
 from receiver.client.routes import public_part, routes_after, routes_for
 from receiver.errors import AgentError, InvalidPayload
 from receiver.logs import log
@@ -36,7 +44,6 @@ from receiver.util.masking import masked
 from receiver.util.retry_after import seconds_to_wait
 
 _MAX_WORDS = 500  # characters of an agent's explanation
-_SHORT_HISTORY = 10  # the most that LangGraph allows
 # The parameters of ListTasks that an agent may refuse, in the order in which they are given up.
 _OPTIONAL = ("historyLength", "statusTimestampAfter", "contextId", "pageSize", "includeArtifacts")
 _SHRINK = 5  # the factor by which a page that is too large gets smaller
@@ -172,7 +179,7 @@ class Client:
         refused = self.known.refused_options if self.known else ()
         if "historyLength" in refused and page.tasks and not any(t.history for t in page.tasks):
             with suppress(Refusal):  # it gives no history unless asked, and has a limit
-                options = self._list_options(wanted, refused) | {"historyLength": _SHORT_HISTORY}
+                options = self._list_options(wanted, refused) | {"historyLength": SHORT_HISTORY}
                 page = _read_page(await self._call(call, options))
         if answer.size * _SHRINK * 2 < self._settings.max_body_bytes:
             self._page_size = min(PAGE_SIZE, self._page_size * _SHRINK)

@@ -20,6 +20,7 @@ STREAMING_PATH = "/message:stream"
 PAGE_SIZE = 100  # the most that ListTasks allows
 # Without `historyLength`, some servers leave out the history, which shows that a message arrived.
 WHOLE_HISTORY = 2**31 - 1
+SHORT_HISTORY = 10  # the most that LangGraph allows
 IDEMPOTENT_SEND = "urn:a2a-receiver:idempotent-send:1"  # the extension that the guard declares
 
 
@@ -83,7 +84,7 @@ class Profile(Struct, frozen=True, kw_only=True):
     offers_streams: bool = False
     lists: bool = True
     fetches: bool = True  # False: it has no call that gets a task, or keeps no tasks
-    has_fetched: bool = False  # a get has returned a task, so "not found" is no mere habit
+    has_fetched: bool = False  # a get has returned a task, so its "not found" can be trusted
     keeps_keys_for: float | None = None  # seconds for which it recognises a repeated send
     required_extensions: tuple[str, ...] = ()
     security: tuple[tuple[Need, ...], ...] = ()  # a call must meet all needs of one of these
@@ -105,6 +106,10 @@ def update_mode(profile: Profile, settings: Settings, source: str) -> Mode:
     chosen = settings.source(source).updates
     if chosen == "push" or (chosen == "auto" and _can_push(profile, settings, source)):
         return "push"
+    return mode_without_push(profile, settings, source)
+
+
+def mode_without_push(profile: Profile, settings: Settings, source: str) -> Mode:
     return "stream" if can_subscribe(profile, settings, source) else "poll"
 
 

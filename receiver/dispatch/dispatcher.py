@@ -257,9 +257,8 @@ class Dispatcher:
     async def _settle(self) -> None:
         """Give back the attempts that we never got, and stop those that others have taken over."""
         self._is_in_doubt = True
-        await (
-            self._ledger.commits.scan()
-        )  # which claims nothing, but ends after any claim before it
+        # This scan claims nothing, but it ends after any claim before it.
+        await self._ledger.commits.scan()
         self._attempts.abandon(await self._dispatchers.settle(frozenset(self._under_way)))
         self._is_in_doubt = False
 

@@ -109,7 +109,7 @@ def outcome_of(attempt: Attempt, result: AttemptResult, now: float) -> Outcome:
     budget = attempt.budget
     match result.ending:
         case "succeeded":
-            state, used, delay = RunState.SUCCEEDED, budget.used, 0.0
+            state, used = RunState.SUCCEEDED, budget.used
             return Outcome(
                 attempt=attempt, state=state, used=used, due_at=now, writes=result.writes
             )

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from receiver.client import errors, messages
 from receiver.client.bindings import build_request
-from receiver.client.model import PAGE_SIZE, WHOLE_HISTORY, Call
+from receiver.client.model import PAGE_SIZE, SHORT_HISTORY, WHOLE_HISTORY, Call
 from receiver.guard import asgi
 from receiver.guard.asgi import Answer, App, Receive, Refused, Scope, Send
 from receiver.guard.keys import Try
@@ -65,7 +65,7 @@ class Reads:
 
     async def _candidates(self, held: Try) -> AsyncGenerator[Any, None]:
         """Some agents give no history unless they are asked, and some refuse a long one."""
-        whole, short = {"historyLength": WHOLE_HISTORY}, {"historyLength": 10}
+        whole, short = {"historyLength": WHOLE_HISTORY}, {"historyLength": SHORT_HISTORY}
         if isinstance(task_id := self._request.content.get("taskId"), str):
             for length in (whole, short):
                 yield await self._call(Call(verb="get", task_id=task_id, options=length))

@@ -16,7 +16,7 @@ from receiver.protocol import jsontext
 from receiver.protocol.decode import decode_value
 from receiver.protocol.digest import digest
 from receiver.protocol.events import Event, MessageEvent
-from receiver.protocol.model import Json
+from receiver.protocol.model import Json, object_or_empty
 
 _SEND_PATH = re.compile(r"/message:(send|stream)/?\Z")
 _SEND_METHODS = ("SendMessage", "SendStreamingMessage", "message/send", "message/stream")
@@ -51,7 +51,7 @@ class SendRequest(Struct, frozen=True, kw_only=True):
         """Raises `Refusal` for an error. None if it cannot be read."""
         document, status = answer.document(), answer.status
         if status < 300 and not errors.is_error(document):
-            return _object(document).get("result") if self.envelope else document
+            return object_or_empty(document).get("result") if self.envelope else document
         code, _ = errors.read_error(document, status)
         if code and 400 <= code < 600:  # a status inside a stream, whose own is 200
             status, code = code, errors.read_error(document, code)[0]
@@ -74,7 +74,7 @@ def read_send(scope: Scope, document: Json) -> SendRequest | None:
     """None if it is no send, or has no key."""
     version: Version
     if (method := document.get("method")) in _SEND_METHODS:
-        params, version = _object(document.get("params")), "0.3" if "/" in method else "1.0"
+        params, version = object_or_empty(document.get("params")), "0.3" if "/" in method else "1.0"
         tenant = params["tenant"] if isinstance(params.get("tenant"), str) else None
         route = Route(url="", binding="JSONRPC", version=version, tenant=tenant or None)
         envelope = {"jsonrpc": "2.0", "id": document.get("id")}
@@ -86,12 +86,12 @@ def read_send(scope: Scope, document: Json) -> SendRequest | None:
     else:
         return None
     # The protobuf of 0.3 also calls the message `request`.
-    message = _object(params.get("message") or params.get("request"))
+    message = object_or_empty(params.get("message") or params.get("request"))
     message_id = message.get("messageId") or message.get("message_id") or ""
     key = header(scope, b"idempotency-key").strip(' "') or message_id
     if not (message and key and isinstance(message_id, str)):
         return None
-    options = _object(params.get("configuration"))
+    options = object_or_empty(params.get("configuration"))
     if version == "0.3":  # in protobuf, a flag that is left out is false
         blocks = options.get("blocking", envelope or "configuration" not in params) is not False
     else:
@@ -120,7 +120,3 @@ def decoded(result: Any, route: Route | None = None) -> Event | None:
         is_rest = route and route.binding == "HTTP+JSON"
         return decode_value(read_result(route, result) if route and is_rest else result)
     return None
-
-
-def _object(value: Any) -> Json:
-    return value if isinstance(value, dict) else {}

@@ -77,7 +77,7 @@ class Backlog:
             while self._spool.has_entries() and (pushes := await self._spool.pushes(task_key)):
                 await self._record_in_order(pushes, newer)
         except SpoolError as error:
-            # Entry | None updates go on, since a broken spool must not close the webhook as well.
+            # Newer updates go on, since a broken spool must not close the webhook as well.
             self._log_error(error)
         except LedgerUnavailable:
             raise

@@ -22,7 +22,6 @@ from receiver.ledger.sends.outbox import Outbox
 from receiver.ledger.sends.tokens import Tokens
 from receiver.ledger.tasks.following import Following
 from receiver.ledger.tasks.loading import Tasks
-from receiver.ledger.tasks.notice import Notify
 from receiver.ledger.tasks.reading import TaskResults
 from receiver.ledger.upkeep.erase import Eraser
 from receiver.ledger.upkeep.health import Health
@@ -54,7 +53,6 @@ class Ledger:
         self.restores = Restores(db, clock)
         db.on_restore = self.restores.hold_unfinished_work
         self.retention = Retention(db, clock)
-        self.notify: Notify = self.commits.notify
         self.dispatchers = Dispatchers(db, clock)
         self.sends = Outbox(db, clock, self.commits.notify)
         self.enqueued = EnqueuedRows(db, clock, self.sends)

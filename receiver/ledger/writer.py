@@ -101,9 +101,9 @@ class Writer:
             self._wake.set()
         error = await self._write(batch)
         # Alone at once and in order, since the order of deliveries decides what is new.
-        while batch and not _is_outage(error):
+        while batch and not is_outage(error):
             error = await self._write_alone(batch.popleft())
-        if error and _is_outage(error):
+        if error and is_outage(error):
             # The items behind fail too. Otherwise a chunk could be recorded while the chunk
             # before it is in the spool.
             for queued in (*batch, *self._ordinary):
@@ -141,7 +141,7 @@ class Writer:
         return None
 
 
-def _is_outage(error: Exception | None) -> bool:
+def is_outage(error: Exception | None) -> bool:
     """Whether other work would have failed as well."""
     return isinstance(error, LedgerUnavailable) and not isinstance(error, LedgerDamaged)
 

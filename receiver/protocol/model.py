@@ -42,6 +42,10 @@ _WIRE_STATES = {state: f"TASK_STATE_{state.name}" for state in State}
 _WIRE_STATES[State.UNKNOWN] = "TASK_STATE_UNSPECIFIED"
 
 
+def object_or_empty(value: Any) -> Json:
+    return value if isinstance(value, dict) else {}
+
+
 def present(**fields: Any) -> Json:
     """The fields that are not None."""
     return {name: value for name, value in fields.items() if value is not None}

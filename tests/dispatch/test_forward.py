@@ -212,6 +212,6 @@ async def test_a_forward_of_failures_posts_those_of_sends_too(tmp_path, endpoint
     )
     forwards = {"alerts": Forward(url=endpoint.url, failures=True)}
     async with open_app(Receiver(), str(tmp_path / "a.db"), forward=forwards) as r:
-        await r.ledger.db.write(lambda tx: r.ledger.notify(tx, [notice]))
+        await r.ledger.db.write(lambda tx: r.ledger.commits.notify(tx, [notice]))
         await r.drain()
     assert [body for _, body in endpoint.requests] == [{"send": send, "ref": "r"}]

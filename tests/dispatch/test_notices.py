@@ -127,7 +127,7 @@ async def test_a_notice_without_a_task_gets_a_row_that_is_pruned(ledger_url):
         ]
     ]
     async with open_app(app, ledger_url) as r:
-        await r.ledger.db.write(lambda tx: r.ledger.notify(tx, notices))
+        await r.ledger.db.write(lambda tx: r.ledger.commits.notify(tx, notices))
         await until(lambda: r.has_runs(succeeded=2, rejected=1))
         assert seen == [batch]
         assert [(each.handler, each.task_id) for each, _ in failures] == [("unsent", None)]

@@ -13,7 +13,8 @@ from receiver.dedupe import Changes, NeedsMore, decide, format1, wanted_facts
 from receiver.dedupe.state import DedupeRecord, Seen
 from receiver.ledger.deliveries.entries import Entry, Receipt
 from receiver.ledger.deliveries.task_draft import TaskDraft, TaskRow
-from receiver.ledger.runs.transitions import Transitions, UpdateRow
+from receiver.ledger.runs.model import UpdateRow
+from receiver.ledger.runs.transitions import Transitions
 from receiver.ledger.sends.outbox import tasks_arrived
 from receiver.ledger.tasks.following import DEADLINES_TOPIC, follow_topic, settled_topic
 from receiver.ledger.tasks.labels import TaskLabels

@@ -14,7 +14,7 @@ class Rules(Struct, frozen=True, kw_only=True):
 
     first_check: float  # without an update, after which the agent is asked
     reconcile_hold: float  # for which an ending's runs wait for the agent's answer
-    reconcile_max: float  # the same, if the task was sent from here and lacks its result
+    reconcile_max: float  # for which they wait instead, if a sent task lacks its result
     ending_grace: float  # for which a pushed `completed` waits for its artifacts
     listening_since: float  # an older task may lack pushes that came while the webhook was down
     max_task_bytes: int

@@ -11,10 +11,8 @@ class Lookups:
         self, task_key: str, source: str, earliest: float, latest: float
     ) -> tuple[bool, bool]:
         """Whether the task is known, and whether a send between those times has no task yet."""
-        ((is_known, is_sending),) = await self._db.read(
-            lambda tx: tx.run(
-                "task_or_send", key=task_key, source=source, earliest=earliest, latest=latest
-            )
+        ((is_known, is_sending),) = await self._db.rows(
+            "task_or_send", key=task_key, source=source, earliest=earliest, latest=latest
         )
         return bool(is_known), bool(is_sending)
 

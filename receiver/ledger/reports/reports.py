@@ -152,7 +152,7 @@ class Reports(Store):
 
     async def count_runs(self, *, state: str, handler: str | None = None) -> dict[str, int]:
         """How many runs each handler has in a state other than `succeeded`."""
-        counts = await self._db.read(lambda tx: tx.run("report_run_counts"))
+        counts = await self._db.rows("report_run_counts")
         return {
             name: runs for its, name, runs in counts if its == state and handler in (None, name)
         }
@@ -180,9 +180,7 @@ class Reports(Store):
         """Deliveries in the last `steps` steps of `minutes` each, oldest first, without gaps."""
         last = int(self._clock.now() // 60)
         first = (last // minutes - steps + 1) * minutes
-        rows = await self._db.read(
-            lambda tx: tx.run("report_traffic", first=first, last=last, step=minutes)
-        )
+        rows = await self._db.rows("report_traffic", first=first, last=last, step=minutes)
         counts = Counter({(step, name): total for step, name, total in rows})
         return [
             Traffic(

@@ -69,9 +69,7 @@ class SendReports(Store):
     ) -> dict[str, Message]:
         """Each send's message by its digest, unless it is pruned or longer than `longest`."""
         keys = [row.digest for row in rows]
-        stored = await self._db.read(
-            lambda tx: tx.run("report_send_requests", keys=keys, length=longest + 1)
-        )
+        stored = await self._db.rows("report_send_requests", keys=keys, length=longest + 1)
         events = {
             key: decode_value({"message": parse(request)["message"]})
             for key, request in stored

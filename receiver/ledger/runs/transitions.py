@@ -37,8 +37,6 @@ from receiver.ledger.sends.model import NewSend
 from receiver.ledger.sends.outbox import queue_sends
 from receiver.ledger.tasks.notice import Notice
 
-__all__ = ["Transitions", "UpdateRow", "delete_runs", "follow_clock_back", "hold_after_restore"]
-
 _FAILURES_KEPT = 50
 # Deliveries wait while users' statements run. So after this many seconds, a transaction leaves
 # the remaining outcomes to the next one.

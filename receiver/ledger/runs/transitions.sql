@@ -81,7 +81,7 @@ WHERE state <> 'succeeded' AND state = 'pending' AND task = :task AND deferred =
 RETURNING handler;
 
 -- name: hasten_runs
--- The artifacts that an ending overtook have come, so its runs wait less.
+-- An ending's late artifacts have come, or its agent cannot give them, so its runs wait less.
 UPDATE ledger_runs SET due_at = :due_at
 WHERE state <> 'succeeded' AND state = 'pending' AND task = :task AND deferred = 1
 RETURNING handler;

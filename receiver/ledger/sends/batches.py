@@ -123,12 +123,12 @@ class Batches:
         Returns the place of each other batch's first open item. Pass that to the next call, which
         goes on from there, so that each item is passed once however often this is called.
         """
-        rows = await self._db.read(lambda tx: tx.run("open_batches", source=source))
+        rows = await self._db.rows("open_batches", source=source)
         keys = {row[0]: row[1] for row in rows}
         starts, now = [(number, first_open.get(number, 0)) for number in keys], self._clock.now()
         if not starts:
             return {}
-        found = await self._db.read(lambda tx: tx.run("first_open_items", batches=starts, now=now))
+        found = await self._db.rows("first_open_items", batches=starts, now=now)
         for number, place in found:
             if place is None:
                 await self._db.write(partial(self._finish, keys[number]))

@@ -15,7 +15,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from receiver.db.database import Database, Transaction, Work
-from receiver.errors import KeyConflict, LedgerDamaged, LedgerUnavailable, ReceiverError
+from receiver.errors import KeyConflict, ReceiverError
 from receiver.ledger.counts import count
 from receiver.ledger.sends.model import (
     DAY,
@@ -31,6 +31,7 @@ from receiver.ledger.sends.model import (
 from receiver.ledger.sends.tokens import Token, add_tokens
 from receiver.ledger.tasks.following import Mode, expect_updates
 from receiver.ledger.tasks.notice import Notice, Notify, SendFailure
+from receiver.ledger.writer import is_outage
 from receiver.logs import log
 from receiver.protocol.digest import digest, task_key
 from receiver.protocol.jsontext import dumps, parse
@@ -84,7 +85,7 @@ class Outbox:
         return (await self.requests([key])).get(key)
 
     async def requests(self, keys: Sequence[str]) -> dict[str, Request]:
-        found = await self._db.read(lambda tx: tx.run("send_requests", keys=keys)) if keys else []
+        found = await self._db.rows("send_requests", keys=keys) if keys else []
         return {key: Request(**parse(request)) for key, request in found}
 
     async def that_started(self, task_key: str) -> str | None:
@@ -105,7 +106,7 @@ class Outbox:
 
     async def task_heard_of(self, key: str) -> tuple[str, str | None] | None:
         """The id and the context of a task that has arrived with the token of one of the tries."""
-        found = await self._db.read(lambda tx: tx.run("task_of_send", key=key))
+        found = await self._db.rows("task_of_send", key=key)
         return (found[0][0], found[0][1]) if found else None
 
     async def accounts(self, source: str, first: str, limit: int) -> list[str]:
@@ -260,9 +261,7 @@ class Outbox:
 
     async def expire_due(self, source: str) -> float:
         """Expire some of a source's sends. Returns when the next one is due."""
-        found = await self._db.read(
-            lambda tx: tx.run("next_expiring_sends", source=source, limit=_STEP)
-        )
+        found = await self._db.rows("next_expiring_sends", source=source, limit=_STEP)
         now = self._clock.now()
         await asyncio.gather(
             *(self.expire(key, to_handlers=True) for key, at in found if at <= now)
@@ -374,8 +373,7 @@ class Outbox:
         try:
             results = await self._db.write(work)
         except Exception as error:
-            is_outage = isinstance(error, LedgerUnavailable) and type(error) is not LedgerDamaged
-            if len(changes) > 1 and not is_outage:
+            if len(changes) > 1 and not is_outage(error):
                 for change in changes:  # any one of them may be the cause
                     await self._commit([change])
                 return
