@@ -36,3 +36,8 @@ def free_port():
             if _bind(probe, port):
                 return port
     raise RuntimeError(f"no port from {_FIRST} to {_END} is left")
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0

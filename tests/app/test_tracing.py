@@ -1,6 +1,5 @@
 """Spans, with the real OpenTelemetry SDK, its OTLP exporter and a collector on loopback."""
 
-import socket
 import subprocess
 import sys
 import threading
@@ -15,6 +14,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 from receiver.util import tracing
 from tests.docs.pages import examples
+from tests.ports import is_listening
 from tests.support import ROOT, cli, environment, eventually, free_port, status
 
 HANDLERS = """
@@ -68,11 +68,6 @@ def collector():
         yield server
         server.shutdown()
         thread.join()
-
-
-def is_listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def attempts(collector):

@@ -5,7 +5,6 @@ import json
 import multiprocessing
 import random
 import signal
-import socket
 import subprocess
 import sys
 from collections import Counter
@@ -14,7 +13,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from tests.crash import program
 from tests.crash.program import noted
 from tests.crash.proxy import Proxy
-from tests.ports import free_port
+from tests.ports import free_port, is_listening
 from tests.server.audit import is_settled, rows
 from tests.server.forked import Forked, forked_cli
 from tests.support import environment
@@ -68,14 +67,10 @@ class Stand:
                 )
                 stack.callback(self.sidecars[-1].close)
                 await asyncio.to_thread(self.sidecars[-1].start)
-            await self.until(self._agent_listens)
+            await self.until(lambda: is_listening(self.agent_port))
             await self.proxy.start()
             stack.push_async_callback(self.proxy.stop)
             yield self
-
-    def _agent_listens(self):
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self.agent_port)) == 0
 
     def start_caller(self, *arguments):
         env = environment(self.sidecars[0].env)

@@ -14,6 +14,7 @@ import httpx
 import uvicorn
 
 from receiver.protocol.decode import decode_value
+from tests.ports import is_listening
 from tests.server.forked import _Child
 from tests.support import ROOT, environment, until
 
@@ -55,8 +56,7 @@ async def serving(app, sock, lifespan="on"):
 async def _listening(child, port):
     def listens():
         assert child.poll() is None
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
+        return is_listening(port)
 
     await until(listens, timeout=120)
     return child

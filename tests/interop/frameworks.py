@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import socket
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import httpx
 
-from tests.ports import free_port
+from tests.ports import free_port, is_listening
 from tests.support import ROOT, eventually
 
 SCRIPTS = Path(__file__).parent / "agents"
@@ -125,8 +124,7 @@ def running(agent, folder):
 
     def listens():
         assert process.poll() is None, f"the agent did not start:\n{log.read_text()}"
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
+        return is_listening(port)
 
     try:
         eventually(listens, timeout=180)

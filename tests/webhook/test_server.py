@@ -9,6 +9,7 @@ import httpx
 import pytest
 import trustme
 
+from tests.ports import is_listening
 from tests.server.forked import Forked, forked_cli
 from tests.support import NO_HANDLERS, TOKEN, eventually, status
 from tests.webhook.wire import Wire, request
@@ -41,8 +42,7 @@ NEVER_READY = """
 
 
 def refuses_connections(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) != 0
+    return not is_listening(port)
 
 
 def failed_start(folder, *args, **env):
