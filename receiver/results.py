@@ -31,7 +31,7 @@ from receiver.protocol.document import TaskDocument, task_document
 from receiver.protocol.events import MessageEvent
 from receiver.protocol.model import QUESTIONS, Message, State, Status, Task, Update
 from receiver.settings import DEFAULT_SOURCE, Settings
-from receiver.util.background import sleep_until
+from receiver.util.background import cancel_and_wait, sleep_until
 
 T = TypeVar("T")
 
@@ -421,5 +421,4 @@ async def in_own_task(items: AsyncGenerator[T, None]) -> AsyncGenerator[T, None]
             queue.task_done()
         producer.result()
     finally:
-        producer.cancel()
-        await asyncio.wait([producer])
+        await cancel_and_wait(producer)

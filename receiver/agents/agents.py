@@ -28,7 +28,7 @@ from receiver.protocol import jsontext
 from receiver.protocol.digest import task_key
 from receiver.protocol.model import QUESTIONS, Content, Part
 from receiver.settings import DEFAULT_SOURCE, Settings
-from receiver.util.background import Jobs, with_role
+from receiver.util.background import Jobs, cancel_and_wait, with_role
 
 if TYPE_CHECKING:
     import httpx
@@ -246,8 +246,7 @@ class Agents:
     async def _stop_following(self, source: str) -> None:
         self._followers[source] -= 1
         if not self._followers[source]:
-            self._schedulers[source].cancel()
-            await asyncio.wait([self._schedulers[source]])
+            await cancel_and_wait(self._schedulers[source])
 
     async def reconcile_now(self, source: str | None = None) -> Reconciled:
         """Ask for every unfinished task of one source, or of all that have an agent."""

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from typing import Any
 from urllib.parse import quote, unquote
 
+from receiver.util.background import cancel_and_wait
+
 
 class Changes:
     def __init__(self, listen: Callable[[], Coroutine[Any, Any, None]]) -> None:
@@ -45,8 +47,7 @@ class Changes:
     async def close(self) -> None:
         self._closed = True
         if self._listening:
-            self._listening.cancel()
-            await asyncio.wait([self._listening])
+            await cancel_and_wait(self._listening)
 
 
 def encode_topics(topics: Iterable[str]) -> str:

@@ -13,6 +13,7 @@ from receiver.db.database import Database, Schema
 from receiver.db.opening import open_database
 from receiver.errors import LedgerUnavailable
 from receiver.logs import log
+from receiver.util.background import cancel_and_wait
 from receiver.util.clock import Clock
 
 SCHEMA = Schema("a2a_guard", 0x41324147, Path(__file__).with_name("migrations"))  # "A2AG"
@@ -78,8 +79,7 @@ class Keys:
         if self._opening:
             await asyncio.wait([self._opening])
         if self._upkeep:
-            self._upkeep.cancel()
-            await asyncio.wait([self._upkeep])
+            await cancel_and_wait(self._upkeep)
 
     async def find(self, key: str, if_dead: State) -> Try | None:
         """The try that holds the key. If its process died while calling, its state is `if_dead`."""

@@ -11,6 +11,7 @@ import httpx
 from receiver.guard.asgi import Event, Receive, Refused, Scope, Send, header, piece, with_headers
 from receiver.guard.middleware import Guard
 from receiver.logs import log
+from receiver.util.background import cancel_and_wait
 
 _HOP_BY_HOP = (
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "
@@ -98,9 +99,7 @@ class Proxy(Guard):
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
+            await cancel_and_wait(*tasks)
         if not exchange.cancelled():
             exchange.result()
 

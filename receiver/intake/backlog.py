@@ -14,6 +14,7 @@ from receiver.intake.spool_file import SpoolError
 from receiver.ledger.deliveries.entries import Entry
 from receiver.ledger.upkeep.health import Health
 from receiver.logs import log
+from receiver.util.background import cancel_and_wait
 
 T = TypeVar("T")
 
@@ -103,8 +104,7 @@ class Backlog:
         """Finish the work that is in line. What is still spooled waits for the next start."""
         self._closed = True
         if self._watching:
-            self._watching.cancel()
-            await asyncio.wait([self._watching])
+            await cancel_and_wait(self._watching)
         if self._last_in_line:
             await asyncio.wait(self._last_in_line.values())
 

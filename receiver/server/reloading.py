@@ -17,6 +17,7 @@ from receiver.server.http.ports import Ports
 from receiver.server.workers.supervisor import Supervisor
 from receiver.server.workers.worker_handle import WorkerHandle
 from receiver.settings import Settings
+from receiver.util.background import cancel_and_wait
 
 # The listeners, the ledger and the spool are opened once, with these.
 _NEED_RESTART = (
@@ -84,9 +85,7 @@ class Reloader:
         try:
             await asyncio.wait([starting, newer], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            newer.cancel()
-            starting.cancel()
-            await asyncio.wait([starting, newer])
+            await cancel_and_wait(starting, newer)
         if starting.cancelled():
             return False
         workers, settings = starting.result()

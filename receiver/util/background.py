@@ -38,19 +38,38 @@ class Jobs:
 
     async def stop(self, grace: float = 0) -> None:
         """Wait up to `grace` seconds for the tasks, and cancel those that are left."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(grace):
-                while grace and self.running:
-                    await asyncio.wait(self.running)
-        while self.running:
-            for task in self.running:
-                task.cancel()
-            await asyncio.wait(self.running)
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(grace):
+                    while grace and self.running:
+                        await asyncio.wait(self.running)
+        finally:
+            while self.running:
+                await cancel_and_wait(*self.running)
 
     def _finished(self, task: asyncio.Task[Any]) -> None:
         self.running.discard(task)
         if not task.cancelled() and (error := task.exception()):
             report_failure(error)
+
+
+async def cancel_and_wait(*tasks: asyncio.Task[Any]) -> None:
+    """Cancel tasks, and go on only once they have ended, since what they use is closed next.
+
+    That also holds if the caller is cancelled meanwhile, as all are when `asyncio.run` ends.
+    """
+    cancelled = None
+    for task in tasks:
+        task.cancel()
+    while tasks:
+        try:
+            await asyncio.wait(tasks)
+            break
+        except asyncio.CancelledError as error:
+            cancelled = error
+            tasks = tuple(task for task in tasks if not task.done())
+    if cancelled:
+        raise cancelled
 
 
 def report_failure(error: BaseException) -> None:
@@ -90,6 +109,8 @@ async def with_role(roles: Roles, name: str, work: Callable[[], Awaitable[object
                 working.start(keep_working())
             await asyncio.sleep(_ROLE_CHECK)
     finally:
-        await working.stop()
-        with suppress(LedgerUnavailable):
-            await roles.release(name)
+        try:
+            await working.stop()
+        finally:
+            with suppress(LedgerUnavailable):
+                await roles.release(name)

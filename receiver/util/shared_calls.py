@@ -5,6 +5,8 @@ from collections.abc import Callable, Coroutine, Hashable
 from functools import partial
 from typing import Any, Generic, TypeVar
 
+from receiver.util.background import cancel_and_wait
+
 T = TypeVar("T")
 
 
@@ -26,6 +28,4 @@ class SharedCalls(Generic[T]):
             task.exception()  # or asyncio logs it when every caller has left
 
     async def aclose(self) -> None:
-        for task in self._running.values():
-            task.cancel()
-        await asyncio.gather(*self._running.values(), return_exceptions=True)
+        await cancel_and_wait(*self._running.values())

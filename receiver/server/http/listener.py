@@ -13,7 +13,7 @@ from receiver.errors import SetupError
 from receiver.logs import log
 from receiver.server.http.connection import Connections
 from receiver.settings import Settings
-from receiver.util.background import Jobs
+from receiver.util.background import Jobs, cancel_and_wait
 from receiver.util.forks import keep_from_children
 from receiver.webhook.limits import Rate
 from receiver.webhook.responses import App
@@ -139,9 +139,7 @@ class Listener:
         # Requests that wait for a body end by themselves, now that their connection is gone.
         if requests:
             await asyncio.wait(requests, timeout=_IN_TRANSIT)
-        for request in requests:
-            request.cancel()
-        await asyncio.gather(*requests, return_exceptions=True)
+        await cancel_and_wait(*requests)
 
 
 def _check_descriptors() -> None:
