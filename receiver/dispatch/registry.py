@@ -155,15 +155,14 @@ class Router:
 
 
 def app_name(given: str | None, module: Mapping[str, Any]) -> str:
-    """The name that is given, or that of the module with these globals, however it was started."""
+    """The name that is given, or "MODULE in FOLDER" for the module with these globals."""
     if given is not None:
         if not (isinstance(given, str) and _NAME.fullmatch(given)):
             raise SetupError(f"{given!r} cannot name an app; use letters, digits and _ . : -")
         return given
     name: str = getattr(module.get("__spec__"), "name", None) or module.get("__name__", "__main__")
-    if name in ("__main__", "__mp_main__"):
-        return Path(module.get("__file__", "__main__")).stem
-    return name
+    file = Path(module.get("__file__", "__main__")).absolute()
+    return f"{file.stem if name in ('__main__', '__mp_main__') else name} in {file.parent}"
 
 
 def make_handler(

@@ -179,11 +179,34 @@ async def test_a_version_that_was_rolled_back_holds_back_no_run(ledger_url):
         assert await old.counts() == {"succeeded": 1}
 
 
+@pytest.mark.parametrize(
+    ("folder", "handlers", "expected"),
+    [
+        ("audit", ["note"], {"bill", "mail", "note"}),  # another app
+        ("billing-v2", ["bill"], {"bill"}),  # a later release, in a folder of its own
+        ("billing", ["charge"], {"charge"}),
+    ],
+)
+async def test_a_handlers_py_retires_only_its_own_apps_handlers(
+    ledger_url, tmp_path, folder, handlers, expected
+):
+    for place, names in (("billing", ["bill", "mail"]), (folder, handlers)):
+        script = tmp_path / place / "handlers.py"
+        script.parent.mkdir(exist_ok=True)
+        script.write_text("from receiver import Receiver\napp = Receiver()")
+        app = runpy.run_path(str(script), run_name="handlers")["app"]
+        for name in names:
+            app.on_status(name=name)(lambda: None)
+        async with open_app(app, ledger_url) as opened:
+            subscribed = {each.name for each in await opened.ledger.runs.handlers()}
+    assert subscribed == expected
+
+
 def test_an_app_has_its_modules_name_also_when_that_is_run_as_a_script(tmp_path):
     script = tmp_path / "shop.py"
     script.write_text("from receiver import Receiver\napp = Receiver()")
-    assert runpy.run_path(str(script), run_name="__main__")["app"]._name == "shop"
-    assert Receiver()._name == __name__
+    assert runpy.run_path(str(script), run_name="__main__")["app"]._name == f"shop in {tmp_path}"
+    assert Receiver()._name.startswith(f"{__name__} in ")
     with pytest.raises(SetupError, match="cannot name an app"):
         Receiver(name="")
 

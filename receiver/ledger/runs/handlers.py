@@ -87,12 +87,18 @@ async def subscribe(tx: Transaction, app: str, policies: Sequence[Policy]) -> li
 
     A handler's name is unique in a ledger. So another app keeps a handler of the same name only
     if it subscribes to the same updates, as when both include one router.
+
+    An app without a name is "MODULE in FOLDER". The same module in another folder is an earlier
+    release of this app if they share a handler, and otherwise another app.
     """
     ours, dropped = {each.name: each for each in policies}, []
+    module = app.partition(" in ")[0]
     for name, text in await tx.run("apps"):
         stored = _read_policies(text)
-        if name == app:
-            dropped = [each.name for each in stored if each.name not in ours]
+        lacking = [each.name for each in stored if each.name not in ours]
+        if name == app or (name.partition(" in ")[0] == module and len(lacking) < len(stored)):
+            dropped += lacking
+            await _put_app(tx, name, [])
             continue
         kept = [
             each
