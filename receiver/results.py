@@ -137,9 +137,11 @@ class Results:
             wanted = replace(wanted, batch=row.number)
         last = 0 if after is None else await self._number(after, source)
         tasks: list[Task] = []
+        stalled: set[str] = set()
         while size := min(_TASKS_AT_ONCE, limit - len(tasks)) if limit else _TASKS_AT_ONCE:
             numbers = await self._ledger.results.matching(wanted, after=last, limit=size)
-            tasks += [task for task in await self._load(numbers) if task.state in wanted.states]
+            loaded = await self._load(numbers, stalled)
+            tasks += [task for task in loaded if task.state in wanted.states]
             if len(numbers) < size:
                 break
             last = numbers[-1]
@@ -156,16 +158,22 @@ class Results:
             raise InvalidPayload(f"after: {hint or f'the ledger has no task {task!r}'}")
         return number
 
-    async def _load(self, numbers: list[int]) -> list[Task]:
-        """If a task's ending has overtaken its artifacts, wait for them, as its handlers do."""
+    async def _load(self, numbers: list[int], stalled: set[str]) -> list[Task]:
+        """If a task's ending has overtaken its artifacts, wait for them, as its handlers do.
+
+        A read does not wait out an agent's outage: after one vain wait, its source is `stalled`.
+        """
+        limit = max(self.settings.reconcile_hold, self.settings.ending_grace) + 1
         tasks, now = [], self._ledger.clock.now()
         for row, task in await self._ledger.tasks.load_many(numbers):
             if task.ended and (row.held_until or 0) > now:
                 # Not `wait`, which refuses a source that these settings lack.
                 watched = Watched.of(task.id, task.source)
-                limit = max(self.settings.reconcile_hold, self.settings.ending_grace) + 1
-                with suppress(TimeoutError):  # a read does not wait out an agent's outage
-                    task = (await self.outcome(watched, timeout=limit, handled=False)).task or task
+                wait = 0 if task.source in stalled else limit
+                try:
+                    task = (await self.outcome(watched, timeout=wait, handled=False)).task or task
+                except TimeoutError:
+                    stalled.add(task.source)
             tasks.append(task)
         return tasks
 

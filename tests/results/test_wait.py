@@ -14,6 +14,7 @@ from receiver.errors import LedgerDamaged
 from receiver.ledger.runs.manual import Selection
 from receiver.ledger.tasks.labels import TaskLabels
 from receiver.ledger.tasks.reading import PAGE, TaskResults
+from receiver.results import Results
 from receiver.settings import Settings, Source
 from receiver.util.clock import Clock
 from tests.opened import open_app
@@ -158,6 +159,21 @@ async def test_get_tasks_waits_for_an_ending_of_a_source_that_its_settings_lack(
         await until(lambda: reads or joining.done())
         await opened.push(artifact(text="42", last=True), source="billing")
         assert [task.text for task in await joining] == ["42"]
+
+
+async def test_get_tasks_waits_in_vain_only_once_for_each_source(sqlite, monkeypatch):
+    async with open_app(Receiver(), sqlite, clock=Clock(), ending_grace=3600) as opened:
+        for task_id in "abc":
+            await opened.push(status(task_id))
+    timeouts, outcome = [], Results.outcome
+
+    async def without_delay(self, watched, *, timeout, handled):
+        timeouts.append(timeout)
+        return await outcome(self, watched, timeout=0, handled=handled)
+
+    monkeypatch.setattr(Results, "outcome", without_delay)
+    assert [task.id for task in await Receiver(ledger=sqlite).get_tasks()] == ["a", "b", "c"]
+    assert [timeout > 0 for timeout in timeouts] == [True, False, False]
 
 
 async def test_an_answer_without_a_task_reads_as_a_completed_one(app, sqlite):
