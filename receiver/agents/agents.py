@@ -227,11 +227,8 @@ class Agents:
     def scheduler(self, source: str) -> Scheduler:
         """Each source has its own, with its own limits, so that a slow agent holds up no other."""
         sender = None
-        if self._settings.source(source).agent:
-            try:
-                sender = self._sender(source)
-            except SetupError as error:
-                log.error("reconcile.off", source=source, error=str(error))
+        with suppress(SetupError):  # it has no agent, or this process cannot call it
+            sender = self._sender(source)
         return Scheduler(source, self._settings, self._ledger, self._intake, sender, self._streams)
 
     async def _schedule(self, source: str, earlier: asyncio.Task[None] | None) -> None:
@@ -239,8 +236,13 @@ class Agents:
             await asyncio.wait([earlier])
         if not self._may_schedule:
             return
-        # A process that cannot call the agent must not keep another from doing so.
-        role = f"{'follow' if self.scheduler(source).calls_agent else 'deadlines'}-{source}"
+        role = f"follow-{source}"
+        try:
+            self._sender(source)
+        except SetupError as error:
+            role = f"deadlines-{source}"  # so that it keeps no other process from calling the agent
+            if self._settings.source(source).agent:
+                log.error("reconcile.off", source=source, error=str(error))
         await with_role(self._ledger.roles, role, lambda: self.scheduler(source).run())
 
     async def _stop_following(self, source: str) -> None:

@@ -67,7 +67,6 @@ class Scheduler:
         self._probe_at = time.monotonic() + _RECHECK_FAILING
         self._steps: list[Step] = [self._take_enqueued, self._fire_deadlines]
         self._follower: Follower | None = None
-        self.calls_agent = sender is not None
         if sender:
             self._agent, self._sender = sender.agent, sender
             self._follower = Follower(self._agent, streams, self._start_poll)
