@@ -9,7 +9,8 @@ import httpx
 
 from receiver import Receiver
 from receiver.settings import load_settings
-from tests.support import ROOT, Sidecar, until
+from tests.server.forked import Forked
+from tests.support import ROOT, until
 
 OLD_SDK = ROOT / ".venv-a2a03" / "bin" / "python"
 FULL_TEXT = "Well, hahaha!"
@@ -101,7 +102,7 @@ class Shop:
         toml += source or f'agent_protocol = "{self._agent.protocol}"\n' * (
             not self._agent.has_card
         )
-        self.sidecar = Sidecar(self._folder, HANDLERS + handlers, toml=toml, ledger=self._ledger)
+        self.sidecar = Forked(self._folder, HANDLERS + handlers, toml=toml, ledger=self._ledger)
         environ = {name: str(value) for name, value in self.sidecar.env.items()}
         loaded = load_settings(config=self._folder / "receiver.toml", environ=environ)
         if serve:
