@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import importlib.util
 import inspect
 import os
@@ -54,6 +55,10 @@ async def no_leaked_tasks():
     if others := asyncio.all_tasks() - {asyncio.current_task()}:
         _, left = await asyncio.wait(others, timeout=2)
         assert not left, f"the test left tasks behind: {left}"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all tests and the libraries that they import
 
 
 def pytest_collection_modifyitems(items):

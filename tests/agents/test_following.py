@@ -8,7 +8,8 @@ from msgspec import Struct
 from receiver import AgentError, Part
 from tests.agents.script import CHUNKS
 from tests.agents.support import FULL_TEXT, Shop
-from tests.support import Sidecar, until
+from tests.server.forked import Forked
+from tests.support import until
 
 both_bindings = pytest.mark.parametrize("binding", ["JSONRPC", "HTTP+JSON"])
 on_new_sdk = pytest.mark.parametrize("agent", ["1.0"], indirect=True)
@@ -161,7 +162,7 @@ async def test_a_replica_takes_over_a_stream(tmp_path, postgres_url, agent):
     try:
         async with shop.open(workers=0):
             task_id = await half_streamed(shop, agent)
-            with Sidecar(tmp_path, None, ledger=postgres_url):
+            with Forked(tmp_path, None, ledger=postgres_url):
                 assert len(agent.calls("subscribe")) == 1
                 shop.sidecar.kill()
                 agent.steer(steps=1)

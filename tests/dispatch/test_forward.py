@@ -72,10 +72,10 @@ async def forwarding(folder, **forward):
         yield push, components.clock
 
 
-def test_the_documented_setup_delivers_a_result_with_its_ref(sidecar, endpoint):
+def test_the_documented_setup_delivers_a_result_with_its_ref(forked, endpoint):
     [toml] = examples(PAGE, "toml")
     toml = toml.replace("http://127.0.0.1:3000/a2a-updates", endpoint.url)
-    served = sidecar(None, toml=toml, env={"ORDERS_AUTH": "Bearer a-secret"})
+    served = forked(None, toml=toml, env={"ORDERS_AUTH": "Bearer a-secret"})
     endpoint.answers = [None]
 
     issued = httpx.post(

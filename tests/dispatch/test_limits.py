@@ -155,14 +155,14 @@ async def test_a_backlog_does_not_starve_another_handler(ledger_url, slots):
         await r.drain()
 
 
-def test_the_commands_pause_resume_and_retire(sidecar):
+def test_the_commands_pause_resume_and_retire(forked):
     handlers = """
     from receiver import Receiver
 
     app = Receiver()
     app.on_status(name="work")(lambda: open("ran", "x").close())
     """
-    running = sidecar(handlers)
+    running = forked(handlers)
     assert running.json("pause", "work") == {"handler": "work", "paused": True, "running": 0}
     running.push(status())
     assert [run["state"] for run in running.json("runs")] == ["pending"]

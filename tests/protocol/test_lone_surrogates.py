@@ -5,7 +5,8 @@ import json
 import httpx
 
 from tests.dispatch.test_forward import endpoint  # noqa: F401
-from tests.support import Sidecar, eventually
+from tests.server.forked import Forked
+from tests.support import eventually
 
 HALF = "\ud83d"
 HANDLERS = """
@@ -60,7 +61,7 @@ def test_a_lone_surrogate_is_text_like_any_other(tmp_path, endpoint):  # noqa: F
         failures = true
     """
     with (
-        Sidecar(tmp_path, HANDLERS, toml=toml) as server,
+        Forked(tmp_path, HANDLERS, toml=toml) as server,
         httpx.Client(base_url=server.admin_url, trust_env=False, timeout=30) as admin,
     ):
         for expected in (202, 200):

@@ -8,7 +8,8 @@ import httpx
 import pytest
 
 from tests.ports import free_port
-from tests.support import ROOT, Sidecar, eventually, status
+from tests.server.forked import Forked
+from tests.support import ROOT, eventually, status
 
 HANDLERS = """
 from receiver import Receiver
@@ -38,7 +39,7 @@ def server(tmp_path_factory, running_agent):
         [sources.pushing]
         tokens = ["pushing-token"]
     """
-    with Sidecar(tmp_path_factory.mktemp("api"), HANDLERS, toml=toml) as sidecar:
+    with Forked(tmp_path_factory.mktemp("api"), HANDLERS, toml=toml) as sidecar:
         yield sidecar
 
 
@@ -154,8 +155,8 @@ def test_every_route_is_described_and_guarded_and_not_on_the_webhook(api, server
         assert api.request(method, server.url + path).status_code == 404
 
 
-def test_without_a_token_the_host_is_checked_and_stopping_ends_a_wait(sidecar):
-    server = sidecar(env={"RECEIVER_REQUEST_GRACE": 60})
+def test_without_a_token_the_host_is_checked_and_stopping_ends_a_wait(forked):
+    server = forked(env={"RECEIVER_REQUEST_GRACE": 60})
     path = "/api/task?task_id=t1"
     with (
         httpx.Client(base_url=server.admin_url, trust_env=False, timeout=60) as client,

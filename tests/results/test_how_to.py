@@ -79,8 +79,8 @@ async def test_join_several_tasks(page):
         assert harness.query("SELECT * FROM reports") == [("paper", "Good\nFine")]
 
 
-def test_use_another_language(sidecar, agent, tmp_path):
+def test_use_another_language(forked, agent, tmp_path):
     if not (shutil.which("curl") and shutil.which("jq")):
         unavailable("curl and jq are not installed")
-    answer = shell("use-another-language.md", ":8081", f":{sidecar().admin_port}", tmp_path)
+    answer = shell("use-another-language.md", ":8081", f":{forked().admin_port}", tmp_path)
     assert answer == "You said: Hello\n"

@@ -69,8 +69,8 @@ async def test_wait_returns_at_the_ending_even_of_a_task_that_was_unknown(app, l
         assert await app.wait(Sent("t1", None), timeout=0) == task
 
 
-async def test_a_commit_by_another_process_wakes_a_waiter(app, sidecar, ledger_url, reads):
-    server = sidecar(ledger=ledger_url)
+async def test_a_commit_by_another_process_wakes_a_waiter(app, forked, ledger_url, reads):
+    server = forked(ledger=ledger_url)
     async with open_app(app, ledger_url, dispatch=False, clock=Clock()):
         waiting = await start_waiting(app.wait("t1", timeout=60), reads)
         streaming = await start_waiting(collect(app.updates("t1")), reads)

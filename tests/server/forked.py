@@ -5,6 +5,7 @@ A sidecar forks its first worker too. Later workers are new interpreters, as all
 """
 
 import atexit
+import gc
 import json
 import multiprocessing
 import os
@@ -22,11 +23,14 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
         __name__,
+        "anyio._backends._asyncio",
         "encodings.idna",
+        "httpcore",
         "litestar._kwargs",
         "litestar.middleware._internal.exceptions",
         "litestar.plugins.pydantic",  # which Litestar imports wherever pydantic is installed
         "receiver.cli",
+        "receiver.client.client",
         "receiver.db.postgres",
         "receiver.db.sqlite",
         "receiver.server.serve",
@@ -134,6 +138,7 @@ def _main(folder, env, streams, args):
     from receiver.cli import main
     from receiver.server.workers import spawning, supervisor
 
+    gc.freeze()  # or a collection would copy the pages that this process shares with its parent
     supervisor._SPARE_IDLE = 0.5  # which a test would otherwise have to wait for
     if env["PYTHONPATH"] == str(ROOT):  # another one is meant for a new interpreter
         spawning.Popen = _ForkedWorker
