@@ -12,6 +12,9 @@ BENCH_PYTHON ?= $(shell for python in python3.14 python3.13 python3.12 \
 	$$(ls -dr "$${PYENV_ROOT:-$$HOME/.pyenv}"/versions/3.1[2-9]*/bin/python 2>/dev/null) $(PYTHON); \
 	do "$$python" -c "import ensurepip" 2>/dev/null && echo "$$python" && break; done)
 
+# Otherwise each of the tests' workers would compile every test again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: serve demo example test lint fuzz crash bench interop docs
 
 serve: .venv/.runtime
