@@ -50,7 +50,10 @@ async def pushed(r, payload):
     return await until(attempt)
 
 
-async def test_several_hosts_lead_to_the_primary_before_and_after_a_failover(postgres):
+async def test_several_hosts_lead_to_the_primary_before_and_after_a_failover(
+    postgres, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)  # where the spool is made
     # A server of its own, because a base backup copies every database.
     with (
         Cluster(find_programs(), fsync=False) as primary,

@@ -20,6 +20,11 @@ from tests.postgres import Cluster, find_programs
 from tests.support import status, until
 
 
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # where a PostgreSQL ledger's spool is made
+
+
 async def push(ledger, task):
     async with open_app(Receiver(), str(ledger), dispatch=False) as r:
         await r.push(status(task, "working"))
