@@ -56,8 +56,10 @@ class Agents:
         self._may_schedule = True
 
     async def aclose(self) -> None:
-        await self.stop_scheduling()
-        await asyncio.gather(*(sender.aclose() for sender in self._senders.values()))
+        try:
+            await self.stop_scheduling()
+        finally:
+            await asyncio.gather(*(sender.aclose() for sender in self._senders.values()))
 
     async def stop_scheduling(self) -> None:
         """For good, whoever is still following. Calls that are under way go on."""

@@ -8,7 +8,7 @@ starts the tries of queued sends, and a caller of `send` or `reply` starts its o
 import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from functools import partial
 
 from receiver.agents.agent import Agent, concerns_all
@@ -93,8 +93,8 @@ class Sender:
     async def aclose(self) -> None:
         """Give the calls under way `shutdown_grace`. One that is cut off becomes unsure."""
         self.is_stopping = True
-        await self.jobs.stop(self.agent.settings.shutdown_grace)
-        await self.agent.client.aclose()
+        async with aclosing(self.agent.client):
+            await self.jobs.stop(self.agent.settings.shutdown_grace)
 
     # Calls at once. Replies are counted apart, since they must not wait behind sends that block.
 

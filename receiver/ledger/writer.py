@@ -1,13 +1,14 @@
 """Group commit: one task commits whatever has queued, so that many items share one sync."""
 
 import asyncio
+import contextvars
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from msgspec import Struct
 
-from receiver.errors import LedgerDamaged, LedgerUnavailable
+from receiver.errors import CommitUnknown, LedgerDamaged, LedgerUnavailable
 
 _MAX_ITEMS = 256
 _MAX_BYTES = 16 * 2**20
@@ -31,7 +32,11 @@ class _Queued(Struct):
 
 
 class Writer:
-    """When a batch fails, any of its items may be the cause, so each is tried again alone."""
+    """When a batch fails, any of its items may be the cause, so each is tried again alone.
+
+    Its task lives only while there is work. A lasting one would be cancelled when `asyncio.run`
+    ends, before the other tasks have made the commits of their clean-up.
+    """
 
     def __init__(self, commit: Commit) -> None:
         self.last_error: str | None = None  # why the last batch found the ledger unavailable
@@ -39,12 +44,12 @@ class Writer:
         self._ordinary: deque[_Queued] = deque()
         self._user_sql: deque[_Queued] = deque()
         self._user_sql_alone: deque[_Queued] = deque()
-        self._wake = asyncio.Event()
+        self._is_due = False  # ordinary items are written without a delay
         self._timer: asyncio.TimerHandle | None = None
-        self._is_idle = True
         self._closing = False
         self._loop = asyncio.get_running_loop()
-        self._task = self._loop.create_task(self._work(), name="receiver.writer")
+        self._context = contextvars.copy_context()  # not that of whoever submits an item
+        self._task: asyncio.Task[None] | None = None
 
     def submit(self, item: object, *, size: int = 0, urgent: bool = True) -> asyncio.Future[Any]:
         """Queue an item. Items are written in the order of these calls.
@@ -54,56 +59,57 @@ class Writer:
         future = self._new_future()
         self._ordinary.append(_Queued(item, future, size))
         if urgent:
-            self._wake.set()
-        elif self._is_idle and self._timer is None:
-            self._timer = self._loop.call_later(_DELAY, self._wake.set)
+            self._wake()
+        elif self._timer is None and (self._task is None or self._task.done()):
+            self._timer = self._loop.call_later(_DELAY, self._wake)
         return future
 
     def submit_user_sql(self, item: object) -> asyncio.Future[Any]:
         """Queue an item that runs a user's SQL. It shares no transaction with ordinary items."""
         future = self._new_future()
         self._user_sql.append(_Queued(item, future))
-        self._wake.set()
+        self._wake()
         return future
 
     async def close(self) -> None:
         """Commit what is queued, and accept no more."""
         self._closing = True
-        self._wake.set()
-        await self._task
+        await asyncio.shield(self._wake())
 
     def _new_future(self) -> asyncio.Future[Any]:
         if self._closing:
             raise LedgerUnavailable("the ledger is closed")
         return self._loop.create_future()
 
+    def _wake(self) -> asyncio.Task[None]:
+        self._is_due = True
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        if self._task is None or self._task.done():
+            self._task = self._loop.create_task(
+                self._work(), name="receiver.writer", context=self._context
+            )
+        return self._task
+
     async def _work(self) -> None:
-        while not self._closing or self._ordinary or self._user_sql or self._user_sql_alone:
-            await self._wake.wait()
-            self._wake.clear()
-            self._is_idle = False
-            if self._timer:
-                self._timer.cancel()
-                self._timer = None
+        while self._is_due or self._user_sql or self._user_sql_alone:
+            self._is_due = False
             if self._ordinary:
                 await self._write_ordinary()
             if self._user_sql or self._user_sql_alone:
                 await self._write_user_sql()
-            self._is_idle = True
-            if self._closing or self._user_sql or self._user_sql_alone:
-                self._wake.set()
-            elif self._ordinary and not self._wake.is_set():
-                self._timer = self._loop.call_later(_DELAY, self._wake.set)
+        if self._ordinary:
+            self._timer = self._loop.call_later(_DELAY, self._wake)
 
     async def _write_ordinary(self) -> None:
         batch = _take(self._ordinary)
-        if self._ordinary:  # too many for one batch
-            self._wake.set()
+        self._is_due = bool(self._ordinary)  # too many for one batch
         error = await self._write(batch)
         # Alone at once and in order, since the order of deliveries decides what is new.
-        while batch and not is_outage(error):
+        while batch and not _is_outage(error):
             error = await self._write_alone(batch.popleft())
-        if error and is_outage(error):
+        if error and _is_outage(error):
             # The items behind fail too. Otherwise a chunk could be recorded while the chunk
             # before it is in the spool.
             for queued in (*batch, *self._ordinary):
@@ -128,6 +134,8 @@ class Writer:
         """Take the items that were committed out of the batch, and give them their results."""
         try:
             results = await self._commit([each.item for each in batch], again)
+        except asyncio.CancelledError:  # the queue is answered, and so this task ends
+            return CommitUnknown("the event loop was stopped during the commit")
         except Exception as error:
             if isinstance(error, LedgerUnavailable) and any(each.item for each in batch):
                 self.last_error = str(error)
@@ -141,7 +149,7 @@ class Writer:
         return None
 
 
-def is_outage(error: Exception | None) -> bool:
+def _is_outage(error: Exception | None) -> bool:
     """Whether other work would have failed as well."""
     return isinstance(error, LedgerUnavailable) and not isinstance(error, LedgerDamaged)
 

@@ -31,7 +31,7 @@ from receiver.ledger.sends.model import (
 from receiver.ledger.sends.tokens import Token, add_tokens
 from receiver.ledger.tasks.following import Mode, expect_updates
 from receiver.ledger.tasks.notice import Notice, Notify, SendFailure
-from receiver.ledger.writer import is_outage
+from receiver.ledger.writer import Writer
 from receiver.logs import log
 from receiver.protocol.digest import digest, task_key
 from receiver.protocol.jsontext import dumps, parse
@@ -48,7 +48,7 @@ RESTORED = "the ledger was restored from a backup, and it may have been sent sin
 # Held while sends change, and taken after any task's lock. It makes the limits exact, and keeps two
 # transactions from locking the same rows in different orders.
 _SENDS_LOCK = "sends"
-_STEP = 200  # changes in one transaction
+_STEP = 200  # sends that expire at once
 _CLOCK_SKEW = 2.0  # seconds by which replicas' clocks may differ
 # A send that starts this late still counts as on time, so that delays do not lower the rate.
 _RATE_SLACK = 0.02
@@ -63,19 +63,12 @@ class Room(Struct, frozen=True):
     turn_at: float = 0  # the time for which the next send counts against the rate
 
 
-class _Waiting(Struct, frozen=True):
-    change: Change[Any, Any]
-    item: Any
-    future: asyncio.Future[Any]
-
-
 class Outbox:
     def __init__(self, db: Database, clock: Clock, notify: Notify) -> None:
         self._db = db
         self._clock = clock
         self._notify = notify
-        self._waiting: list[_Waiting] = []
-        self._writing: asyncio.Task[None] | None = None
+        self._writer = Writer(self._commit)
 
     async def get(self, key: str) -> Send | None:
         return next(iter(await self._db.fetch(Send, "read_sends", keys=[key])), None)
@@ -315,8 +308,7 @@ class Outbox:
         return await self._change_by_hand("discard_send", send, error=reason)
 
     async def close(self) -> None:
-        if self._writing:
-            await self._writing
+        await self._writer.close()
 
     async def _change_by_hand(self, statement: str, send: Send, **values: object) -> bool:
         async def work(tx: Transaction) -> bool:
@@ -351,40 +343,17 @@ class Outbox:
 
         Changes that wait together share a sync, and those in a row of one kind their statements.
         """
-        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self._waiting.append(_Waiting(change, item, future))
-        if self._writing is None or self._writing.done():
-            self._writing = asyncio.create_task(self._write_waiting(), name="receiver.outbox")
-        return future
+        return self._writer.submit((change, item))
 
-    async def _write_waiting(self) -> None:
-        while self._waiting:
-            changes, self._waiting = self._waiting[:_STEP], self._waiting[_STEP:]
-            await self._commit(changes)
-
-    async def _commit(self, changes: Sequence[_Waiting]) -> None:
+    async def _commit(self, changes: Sequence[tuple[Change[Any, Any], Any]], _: bool) -> list[Any]:
         async def work(tx: Transaction) -> list[Any]:
             await tx.lock([_SENDS_LOCK])
             results = []
-            for change, group in groupby(changes, key=lambda each: each.change):
-                results += await change(tx, [each.item for each in group])
+            for change, group in groupby(changes, key=lambda each: each[0]):
+                results += await change(tx, [item for _, item in group])
             return results
 
-        try:
-            results = await self._db.write(work)
-        except Exception as error:
-            if len(changes) > 1 and not is_outage(error):
-                for change in changes:  # any one of them may be the cause
-                    await self._commit([change])
-                return
-            results = [error] * len(changes)
-        for future, result in zip((each.future for each in changes), results, strict=True):
-            if future.done():  # its caller was cancelled
-                continue
-            if isinstance(result, Exception):
-                future.set_exception(result)
-            else:
-                future.set_result(result)
+        return await self._db.write(work)
 
 
 async def queue_sends(
