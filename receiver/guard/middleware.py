@@ -20,6 +20,7 @@ from receiver.logs import log
 from receiver.protocol import jsontext
 from receiver.protocol.digest import digest
 from receiver.settings import values
+from receiver.util.background import cancel_and_wait
 from receiver.util.bounded_read import TooLarge
 
 SHORT_WAIT = 3.0  # seconds that a repeat waits for the first try's task
@@ -99,9 +100,7 @@ class Guard:
             log.warning("guard.store_unavailable", error=str(error))
 
     async def _close(self) -> None:
-        for each in self._tries:
-            each.cancel()
-        await asyncio.gather(*self._tries, return_exceptions=True)
+        await cancel_and_wait(*self._tries)
         await self._keys.close()
 
     def _public_url(self, scope: Scope, url: str) -> str:
