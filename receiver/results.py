@@ -161,7 +161,8 @@ class Results:
     async def _load(self, numbers: list[int], stalled: set[str]) -> list[Task]:
         """If a task's ending has overtaken its artifacts, wait for them, as its handlers do.
 
-        A read does not wait out an agent's outage: after one vain wait, its source is `stalled`.
+        Once such a wait has timed out, the agent is probably down. Its source is then added to
+        `stalled`, and its other tasks are returned without waiting.
         """
         limit = max(self.settings.reconcile_hold, self.settings.ending_grace) + 1
         tasks, now = [], self._ledger.clock.now()

@@ -242,7 +242,8 @@ class Agents:
         try:
             self._sender(source)
         except SetupError as error:
-            role = f"deadlines-{source}"  # so that it keeps no other process from calling the agent
+            # A process that cannot call the agent must not keep another from doing so.
+            role = f"deadlines-{source}"
             if self._settings.source(source).agent:
                 log.error("reconcile.off", source=source, error=str(error))
         await with_role(self._ledger.roles, role, lambda: self.scheduler(source).run())

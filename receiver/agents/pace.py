@@ -70,7 +70,7 @@ def turn_after_failure(quiet: float, settings: Settings) -> Turn:
 
 
 def turn_after_ending(waited: float) -> Turn:
-    """For an ended task whose runs have waited so long for its result: after a quarter of that."""
+    """An ended task that lacks its result is fetched again after a quarter of `waited`."""
     return Turn(wait=max(QUICKEST_POLL, waited / 4), quiet_for=0)
 
 

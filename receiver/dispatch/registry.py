@@ -162,7 +162,9 @@ def app_name(given: str | None, module: Mapping[str, Any]) -> str:
         return given
     name: str = getattr(module.get("__spec__"), "name", None) or module.get("__name__", "__main__")
     file = Path(module.get("__file__", "__main__")).absolute()
-    return f"{file.stem if name in ('__main__', '__mp_main__') else name} in {file.parent}"
+    if name in ("__main__", "__mp_main__"):  # it was started as a script
+        name = file.stem
+    return f"{name} in {file.parent}"
 
 
 def make_handler(

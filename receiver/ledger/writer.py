@@ -134,7 +134,8 @@ class Writer:
         """Take the items that were committed out of the batch, and give them their results."""
         try:
             results = await self._commit([each.item for each in batch], again)
-        except asyncio.CancelledError:  # the queue is answered, and so this task ends
+        except asyncio.CancelledError:
+            # Treated as an outage, so that no item is left waiting when this task ends.
             return CommitUnknown("the event loop was stopped during the commit")
         except Exception as error:
             if isinstance(error, LedgerUnavailable) and any(each.item for each in batch):

@@ -3,6 +3,7 @@
 import asyncio
 import runpy
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -206,7 +207,7 @@ def test_an_app_has_its_modules_name_also_when_that_is_run_as_a_script(tmp_path)
     script = tmp_path / "shop.py"
     script.write_text("from receiver import Receiver\napp = Receiver()")
     assert runpy.run_path(str(script), run_name="__main__")["app"]._name == f"shop in {tmp_path}"
-    assert Receiver()._name.startswith(f"{__name__} in ")
+    assert Receiver()._name == f"{__name__} in {Path(__file__).parent}"
     with pytest.raises(SetupError, match="cannot name an app"):
         Receiver(name="")
 

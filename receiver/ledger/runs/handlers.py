@@ -87,17 +87,14 @@ async def subscribe(tx: Transaction, app: str, policies: Sequence[Policy]) -> li
 
     A handler's name is unique in a ledger. So another app keeps a handler of the same name only
     if it subscribes to the same updates, as when both include one router.
-
-    An app without a name is "MODULE in FOLDER". The same module in another folder is an earlier
-    release of this app if they share a handler, and otherwise another app.
     """
     ours, dropped = {each.name: each for each in policies}, []
-    module = app.partition(" in ")[0]
     for name, text in await tx.run("apps"):
         stored = _read_policies(text)
-        lacking = [each.name for each in stored if each.name not in ours]
-        if name == app or (name.partition(" in ")[0] == module and len(lacking) < len(stored)):
-            dropped += lacking
+        shares_handler = any(each.name in ours for each in stored)
+        # Each release of an app may have a folder of its own.
+        if name == app or (shares_handler and _without_folder(name) == _without_folder(app)):
+            dropped += [each.name for each in stored if each.name not in ours]
             await _put_app(tx, name, [])
             continue
         kept = [
@@ -110,6 +107,11 @@ async def subscribe(tx: Transaction, app: str, policies: Sequence[Policy]) -> li
             await _put_app(tx, name, kept)
     await _put_app(tx, app, policies)
     return dropped
+
+
+def _without_folder(app: str) -> str:
+    """An app that was given no name is called "MODULE in FOLDER"."""
+    return app.partition(" in ")[0]
 
 
 async def _put_app(tx: Transaction, name: str, policies: Sequence[Policy]) -> None:

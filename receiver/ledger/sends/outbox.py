@@ -48,7 +48,7 @@ RESTORED = "the ledger was restored from a backup, and it may have been sent sin
 # Held while sends change, and taken after any task's lock. It makes the limits exact, and keeps two
 # transactions from locking the same rows in different orders.
 _SENDS_LOCK = "sends"
-_STEP = 200  # sends that expire at once
+_EXPIRED_AT_ONCE = 200
 _CLOCK_SKEW = 2.0  # seconds by which replicas' clocks may differ
 # A send that starts this late still counts as on time, so that delays do not lower the rate.
 _RATE_SLACK = 0.02
@@ -254,12 +254,12 @@ class Outbox:
 
     async def expire_due(self, source: str) -> float:
         """Expire some of a source's sends. Returns when the next one is due."""
-        found = await self._db.rows("next_expiring_sends", source=source, limit=_STEP)
+        found = await self._db.rows("next_expiring_sends", source=source, limit=_EXPIRED_AT_ONCE)
         now = self._clock.now()
         await asyncio.gather(
             *(self.expire(key, to_handlers=True) for key, at in found if at <= now)
         )
-        later = now if len(found) == _STEP else math.inf
+        later = now if len(found) == _EXPIRED_AT_ONCE else math.inf
         return next((float(at) for _, at in found if at > now), later)
 
     async def recover(self, source: str) -> None:
